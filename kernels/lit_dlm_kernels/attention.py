@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from lit_dlm_kernels.reference import reference_attention
+from lit_dlm_kernels.self_check import triton_passes_check
 from lit_dlm_kernels.spans import Spans
 from lit_dlm_kernels.torch_backend import torch_attention
+from lit_dlm_kernels.triton_backend import triton_attention, triton_supports
 
 Backend = Literal["auto", "triton", "torch", "reference"]
 _BACKENDS = get_args(Backend)
@@ -43,7 +45,13 @@ def span_attention(
     # With no queries or no keys there is nothing to tile, and the dense mask is empty.
     if backend == "reference" or q.numel() == 0 or k.numel() == 0:
         return reference_attention(q, k, v, spans, scale)
+    if backend == "triton" or (backend == "auto" and _triton_is_usable(q)):
+        return triton_attention(q, k, v, spans, scale)
     return torch_attention(q, k, v, spans, scale)
+
+
+def _triton_is_usable(q: Tensor) -> bool:
+    return q.is_cuda and triton_supports(q) and triton_passes_check(q.device, q.dtype, q.shape[-1])
 
 
 def _check_arguments(q: Tensor, k: Tensor, v: Tensor, spans: Spans, backend: str) -> None:
