@@ -1,0 +1,1 @@
+"""From a source string to batches and prompts. Import from the submodules."""

@@ -1,0 +1,144 @@
+"""A tokenizer's chat template, made to keep everything in a conversation.
+
+Templates drop what they were not written for, and say nothing. So each is shown small conversations with
+marker words, and whatever does not come out is written into the messages' content instead.
+"""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lit_dlm.data.messages import Message, Tools
+from lit_dlm.errors import UserError, require
+
+log = logging.getLogger(__name__)
+
+_MARK = "Zq7mark"
+_QUESTION: Message = {"role": "user", "content": "Hello"}
+
+
+class ChatTemplate:
+    """Renders messages that have been through `standard_messages`."""
+
+    def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._kwargs = kwargs
+        self._kept: dict[str, bool] = {}
+        self._announced: set[str] = set()
+        self.end_of_turn_id, self._trailer = self._find_end_of_turn()
+
+    def prompt(self, messages: Sequence[Message], tools: Tools | None) -> str:
+        """The text from which the assistant's next turn is decoded."""
+        return self._render(*self._adapt(messages, tools), generation_prompt=True)
+
+    def turn(self, history: Sequence[Message], reply: Message, tools: Tools | None) -> tuple[str, str]:
+        """The prompt for `reply`, and the text that follows it, through the end-of-turn token."""
+        messages, tools = self._adapt([*history, reply], tools)
+        prompt = self._render(messages[:-1], tools, generation_prompt=True)
+        start, whole = prompt, self._render(messages, tools)
+        if not whole.startswith(start):
+            # Mistral's templates move the system message once a reply follows. The reply reads the same.
+            start = self._render([_QUESTION], tools, generation_prompt=True)
+            whole = self._render([_QUESTION, messages[-1]], tools)
+        require(
+            whole.startswith(start),
+            "the chat template does not write this assistant turn as a continuation of its generation "
+            "prompt; set chat_template_kwargs (such as enable_thinking) to match the data",
+        )
+        return prompt, whole[len(start) :].removesuffix(self._trailer)
+
+    def _render(
+        self, messages: Sequence[Message], tools: Tools | None = None, generation_prompt: bool = False
+    ) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=generation_prompt, tokenize=False, **self._kwargs
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            reason = " ".join(str(error).split())
+            raise UserError(f"the chat template refuses these messages: {reason}") from error
+
+    def _find_end_of_turn(self) -> tuple[int | None, str]:
+        """The special token that closes a reply, if there is one, and the text that follows it."""
+        tail = self._render([_QUESTION, {"role": "assistant", "content": _MARK}]).rpartition(_MARK)[2]
+        for token_id, token in self._tokenizer.added_tokens_decoder.items():
+            if token.special and tail.lstrip().startswith(token.content):
+                return token_id, tail.partition(token.content)[2]
+        return None, tail
+
+    def _adapt(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[Message], Tools | None]:
+        if tools and not self._keeps_tools():
+            listing = "\n".join(["<tools>", *map(_to_json, tools), "</tools>"])
+            if messages[0]["role"] == "system":
+                listing, messages = _join(messages[0]["content"], listing), messages[1:]
+            messages, tools = [{"role": "system", "content": listing}, *messages], None
+        return [self._adapt_message(message) for message in messages], tools or None
+
+    def _adapt_message(self, message: Message) -> Message:
+        message = dict(message)
+        role, calls = message["role"], message.get("tool_calls")
+        if message.get("reasoning_content") and not self._keeps_reasoning():
+            thought = f"<think>{message.pop('reasoning_content')}</think>"
+            message["content"] = _join(thought, message["content"])
+        if calls and not self._keeps_calls(several=len(calls) > 1, beside_text=bool(message["content"])):
+            written = (f"<tool_call>{_to_json(call['function'])}</tool_call>" for call in calls)
+            message["content"] = _join(message["content"], *written)
+            del message["tool_calls"]
+        if role == "tool" and not self._keeps_results():
+            return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+        if role in ("system", "developer") and not self._keeps_role(role):
+            raise UserError(f"the chat template has no place for a {role} message; make it a user message")
+        return message
+
+    def _keeps_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {}}
+        tool = {"type": "function", "function": {"name": _MARK, "description": "-", "parameters": parameters}}
+        return self._keeps("tools", "<tools>...</tools> in the system message", [_QUESTION], [tool])
+
+    def _keeps_reasoning(self) -> bool:
+        reply = {"role": "assistant", "content": "Hi", "reasoning_content": _MARK}
+        return self._keeps("reasoning_content", "<think>...</think>", [_QUESTION, reply])
+
+    def _keeps_calls(self, *, several: bool, beside_text: bool) -> bool:
+        reply = _calling_message(_MARK if beside_text else "", name=_MARK, count=2 if several else 1)
+        what = ("parallel " if several else "") + "tool calls" + (" beside text" if beside_text else "")
+        return self._keeps(what, "<tool_call>{json}</tool_call>", [_QUESTION, reply])
+
+    def _keeps_results(self) -> bool:
+        result = {"role": "tool", "tool_call_id": "call00000", "name": "f", "content": _MARK}
+        probe = [_QUESTION, _calling_message("", name="f", count=1), result]
+        return self._keeps("tool results", "<tool_response>...</tool_response> from the user", probe)
+
+    def _keeps_role(self, role: str) -> bool:
+        return self._keeps(role, None, [{"role": role, "content": _MARK}, _QUESTION])
+
+    def _keeps(
+        self, what: str, instead: str | None, probe: list[Message], tools: Tools | None = None
+    ) -> bool:
+        """Whether every marker in the probe reaches the text. The template is asked only once."""
+        if what not in self._kept:
+            try:
+                text = self._render(probe, tools)
+            except UserError:
+                text = ""
+            self._kept[what] = text.count(_MARK) >= _to_json([probe, tools]).count(_MARK)
+            if instead and not self._kept[what] and instead not in self._announced:
+                self._announced.add(instead)
+                log.warning(f"The chat template does not render {what}; writing {instead} instead.")
+        return self._kept[what]
+
+
+def _calling_message(content: str, *, name: str, count: int) -> Message:
+    function = {"name": name, "arguments": {"x": name}}
+    # Mistral's templates insist on ids of nine characters.
+    calls = [{"id": f"call0000{i}", "type": "function", "function": function} for i in range(count)]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _join(*parts: str) -> str:
+    return "\n".join(part for part in parts if part)

@@ -1,0 +1,204 @@
+"""Text to tokens and back. The model owns one `Codec`, so that training sees what decoding will see."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from lit_dlm.data.chat_template import ChatTemplate
+from lit_dlm.data.messages import Tools, standard_messages, standard_tools
+from lit_dlm.errors import UserError, require
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+
+class Turn(NamedTuple):
+    """One answer to learn, and all the text before it."""
+
+    prompt: str
+    answer: str
+
+
+class Document(NamedTuple):
+    token_ids: list[int]
+    supervised: list[bool]
+
+
+class Codec:
+    """A tokenizer with its chat template, the template's settings and the tokens that end an answer.
+
+    Args:
+        tokenizer: A transformers tokenizer.
+        stop_token_ids: The model's own. The tokenizer's EOS and the template's end of turn are added.
+        chat_template_kwargs: Variables for the template, such as `enable_thinking`.
+        tools: JSON schemas of the tools, for conversations that do not list their own.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        stop_token_ids: Sequence[int],
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.chat_template_kwargs = dict(chat_template_kwargs or {})
+        self.tools = standard_tools(tools)
+        self._template = (
+            ChatTemplate(tokenizer, self.chat_template_kwargs) if tokenizer.chat_template else None
+        )
+        require(
+            self._template or not (self.chat_template_kwargs or self.tools),
+            "chat_template_kwargs and tools need a chat template, and this tokenizer has none; unset them",
+        )
+        stops = [*stop_token_ids, tokenizer.eos_token_id, self._template and self._template.end_of_turn_id]
+        self.stop_token_ids: tuple[int, ...] = tuple(dict.fromkeys(i for i in stops if i is not None))
+
+    @property
+    def eos_token_id(self) -> int:
+        """What ends a document, or an answer that no template ends."""
+        require(self.stop_token_ids, "the tokenizer has no EOS token to end a text with; give it one")
+        eos = self.tokenizer.eos_token_id
+        return self.stop_token_ids[0] if eos is None else eos
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with anything that can change an encoding."""
+        tokenizer = self.tokenizer
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+        template = [
+            tokenizer.chat_template,
+            tokenizer.special_tokens_map,
+            self.chat_template_kwargs,
+            self.tools,
+        ]
+        parts = [rules, getattr(tokenizer, "split_special_tokens", False), template, self.stop_token_ids]
+        return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
+
+    def encode_prompt(self, prompt: Prompt, tools: Tools | None = None) -> list[int]:
+        """A string is a user message if there is a template, else raw text. Ids are taken as they are."""
+        if not isinstance(prompt, str):
+            require(len(prompt) > 0, "the prompt is empty; give it some text")
+            if not isinstance(prompt[0], Mapping):
+                return self.check_token_ids(prompt)
+        [token_ids] = self._encode_rendered([self._render_prompt(prompt, tools)])
+        return token_ids
+
+    def encode_text(self, text: str, *, special_tokens: bool) -> list[int]:
+        """Raw text, with no template. `special_tokens` adds what the tokenizer adds, such as BOS."""
+        return self.encode_texts([valid_unicode(text)], special_tokens=special_tokens)[0]
+
+    def encode_texts(self, texts: list[str], *, special_tokens: bool) -> list[list[int]]:
+        if not texts:
+            return []
+        options = {"add_special_tokens": special_tokens, "return_attention_mask": False, "verbose": False}
+        return self.tokenizer(texts, **options)["input_ids"]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def check_token_ids(self, token_ids: Sequence[Any]) -> list[int]:
+        size = len(self.tokenizer)
+        for token in token_ids:
+            if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < size:
+                raise UserError(
+                    f"{token!r} is not a token id of this tokenizer, whose ids are 0 to {size - 1}"
+                )
+        return [int(token) for token in token_ids]
+
+    def encode_conversation(
+        self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None
+    ) -> list[Document]:
+        """Documents in which every assistant turn is supervised once, through its stop token.
+
+        Each supervised run follows exactly `encode_prompt` of the messages before it. That takes one
+        document, unless the template rewrites earlier turns.
+        """
+        return self.encode_turns([self.render_conversation(messages, tools)])[0]
+
+    def render_conversation(
+        self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None
+    ) -> list[Turn]:
+        """A turn for each assistant message, except one that opens the conversation and so has no prompt."""
+        template, standard, tools = self._require_template(), standard_messages(messages), self._tools(tools)
+        return [
+            Turn(*map(valid_unicode, template.turn(standard[:index], message, tools)))
+            for index, message in enumerate(standard)
+            if index > 0 and message["role"] == "assistant"
+        ]
+
+    def render_exchange(self, prompt: str, answer: str, tools: Tools | None = None) -> list[Turn]:
+        """An answer to a string prompt, which is read as `encode_prompt` reads it."""
+        if self._template is None:
+            return [Turn(self._render_prompt(prompt, tools), valid_unicode(answer))]
+        return self.render_conversation(
+            [_user_message(prompt), {"role": "assistant", "content": answer}], tools
+        )
+
+    def encode_turns(self, conversations: Sequence[Sequence[Turn]]) -> list[list[Document]]:
+        """The documents of each rendered conversation. Many at once are faster than one by one."""
+        turns = [turn for conversation in conversations for turn in conversation]
+        prompts = self._encode_rendered([turn.prompt for turn in turns])
+        wholes = self._encode_rendered([turn.prompt + turn.answer for turn in turns])
+        encoded = zip(prompts, map(self._answer_ids, turns, prompts, wholes), strict=True)
+        return [_merge([next(encoded) for _ in conversation]) for conversation in conversations]
+
+    def _answer_ids(self, turn: Turn, prompt: list[int], whole: list[int]) -> list[int]:
+        if whole[: len(prompt)] == prompt:
+            answer = whole[len(prompt) :]
+        else:  # A token spans the join, but decoding starts from the prompt's own tokens.
+            answer = self.encode_text(turn.answer, special_tokens=False)
+        return answer if answer and answer[-1] in self.stop_token_ids else [*answer, self.eos_token_id]
+
+    def _render_prompt(self, prompt: Prompt, tools: Tools | None) -> str:
+        if isinstance(prompt, str):
+            message = _user_message(prompt)
+            if self._template is None and not tools:
+                return valid_unicode(message["content"])
+            prompt = [message]
+        return valid_unicode(self._require_template().prompt(standard_messages(prompt), self._tools(tools)))
+
+    def _encode_rendered(self, texts: list[str]) -> list[list[int]]:
+        # A template writes its own BOS.
+        return self.encode_texts(texts, special_tokens=self._template is None)
+
+    def _tools(self, tools: Tools | None) -> Tools | None:
+        own = standard_tools(tools)
+        return self.tools if own is None else own
+
+    def _require_template(self) -> ChatTemplate:
+        if self._template is None:
+            raise UserError(
+                "messages and tools need a chat template, and this tokenizer has none; "
+                "use an instruct model, or give the prompt as text"
+            )
+        return self._template
+
+
+def valid_unicode(text: str) -> str:
+    """JSON and command lines can hold half of a surrogate pair, on which tokenizers fail obscurely."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"the text holds a broken character, {text[error.start]!a}; remove it") from None
+    return text
+
+
+def _user_message(prompt: str) -> dict[str, str]:
+    require(prompt.strip(), "the prompt is empty; give it some text")
+    return {"role": "user", "content": prompt}
+
+
+def _merge(turns: list[tuple[list[int], list[int]]]) -> list[Document]:
+    """Let each (prompt, answer) go on from the document before it, if the prompt begins with that."""
+    documents: list[Document] = []
+    for prompt, answer in turns:
+        earlier = documents[-1].token_ids if documents else None
+        # Strictly longer: two answers that touched would read as one.
+        continues = earlier is not None and len(prompt) > len(earlier) and prompt[: len(earlier)] == earlier
+        flags = documents.pop().supervised if continues else []
+        flags += [False] * (len(prompt) - len(flags)) + [True] * len(answer)
+        documents.append(Document(prompt + answer, flags))
+    return documents

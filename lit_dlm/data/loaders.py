@@ -1,0 +1,123 @@
+"""Batches for training and validation.
+
+Neither loader is a `DataLoader`, so Lightning has nowhere to inject a sampler: each rank finds its own share.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lit_dlm.data.batch import Batch
+from lit_dlm.data.examples import Examples
+from lit_dlm.seeds import derive_seed, seeded_generator
+
+VALIDATION_GROUP = 256
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How the examples of an optimiser step are divided."""
+
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    accumulation: int = 1
+
+    @property
+    def largest_share(self) -> int:
+        return math.ceil(self.batch_size / (self.world_size * self.accumulation))
+
+    def batches(self, examples: Examples, chosen: np.ndarray, seed: int, per_rank: int) -> list[Batch]:
+        """Cut the chosen examples into `per_rank` consecutive shares a rank, and return this rank's."""
+        whole, offsets = examples.gather(chosen)
+        shares = range(self.rank * per_rank, (self.rank + 1) * per_rank + 1)
+        edges = [offsets[len(chosen) * share // (self.world_size * per_rank)] for share in shares]
+        return [Batch(whole, range(start, stop), seed) for start, stop in itertools.pairwise(edges)]
+
+
+class TrainingSteps(Dataset[list[Batch]]):
+    """This rank's batches of any optimiser step, as a function of the seed and the step alone."""
+
+    def __init__(self, examples: Examples, sharing: Sharing, seed: int) -> None:
+        self._examples, self._sharing, self._seed = examples, sharing, seed
+        self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    def __getitem__(self, step: int) -> list[Batch]:
+        size = self._sharing.batch_size
+        epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(self._examples))
+        chosen = [
+            self._order_of(epoch)[places[epochs == epoch]] for epoch in range(epochs[0], epochs[-1] + 1)
+        ]
+        seed = derive_seed(self._seed, "train", step)
+        return self._sharing.batches(self._examples, np.concatenate(chosen), seed, self._sharing.accumulation)
+
+    def _order_of(self, epoch: int) -> np.ndarray:
+        if epoch != self._epoch:
+            generator = seeded_generator(self._seed, "order", epoch)
+            self._epoch, self._order = epoch, torch.randperm(len(self._examples), generator=generator).numpy()
+        return self._order
+
+
+@dataclass
+class TrainingLoader:
+    """An endless stream that starts at the step that `first_step` gives when iteration begins."""
+
+    steps: TrainingSteps
+    first_step: Callable[[], int]
+    num_workers: int
+
+    def __iter__(self) -> Iterator[Batch]:
+        start = self.first_step()
+        batches = itertools.chain.from_iterable(self._steps_from(start))
+        yield next(batches)
+        # Lightning asks for a second batch before it trains on the first, so no step has been taken yet.
+        if self.first_step() != start:
+            raise RuntimeError(
+                "Training data was fetched before the checkpoint was restored, so it starts at the wrong "
+                "step. Do not read trainer.estimated_stepping_batches in configure_optimizers."
+            )
+        yield from batches
+
+    def _steps_from(self, start: int) -> Iterable[list[Batch]]:
+        if self.num_workers == 0:
+            return map(self.steps.__getitem__, itertools.count(start))
+        return one_by_one(self.steps, sampler=itertools.count(start), num_workers=self.num_workers)
+
+
+@dataclass
+class ValidationLoader:
+    """Every example once across the ranks, in groups whose noise is the same in every run."""
+
+    examples: Examples
+    sharing: Sharing
+
+    def __len__(self) -> int:
+        return sum(self._shares_per_rank(group) for group in self._groups())
+
+    def __iter__(self) -> Iterator[Batch]:
+        for index, group in enumerate(self._groups()):
+            seed = derive_seed("val", index)
+            yield from self.sharing.batches(self.examples, group, seed, self._shares_per_rank(group))
+
+    def _groups(self) -> list[np.ndarray]:
+        count = len(self.examples)
+        return np.split(np.arange(count), range(VALIDATION_GROUP, count, VALIDATION_GROUP))
+
+    def _shares_per_rank(self, group: np.ndarray) -> int:
+        return math.ceil(len(group) / (self.sharing.largest_share * self.sharing.world_size))
+
+
+def one_by_one(items: Any, **options: Any) -> DataLoader:
+    """A `DataLoader` that hands over each item as it is."""
+    # Without a generator of its own, starting a loader would draw from the global one.
+    return DataLoader(items, batch_size=None, collate_fn=_unchanged, generator=torch.Generator(), **options)
+
+
+def _unchanged(item: Any) -> Any:
+    return item

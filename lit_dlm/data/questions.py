@@ -1,0 +1,76 @@
+"""Prompts to generate from, each with the answer that is expected, if any."""
+
+import json
+import logging
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from typing import Any
+
+from lit_dlm.data.batch import Documents
+from lit_dlm.data.codec import Codec
+from lit_dlm.data.shapes import Content, Conversation, Exchange, Prediction, Text, located, recognise
+from lit_dlm.data.sources import Source
+from lit_dlm.data.tokenising import prediction_ids
+from lit_dlm.errors import require
+
+log = logging.getLogger(__name__)
+
+PLAIN_TEXT_PROMPT_LENGTH = 8
+
+
+@dataclass(frozen=True)
+class Question:
+    index: int  # the row's number in its source, from 0
+    record: dict[str, Any]  # the row as it was read; can be written as JSON
+    token_ids: list[int]  # the encoded prompt
+    reference: str | None
+
+
+def read_questions(source: Source, codec: Codec, context_length: int, limit: int | None) -> list[Question]:
+    questions, shapes = [], []
+    for index, row in enumerate(islice(source.rows(as_prompts=True), limit)):
+        with located(row):
+            shape, content = recognise(row.record, as_prompts=True)
+            token_ids, reference = _prompt_and_reference(content, codec)
+            require(
+                len(token_ids) < context_length,
+                f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer in the "
+                f"model's context of {context_length:,}; shorten it",
+            )
+        # Parquet can hold dates and bytes, which JSON cannot.
+        record = json.loads(json.dumps(row.record, default=str))
+        questions.append(Question(index, record, token_ids, reference))
+        shapes.append(shape)
+    require(questions, f"{source.name} is empty; it needs at least one prompt")
+    log.info(f"{source.name}: {len(questions):,} prompts, read as {' and '.join(dict.fromkeys(shapes))}.")
+    return questions
+
+
+def question_from_document(index: int, document: Documents, codec: Codec) -> Question:
+    """What precedes a document's first answer, or the first few tokens of plain text."""
+    token_ids, supervised = document.token_ids.tolist(), document.supervised.tolist()
+    start = supervised.index(True) or min(PLAIN_TEXT_PROMPT_LENGTH, max(len(token_ids) // 2, 1))
+    end = start + len(list(takewhile(bool, supervised[start:])))
+    prompt = token_ids[:start]
+    return Question(index, {"prompt": codec.decode(prompt)}, prompt, codec.decode(token_ids[start:end]))
+
+
+def _prompt_and_reference(content: Content, codec: Codec) -> tuple[list[int], str | None]:
+    match content:
+        case Text(text):
+            require(text.strip(), "the prompt is empty; give it some text")
+            return codec.encode_text(text, special_tokens=True), None
+        case Exchange(prompt, answer, tools):
+            return codec.encode_prompt(prompt, tools), answer
+        case Prediction():
+            return prediction_ids(content, codec)[0], content.text
+        case Conversation(messages, tools):
+            *history, last = messages
+            if last["role"] != "assistant":
+                return codec.encode_prompt(messages, tools), None
+            prompt_ids = codec.encode_prompt(history, tools)
+            if "tool_calls" not in last:
+                return prompt_ids, last["content"]
+            # A call is expected in the form in which the model would write it.
+            answer = codec.render_conversation(messages, tools)[-1].answer
+            return prompt_ids, codec.decode(codec.encode_text(answer, special_tokens=False))

@@ -1,0 +1,127 @@
+"""The built-in task: word problems that a tiny model can learn on a CPU, and a tokenizer for them.
+
+    Ann has 7 pens , buys 5 , loses 3 . how many ?
+    7 + 5 = 12 , 12 - 3 = 9 , so Ann has 9 pens #### 9
+
+Each step needs the one before it, and the conclusion has several wordings of different lengths.
+So tokens that are decoded together can disagree.
+"""
+
+import hashlib
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+SPLIT_SIZES = {"train": 40_000, "val": 256, "test": 512}
+
+NAMES = ("Ann", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gus", "Hana")
+OBJECTS = ("pens", "books", "coins", "cards", "eggs", "shells")
+GAINS = ("buys", "finds", "gets", "wins")
+LOSSES = ("loses", "sells", "drops", "lends")
+QUESTION = "{name} has {start} {objects} , {events} . how many ?"
+CONCLUSIONS = (
+    "so {name} has {result} {objects}",
+    "that leaves {name} with {result} {objects}",
+    "{result} {objects} remain",
+)
+
+# The Qwen2 tokenizer class adds a token of this name to any vocabulary that lacks it.
+EOS = "<|endoftext|>"
+ROLE_TOKENS = ("<|system|>", "<|user|>", "<|assistant|>")
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message['role'] not in ['system', 'user', 'assistant'] %}"
+    "{{ raise_exception('unknown role ' + message['role']) }}"
+    "{% endif %}"
+    "<|{{ message['role'] }}|>{{ message['content'] }}" + EOS + "{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Difficulty:
+    max_value: int = 19  # of the start and of every result
+    max_change: int = 9
+    step_counts: tuple[int, ...] = (2, 3, 4)
+    conclusions: tuple[str, ...] = CONCLUSIONS
+
+
+STANDARD = Difficulty()
+
+
+def generate(split: str, difficulty: Difficulty = STANDARD) -> list[dict[str, str]]:
+    """The rows of a split. No two splits share a problem, and none repeats within val or test."""
+    rng = random.Random(f"word problems: {split}")
+    rows: list[dict[str, str]] = []
+    seen: set[tuple[int, ...]] = set()
+    while len(rows) < SPLIT_SIZES[split]:
+        problem = _draw_problem(rng, difficulty)
+        if _split_of(problem) == split and (split == "train" or problem not in seen):
+            seen.add(problem)
+            rows.append(_put_in_words(problem, rng, difficulty))
+    return rows
+
+
+def build_tokenizer(difficulty: Difficulty = STANDARD) -> Any:
+    """One token for each word of the task, with the space after it, and one for each byte of other text.
+
+    The words are added tokens, not merges, because `AutoTokenizer` swaps in Qwen2's own pre-tokenizer,
+    which splits numbers, whenever the model beside it is a Qwen2.
+    """
+    from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+
+    numbers = [str(number) for number in range(difficulty.max_value + 1)]
+    phrases = " ".join([QUESTION, *difficulty.conclusions, "+ - = ####"])
+    fixed = [word for word in phrases.split() if not word.startswith("{")]
+    words = dict.fromkeys([*numbers, *NAMES, *OBJECTS, *GAINS, *LOSSES, *fixed])
+    # No space follows the number that ends an answer. Single digits are bytes already.
+    tokens = [f"{word} " for word in words] + numbers[10:]
+    backend.add_tokens([AddedToken(token, normalized=False) for token in tokens])
+    backend.add_special_tokens([EOS, *ROLE_TOKENS])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS, chat_template=CHAT_TEMPLATE)
+
+
+def _draw_problem(rng: random.Random, difficulty: Difficulty) -> tuple[int, ...]:
+    """The start value, then the signed changes."""
+    problem = [_pick(rng, range(difficulty.max_value + 1))]
+    for _ in range(_pick(rng, difficulty.step_counts)):
+        lowest = max(-difficulty.max_change, -sum(problem))
+        highest = min(difficulty.max_change, difficulty.max_value - sum(problem))
+        problem.append(_pick(rng, [*range(lowest, 0), *range(1, highest + 1)]))
+    return tuple(problem)
+
+
+def _split_of(problem: tuple[int, ...]) -> str:
+    bucket = hashlib.blake2b(repr(problem).encode(), digest_size=1).digest()[0] % 16
+    return {0: "val", 1: "test"}.get(bucket, "train")
+
+
+def _put_in_words(problem: tuple[int, ...], rng: random.Random, difficulty: Difficulty) -> dict[str, str]:
+    start, *changes = problem
+    values = list(accumulate(problem))
+    slots = {"name": _pick(rng, NAMES), "objects": _pick(rng, OBJECTS), "start": start, "result": values[-1]}
+    events = [f"{_pick(rng, GAINS if change > 0 else LOSSES)} {abs(change)}" for change in changes]
+    steps = [
+        f"{before} {'+' if change > 0 else '-'} {abs(change)} = {before + change}"
+        for before, change in zip(values, changes, strict=False)
+    ]
+    conclusion = _pick(rng, difficulty.conclusions).format(**slots)
+    return {
+        "question": QUESTION.format(events=" , ".join(events), **slots),
+        "answer": f"{' , '.join(steps)} , {conclusion} #### {values[-1]}",
+    }
+
+
+def _pick(rng: random.Random, options: Sequence[T]) -> T:
+    # Of all the generator's methods, Python promises the same stream in every version only for random().
+    return options[int(rng.random() * len(options))]
