@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-
 from lit_dlm_kernels import Spans
 
 Ranges = tuple[int, int, int, int]
@@ -79,6 +78,8 @@ def drafting(history, anchors: Sequence[int], window, slots):
 
 
 DOCUMENTS = [(19, 3), (0, 2), (30, 1), (5, 4)]
+# Long enough for the PyTorch path to split off shared prefixes.
+LONG_DOCUMENT = two_streams([(10, 17), (0, 1)], 32)
 LAYOUTS = {
     "packed causal": packed([70, 1, 33, 50]),
     "sliding window": packed([150, 20], window=24),

@@ -1,9 +1,9 @@
-"""Masked attention on one batch of tiles, with forward and backward as separate calls.
+"""Masked attention with forward and backward as separate calls.
 
 SDPA hides the log-sum-exp that links the two, so going through it would mean either keeping every
 gathered key for the backward pass or running the forward pass twice.
 
-Shapes: q, out and their gradients [n, H, T, D]; k and v [n, Hkv, W, D]; mask [n, 1, T, W];
+Shapes: q, out and their gradients [n, H, T, D]; k and v [n, Hkv, W, D]; mask [n, 1, T, W] or None;
 log_sum_exp [n, H, T], which is 0 for a query that sees nothing.
 """
 
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 
-def fused_cpu_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def fused_cpu_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
     """The kernel behind SDPA on the CPU."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scale)
 
@@ -23,7 +25,7 @@ def fused_cpu_backward(
     v: Tensor,
     out: Tensor,
     log_sum_exp: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -31,11 +33,13 @@ def fused_cpu_backward(
     )
 
 
-def portable_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def portable_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
     """S = scale · QKᵀ + mask, P = exp(S − logsumexp S), out = PV."""
     dtype = q.dtype
     q, k, v = _split_groups(k.shape[1], q, k, v)
-    scores = scale * q @ k.mT + mask.unsqueeze(1)
+    scores = _scores(q, k, mask, scale)
     log_sum_exp = scores.logsumexp(-1, keepdim=True).nan_to_num(nan=torch.nan, neginf=0.0)
     out = (scores - log_sum_exp).exp() @ v
     return out.flatten(1, 2).to(dtype), log_sum_exp.flatten(1, 2).squeeze(-1)
@@ -48,15 +52,20 @@ def portable_backward(
     v: Tensor,
     out: Tensor,
     log_sum_exp: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dS = P ∘ (dO Vᵀ − rowsum(dO ∘ O)), dQ = scale · dS K, dK = scale · dSᵀ Q, dV = Pᵀ dO."""
     dtype = q.dtype
     d_out, q, k, v, out, log_sum_exp = _split_groups(k.shape[1], d_out, q, k, v, out, log_sum_exp[..., None])
-    weights = (scale * q @ k.mT + mask.unsqueeze(1) - log_sum_exp).exp()
+    weights = (_scores(q, k, mask, scale) - log_sum_exp).exp()
     d_scores = scale * weights * (d_out @ v.mT - (d_out * out).sum(-1, keepdim=True))
     return (d_scores @ k).flatten(1, 2).to(dtype), (d_scores.mT @ q).sum(2), (weights.mT @ d_out).sum(2)
+
+
+def _scores(q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    scores = scale * q @ k.mT
+    return scores if mask is None else scores + mask.unsqueeze(1)
 
 
 def _split_groups(kv_heads: int, *tensors: Tensor) -> list[Tensor]:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lit_dlm_kernels.spans import Spans, additive_mask, split_into_tiles, visible_keys
+from lit_dlm_kernels.torch_backend.prefixes import SharedPrefix, split_off_prefixes
 
 # Bounds the keys gathered for one call, so that they are still in cache when they are used.
-MAX_KEYS_PER_BATCH = 4096
+MAX_KEYS_PER_BATCH = 2048
 # One more call costs about as much as this many padded (query, key) pairs.
 MAX_PADDED_PAIRS_PER_BATCH = 8192
 # Wider tiles rebuild their mask on each use. Keeping them all would take memory quadratic in the length.
@@ -49,15 +50,23 @@ class TileBatch:
 
 @dataclass
 class TilePlan:
+    """Each visible (query, key) pair is in one shared prefix or in one batch of tiles."""
+
+    prefixes: list[SharedPrefix]
     tile_size: int
     batches: list[TileBatch]  # Tiles that see nothing are in none of them.
 
 
 def plan_tiles(spans: Spans, dtype: torch.dtype) -> TilePlan:
+    prefixes, ranges = split_off_prefixes(spans.ranges, WIDTH_MULTIPLE)
+    tile_size = _choose_tile_size(ranges)
+    batches = _batch_tiles(split_into_tiles(ranges, tile_size), spans.key_length, dtype)
+    return TilePlan(prefixes, tile_size, batches)
+
+
+def _batch_tiles(tiled: Tensor, key_length: int, dtype: torch.dtype) -> list[TileBatch]:
     """Sort each tile's ranges by start. What a range adds to those before it is one run of keys."""
-    tile_size = _choose_tile_size(spans.ranges)
-    tiled = split_into_tiles(spans.ranges, tile_size)
-    tiles_per_row = tiled.shape[1]
+    _, tiles_per_row, tile_size, _ = tiled.shape
     starts, ends = tiled.reshape(-1, 2 * tile_size, 2).unbind(-1)
     lengths = (ends - starts).clamp(min=0)
 
@@ -71,20 +80,20 @@ def plan_tiles(spans: Spans, dtype: torch.dtype) -> TilePlan:
     slot_starts = torch.empty_like(starts).scatter_(1, order, starts - run_shifts)
     slot_ranges = torch.stack([slot_starts, slot_starts + lengths], dim=-1).view(-1, tile_size, 4).int()
     rows = torch.arange(len(starts), device=starts.device) // tiles_per_row
-    run_shifts += rows.unsqueeze(1) * spans.key_length
+    run_shifts += rows.unsqueeze(1) * key_length
 
     widths, widest_first = _round_up(run_ends[:, -1], WIDTH_MULTIPLE).sort(descending=True, stable=True)
     batches = []
     for members, width in _group_by_width(widths[widths > 0].tolist(), tile_size):
         tiles = widest_first[members]
         batches.append(TileBatch(tiles, slot_ranges[tiles], run_ends[tiles], run_shifts[tiles], width, dtype))
-    return TilePlan(tile_size, batches)
+    return batches
 
 
 def _choose_tile_size(ranges: Tensor) -> int:
     """A larger tile gathers each key less often, but computes more pairs that its mask then hides."""
     keys_per_query = (ranges[..., 1::2] - ranges[..., ::2]).clamp(min=0).sum(-1).float().mean().item()
-    tile_size = 32 if keys_per_query < 96 else 64 if keys_per_query < 384 else 192
+    tile_size = 32 if keys_per_query < 256 else 64 if keys_per_query < 512 else 128
     return min(tile_size, ranges.shape[1])
 
 

@@ -85,6 +85,7 @@ def _launch(
             KEY_TILE=config.key_tile,
             num_warps=config.warps,
             num_stages=config.stages,
+            enable_fp_fusion=True,
         )
 
 
