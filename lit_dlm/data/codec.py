@@ -53,7 +53,8 @@ class Codec:
             self._template or not (self.chat_template_kwargs or self.tools),
             "chat_template_kwargs and tools need a chat template, and this tokenizer has none; unset them",
         )
-        stops = [*stop_token_ids, tokenizer.eos_token_id, self._template and self._template.end_of_turn_id]
+        end_of_turn = self._template.end_of_turn_id if self._template else None
+        stops = [*stop_token_ids, tokenizer.eos_token_id, end_of_turn]
         self.stop_token_ids: tuple[int, ...] = tuple(dict.fromkeys(i for i in stops if i is not None))
 
     @property
@@ -80,6 +81,10 @@ class Codec:
     def encode_prompt(self, prompt: Prompt, tools: Tools | None = None) -> list[int]:
         """A string is a user message if there is a template, else raw text. Ids are taken as they are."""
         if not isinstance(prompt, str):
+            require(
+                isinstance(prompt, Sequence),
+                f"a prompt is a string, or a list of messages or token ids, not {type(prompt).__name__}",
+            )
             require(len(prompt) > 0, "the prompt is empty; give it some text")
             if not isinstance(prompt[0], Mapping):
                 return self.check_token_ids(prompt)

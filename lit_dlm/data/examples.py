@@ -55,7 +55,8 @@ def pack(starts: np.ndarray, lengths: np.ndarray, window: int) -> tuple[np.ndarr
     begins, window_edges = ends - lengths, np.r_[0 : ends[-1] : window, ends[-1]]
     cuts = np.union1d(begins, window_edges)
     document = np.searchsorted(ends, cuts[:-1], side="right")
-    return starts[document] + cuts[:-1] - begins[document], np.diff(cuts), np.searchsorted(cuts, window_edges)
+    offsets = np.flatnonzero(np.isin(cuts, window_edges))
+    return starts[document] + cuts[:-1] - begins[document], np.diff(cuts), offsets
 
 
 def hold_out(file: TokenFile, at_most: int) -> tuple[np.ndarray, np.ndarray]:

@@ -50,14 +50,15 @@ def says_something(message: Message) -> bool:
 def _standard_message(given: object) -> Message:
     if not isinstance(given, Mapping) or "role" not in given or not {"content", "tool_calls"} & given.keys():
         raise UserError(f"a message needs `role` and `content`, but one is {preview(given)}")
-    if given["role"] not in ROLES:
+    role = str(given["role"]).strip().lower()
+    if role not in ROLES:
         raise UserError(f"unknown role {preview(given['role'])}; use one of {', '.join(ROLES)}")
     # Parquet and Arrow fill in null for every key that some other message has.
-    message = {key: value for key, value in given.items() if value is not None}
+    message = {key: value for key, value in given.items() if value is not None} | {"role": role}
     require("function_call" not in message, "`function_call` is not read; write it under `tool_calls`")
     message["content"] = _content_text(message.get("content", ""))
     if calls := _parsed(message.pop("tool_calls", None)):
-        require(message["role"] == "assistant", "only an assistant message can have `tool_calls`")
+        require(role == "assistant", "only an assistant message can have `tool_calls`")
         message["tool_calls"] = [
             _standard_call(call) for call in (calls if isinstance(calls, list) else [calls])
         ]

@@ -6,6 +6,7 @@ import os
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
@@ -148,6 +149,10 @@ class DataModule(LightningDataModule):
 
     def predict_dataloader(self) -> DataLoader:
         return one_by_one(self.prompts("predict")[self.skip_predictions :])
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        # A method draws its noise and lays out its sequences on the host, and moves only the result.
+        return batch
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self._first_step()}

@@ -66,6 +66,10 @@ def recognise(record: dict[str, Any], *, as_prompts: bool) -> tuple[str, Content
         known = ", ".join("/".join(shape) for shape in shapes if as_prompts or shape not in _PROMPTS_ONLY)
         problem = "no known fields" if shape is None else "a prompt with no answer to learn"
         raise UserError(f"{problem}: found {found or 'none'}; a row needs one of {known}")
+    if len(fields) < len(record):
+        names = [name.strip().lower() for name, value in record.items() if value is not None]
+        for name in shape:
+            require(names.count(name) == 1, f"several fields are spelt like `{name}`; keep one of them")
     return "turns (the first only)" if shape == ("turns",) else "/".join(shape), _content(shape, fields)
 
 
