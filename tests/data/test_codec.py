@@ -1,0 +1,298 @@
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from lit_dlm.data.codec import Codec
+from lit_dlm.errors import UserError
+
+OPEN_REPLY = "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+# Raises on null content, and drops tools and calls.
+PLAIN = (
+    "{% for m in messages %}{{ '<turn>' + m.role + '\n' + m.content + '<end>\n' }}{% endfor %}" + OPEN_REPLY
+)
+WITH_TOOLS = (
+    "{% if tools %}TOOLS {{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}{{ '<turn>' + m.role + '\n' + m.content }}"
+    "{% for c in m.tool_calls %}CALL {{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}"
+    "{{ '<end>\n' }}{% endfor %}" + OPEN_REPLY
+)
+FIRST_CALL_ONLY = WITH_TOOLS.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]")
+# Shows the reasoning of the last turn only.
+REWRITING = (
+    "{% for m in messages %}{{ '<turn>' + m.role + '\n' }}"
+    "{% if loop.last and m.role == 'assistant' %}({{ m.reasoning_content }}){% endif %}"
+    "{{ m.content + '<end>\n' }}{% endfor %}" + OPEN_REPLY
+)
+# Shows the system message only while a reply is awaited, and knows no tool role.
+MOVING_SYSTEM = (
+    "{% for m in messages %}{% if m.role == 'user' %}["
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}|{% endif %}"
+    "{{ m.content }}]{% elif m.role == 'assistant' %}{{ m.content }}<eos>{% endif %}{% endfor %}"
+)
+NO_END_OF_TURN = (
+    "{% for m in messages %}{{ m.role + ': ' + m.content + '\n\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+TOOL = {"type": "function", "function": {"name": "lookup", "parameters": {}}}
+CALL = {"id": "1", "type": "function", "function": {"name": "lookup", "arguments": '{"city":"Oslo"}'}}
+WRITTEN_CALL = '<tool_call>{"name": "lookup", "arguments": {"city": "Oslo"}}</tool_call>'
+
+
+def make_codec(template, **options):
+    """Bytes and one merge, of two newlines, which can span the join of a prompt and its answer."""
+    vocabulary = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(vocabulary)}, [("Ċ", "Ċ")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<bos>", "<eos>", "<turn>", "<end>"])
+    backend.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 257)])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", pad_token="<end>", chat_template=template
+    )
+    return Codec(tokenizer, **{"stop_token_ids": [], **options})
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def answers(documents):
+    """(the tokens before it, its tokens) for each maximal run of supervised tokens."""
+    found = []
+    for token_ids, supervised in documents:
+        assert len(token_ids) == len(supervised)
+        start = 0
+        for flag, run in itertools.groupby(supervised):
+            end = start + len(list(run))
+            if flag:
+                found.append((token_ids[:start], token_ids[start:end]))
+            start = end
+    return found
+
+
+def marked(codec, documents):
+    """Each document's text, with «» around what is supervised."""
+    texts = []
+    for document in documents:
+        runs = itertools.groupby(zip(*document, strict=True), key=lambda pair: pair[1])
+        pieces = [(flag, codec.tokenizer.decode([token for token, _ in run])) for flag, run in runs]
+        texts.append("".join(f"«{text}»" if flag else text for flag, text in pieces))
+    return texts
+
+
+def prompts_of(codec, messages, tools=None):
+    turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    return [codec.encode_prompt(messages[:i], tools) for i in turns]
+
+
+def test_answers_are_supervised_through_the_end_of_turn_and_no_further():
+    codec = make_codec(PLAIN)
+    documents = codec.encode_conversation([user("a"), assistant("b"), user("c"), assistant("d"), user("e")])
+    assert marked(codec, documents) == [
+        "<turn>user\na<end>\n<turn>assistant\n«b<end>»\n<turn>user\nc<end>\n<turn>assistant\n«d<end>»"
+    ]
+
+
+def test_stop_tokens_are_the_given_ones_then_eos_then_the_end_of_turn():
+    assert make_codec(PLAIN, stop_token_ids=[7, 258]).stop_token_ids == (7, 258, 260)
+    assert make_codec(NO_END_OF_TURN).stop_token_ids == (258,)
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_a_document_for_each():
+    codec = make_codec(REWRITING)
+    messages = [user("a"), assistant("b", reasoning_content="hm"), user("c"), assistant("d")]
+    assert marked(codec, codec.encode_conversation(messages)) == [
+        "<turn>user\na<end>\n<turn>assistant\n«(hm)b<end>»",
+        "<turn>user\na<end>\n<turn>assistant\nb<end>\n<turn>user\nc<end>\n<turn>assistant\n«()d<end>»",
+    ]
+
+
+def test_a_system_message_that_the_template_moves_is_where_decoding_will_see_it():
+    codec = make_codec(MOVING_SYSTEM)
+    messages = [{"role": "system", "content": "s"}, user("a"), assistant("b"), user("c"), assistant("d")]
+    assert marked(codec, codec.encode_conversation(messages)) == ["[s|a]«b<eos>»", "[a]b<eos>[s|c]«d<eos>»"]
+
+
+def test_eos_ends_an_answer_that_the_template_does_not_end():
+    codec = make_codec(NO_END_OF_TURN)
+    documents = codec.encode_conversation([user("a"), assistant("b")])
+    assert marked(codec, documents) == ["user: a\n\nassistant: «b<eos>»"]
+
+
+def test_a_generation_prompt_that_replies_do_not_continue_is_refused():
+    codec = make_codec(PLAIN + "{% if add_generation_prompt %}<think>{% endif %}")
+    with pytest.raises(UserError, match="chat_template_kwargs"):
+        codec.encode_conversation([user("a"), assistant("b")])
+
+
+def test_no_token_spans_the_join_of_prompt_and_answer():
+    codec = make_codec(PLAIN)
+    [(prompt, answer)] = answers(codec.encode_conversation([user("a"), assistant("\nb")]))
+    assert codec.tokenizer.convert_ids_to_tokens(prompt[-1:] + answer) == ["Ċ", "Ċ", "b", "<end>"]
+
+
+def test_calls_and_tools_that_a_template_drops_are_written_into_the_content_with_one_notice_each(caplog):
+    codec = make_codec(PLAIN, tools=[TOOL])
+    result = {"role": "tool", "content": 12}
+    messages = [
+        user("a"),
+        assistant(None, tool_calls=[CALL]),
+        result,
+        assistant("b", tool_calls=[CALL, CALL]),
+    ]
+    assert marked(codec, codec.encode_conversation(messages)) == [
+        f"<turn>system\n<tools>\n{json.dumps(TOOL)}\n</tools><end>\n<turn>user\na<end>\n"
+        f"<turn>assistant\n«{WRITTEN_CALL}<end>»\n<turn>tool\n12<end>\n"
+        f"<turn>assistant\n«b\n{WRITTEN_CALL}\n{WRITTEN_CALL}<end>»"
+    ]
+    assert len(caplog.records) == 2
+
+
+def test_a_template_that_knows_tools_writes_them_its_own_way(caplog):
+    codec = make_codec(WITH_TOOLS)
+    documents = codec.encode_conversation([user("a"), assistant(None, tool_calls=[CALL])], [TOOL])
+    assert marked(codec, documents) == [
+        f"TOOLS [{json.dumps(TOOL)}]<turn>user\na<end>\n"
+        '<turn>assistant\n«CALL lookup {"city": "Oslo"}<end>»'
+    ]
+    assert not caplog.records
+
+
+def test_parallel_calls_survive_a_template_that_writes_only_the_first():
+    codec = make_codec(FIRST_CALL_ONLY)
+    [text] = marked(codec, codec.encode_conversation([user("a"), assistant(None, tool_calls=[CALL, CALL])]))
+    assert text.count("Oslo") == 2
+
+
+def test_tool_results_and_reasoning_survive_a_template_without_them():
+    codec = make_codec(MOVING_SYSTEM)
+    messages = [user("a"), assistant("b", reasoning_content="hm"), {"role": "tool", "content": "c"}]
+    text = codec.tokenizer.decode(codec.encode_prompt(messages))
+    assert text == "[a]<think>hm</think>\nb<eos>[<tool_response>c</tool_response>]"
+
+
+def test_text_parts_are_joined_and_the_callers_messages_are_left_alone():
+    codec = make_codec(PLAIN)
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [user(parts)]
+    assert codec.encode_prompt(messages) == codec.encode_prompt("ab")
+    assert messages[0]["content"] is parts
+
+
+CODECS = [
+    make_codec(t) for t in (PLAIN, WITH_TOOLS, FIRST_CALL_ONLY, REWRITING, MOVING_SYSTEM, NO_END_OF_TURN)
+]
+TEXTS = st.text("ab \né😀", max_size=5)
+MESSAGES = st.one_of(
+    st.builds(user, TEXTS),
+    st.builds(assistant, TEXTS),
+    st.builds(assistant, st.none() | TEXTS, tool_calls=st.sampled_from([[CALL], [CALL, CALL]])),
+    st.fixed_dictionaries({"role": st.just("tool"), "content": TEXTS}),
+)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(CODECS), st.lists(MESSAGES, max_size=7), st.sampled_from([None, [TOOL]]))
+def test_every_answer_follows_its_own_prompt_and_ends_in_its_only_stop_token(codec, later, tools):
+    messages = [user("q"), *later]
+    found = answers(codec.encode_conversation(messages, tools))
+    assert [prompt for prompt, _ in found] == prompts_of(codec, messages, tools)
+    for (_, answer), reply in zip(found, [m for m in messages if m["role"] == "assistant"], strict=True):
+        assert [token in codec.stop_token_ids for token in answer] == [False] * (len(answer) - 1) + [True]
+        assert (reply["content"] or "") in codec.decode(answer)
+        assert codec.decode(answer).count("Oslo") == len(reply.get("tool_calls", []))
+
+
+def test_without_a_template_an_exchange_is_prompt_answer_and_eos():
+    codec = make_codec(None)
+    [documents] = codec.encode_turns([codec.render_exchange("a\n", "\nb")])
+    assert marked(codec, documents) == ["<bos>a\n«\nb<eos>»"]
+    assert answers(documents)[0][0] == codec.encode_prompt("a\n")
+
+
+def test_a_string_is_a_user_message_and_ids_are_taken_as_they_are():
+    codec = make_codec(PLAIN)
+    assert codec.tokenizer.decode(codec.encode_prompt("a")) == "<turn>user\na<end>\n<turn>assistant\n"
+    assert codec.encode_prompt((260, 3, 260)) == [260, 3, 260]
+
+
+def test_template_kwargs_reach_prompts_and_training():
+    codec = make_codec("{{ mood }}" + PLAIN, chat_template_kwargs={"mood": "calm"})
+    assert codec.decode(codec.encode_prompt("a")).startswith("calm")
+    assert marked(codec, codec.encode_conversation([user("a"), assistant("b")]))[0].startswith("calm")
+
+
+def test_decoding_skips_special_tokens_and_keeps_spaces():
+    codec = make_codec(PLAIN)
+    assert codec.decode(codec.encode_text("so , it 's .<end>", special_tokens=True)) == "so , it 's ."
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "cause"),
+    [
+        (PLAIN, "", "empty"),
+        (None, " \n", "empty"),
+        (PLAIN, [], "empty"),
+        (None, [user("a")], "need a chat template"),
+        (PLAIN, [1, 9999], "9999 is not a token id"),
+        (PLAIN, ["a"], "'a' is not a token id"),
+        (PLAIN, user("a"), "not dict"),
+        (PLAIN, "a\ud83d", "broken character"),
+        (PLAIN, [{"role": "gpt", "content": "a"}], 'unknown role "gpt"'),
+        (PLAIN, [{"from": "human", "value": "a"}], "needs `role` and `content`"),
+        (PLAIN, [user([{"type": "image_url", "image_url": "x"}])], "only parts like"),
+        (PLAIN, [user("a"), assistant(None, tool_calls=[{"id": "1"}])], "needs a function's `name`"),
+        (MOVING_SYSTEM, [{"role": "developer", "content": "s"}, user("a")], "no place for a developer"),
+    ],
+)
+def test_a_bad_prompt_gets_one_line_with_the_cause(template, prompt, cause):
+    with pytest.raises(UserError, match=cause) as error:
+        make_codec(template).encode_prompt(prompt)
+    assert "\n" not in str(error.value)
+
+
+def test_the_fingerprint_changes_with_whatever_changes_an_encoding():
+    grown = make_codec(PLAIN)
+    grown.tokenizer.add_tokens(["ab"])
+    options = [{}, {"tools": [TOOL]}, {"chat_template_kwargs": {"x": 1}}, {"stop_token_ids": [3]}]
+    codecs = [grown, make_codec(REWRITING), *(make_codec(PLAIN, **option) for option in options)]
+    assert len({codec.fingerprint for codec in codecs}) == len(codecs)
+    assert make_codec(PLAIN).fingerprint == make_codec(PLAIN).fingerprint
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    return Codec(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), stop_token_ids=[2])
+
+
+@pytest.mark.slow
+def test_smollm_documents_are_the_tokens_of_transformers_without_the_last_newline(smollm):
+    messages = [user("What is 2 + 2?"), assistant("4."), user("Twice that?"), assistant("8.")]
+    [document] = smollm.encode_conversation(messages)
+    assert document.token_ids == smollm.tokenizer.apply_chat_template(messages)["input_ids"][:-1]
+    assert [smollm.tokenizer.decode(run) for _, run in answers([document])] == [
+        "4.<|im_end|>",
+        "8.<|im_end|>",
+    ]
+
+
+@pytest.mark.slow
+def test_smollm_learns_every_turn_and_call_of_recorded_agent_traces(smollm, shared_data):
+    for line in (shared_data / "agent_traces.jsonl").read_text().splitlines():
+        messages = json.loads(line)["messages"]
+        found = answers(smollm.encode_conversation(messages))
+        assert [prompt for prompt, _ in found] == prompts_of(smollm, messages)
+        for (_, answer), reply in zip(found, [m for m in messages if m["role"] == "assistant"], strict=True):
+            calls = [call["function"]["name"] for call in reply.get("tool_calls", [])]
+            assert all(text in smollm.decode(answer) for text in [reply["content"] or "", *calls])
+            assert answer[-1] == 2

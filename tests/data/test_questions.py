@@ -1,0 +1,93 @@
+import datetime
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lit_dlm.errors import UserError
+
+ASKED = "<|user|>q<|endoftext|><|assistant|>"
+USER, REPLY = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+CALLING = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "reference"),
+    [
+        ({"question": "q", "answer": "a"}, ASKED, "a"),
+        ({" Question": "q", "ANSWER": 7}, ASKED, "7"),
+        ({"prompt": "q", "completion": "a"}, ASKED, "a"),
+        ({"prompt": "q", "answer": "a"}, ASKED, "a"),
+        ({"prompt": "q", "response": "a"}, ASKED, "a"),
+        ({"prompt": "q", "answer": None, "text": "t"}, ASKED, None),
+        ({"turns": ["q", "later"]}, ASKED, None),
+        ({"messages": [USER]}, ASKED, None),
+        ({"messages": [{"role": "User ", "content": "q"}]}, ASKED, None),
+        ({"messages": [USER, REPLY]}, ASKED, "a"),
+        ({"messages": [USER, CALLING]}, ASKED, '<tool_call>{"name": "f", "arguments": {}}</tool_call>'),
+        (
+            {"prompt": "q", "tools": '[{"a": 1}]'},
+            '<|system|><tools>\n{"a": 1}\n</tools><|endoftext|>' + ASKED,
+            None,
+        ),
+        ({"text": "q"}, "q", None),
+    ],
+)
+def test_each_shape_gives_its_prompt_and_reference(row, prompt, reference, attached, write, codec):
+    [question] = attached(test=write([row])).prompts("test")
+    assert codec.tokenizer.decode(question.token_ids) == prompt
+    assert (question.index, question.record, question.reference) == (0, row, reference)
+
+
+def test_a_number_keeps_its_spelling(attached, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"question": "q", "answer": 1.50}')
+    assert attached(test=str(tmp_path / "a.jsonl")).prompts("test")[0].reference == "1.50"
+
+
+def test_a_record_from_parquet_can_be_written_as_json(attached, tmp_path):
+    pq.write_table(pa.table({"prompt": ["q"], "day": [datetime.date(2024, 1, 2)]}), tmp_path / "a.parquet")
+    [question] = attached(predict=str(tmp_path / "a.parquet")).prompts("predict")
+    assert json.dumps(question.record) == '{"prompt": "q", "day": "2024-01-02"}'
+
+
+def test_the_loader_is_sized_ordered_limited_resumable_and_can_be_walked_twice_at_once(attached, write):
+    data = attached(predict=write([{"prompt": str(i)} for i in range(9)]), limit=5)
+    data.skip_predictions = 2
+    loader = data.predict_dataloader()
+    assert len(loader) == 3
+    assert [(a.index, b.index) for a, b in zip(loader, loader, strict=True)] == [(2, 2), (3, 3), (4, 4)]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "x" * 7}, "line 2: the prompt has 10 tokens.*context of 10"),
+        ({"prompt": " "}, "line 2: the prompt is empty"),
+        ({"messages": [REPLY]}, "line 2: the prompt is empty"),
+        ({"query": "q", "gold": 1}, 'line 2: no known fields: found "query", "gold"; .*question/answer'),
+        ({"prompt": "q", "Prompt": "r"}, "line 2: several fields are spelt like `prompt`"),
+        ({"prompt": ["q"]}, "line 2: `prompt` must be text"),
+        ({"turns": []}, "line 2: `turns` must be a list"),
+    ],
+)
+def test_a_bad_prompt_is_reported_with_its_line(row, message, attached, write):
+    with pytest.raises(UserError, match=message):
+        attached(predict=write([{"prompt": "x" * 6}, row]), context_length=10).prompts("predict")
+
+
+def test_validation_prompts_stop_where_the_first_answer_starts(attached, write, codec):
+    [question] = attached(val=write([{"messages": [USER, REPLY, USER, REPLY]}])).prompts("val")
+    assert (codec.tokenizer.decode(question.token_ids), question.reference) == (ASKED, "a")
+
+
+def test_validation_prompts_of_plain_text_are_its_first_tokens(attached, write, codec):
+    [question] = attached(val=write([{"text": "abcdefghijklmnopqrstuvwxyz"}])).prompts("val")
+    assert codec.decode(question.token_ids) == "abcdefgh"
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("gsm8k_test.jsonl", 660), ("mt_bench.jsonl", 80), ("humaneval.jsonl.gz", 164)]
+)
+def test_public_prompt_sets_read_as_they_are(name, count, attached, shared_data):
+    assert len(attached(predict=str(shared_data / name)).prompts("predict")) == count
