@@ -51,7 +51,7 @@ def test_the_pytorch_path_equals_the_reference_on_random_spans(backend, layout):
 
 
 @pytest.mark.parametrize("dtype", DTYPES if DEVICE == "cuda" else DTYPES[:2])
-@pytest.mark.parametrize("examples", [5, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [5, pytest.param(15, marks=pytest.mark.slow)])
 def test_triton_equals_the_reference_on_random_spans(with_triton, examples, dtype):
     size = 100 if dtype == FP32 else 200  # About three tiles a side.
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from lit_dlm_kernels import span_attention
+from lit_dlm_kernels.torch_backend import prefixes
 from lit_dlm_kernels.torch_backend.plan import plan_tiles
 
 from tests.kernels.harness import assert_equals_reference, attend, make_inputs
@@ -33,6 +34,14 @@ def test_a_plan_holds_each_visible_pair_exactly_once(layout):
                 1, flat_keys - tile // tiles * keys, seen[0].float()
             )
     assert torch.equal(counts[:, 0, :queries], mask.float())
+
+
+@seeded(60)
+@given(layouts(max_queries=100, max_keys=100))
+def test_splitting_off_shared_prefixes_wherever_possible_equals_the_reference(layout):
+    inputs = make_inputs(layout, torch.float64, head_size=4)
+    with mock.patch.multiple(prefixes, QUERIES_PER_PREFIX=3, MIN_PREFIX_KEYS=1):
+        assert_equals_reference(attend("torch", layout, inputs), layout, inputs)
 
 
 def test_a_batch_of_tiny_documents_takes_a_few_dense_calls():
