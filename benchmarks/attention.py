@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
 from lit_dlm_kernels import Spans, span_attention
 from lit_dlm_kernels.spans import additive_mask, visible_keys
-from torch import Tensor
 
 
 class Case(NamedTuple):

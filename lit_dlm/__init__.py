@@ -1,0 +1,49 @@
+"""Turn an autoregressive language model into one that produces several tokens per forward pass.
+
+Public are the names in `__all__` here and in each package under `lit_dlm.methods`. All else is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lit_dlm.backbone.lora import LoRA
+    from lit_dlm.data.module import DataModule
+    from lit_dlm.decoding.results import Generation
+    from lit_dlm.decoding.sampler import Sampler
+    from lit_dlm.errors import UserError
+    from lit_dlm.methods.autoregressive import Autoregressive
+    from lit_dlm.methods.block_dlm import BlockDLM
+    from lit_dlm.methods.loading import load
+    from lit_dlm.training.optimizer import AdamW
+
+__all__ = [
+    "AdamW",
+    "Autoregressive",
+    "BlockDLM",
+    "DataModule",
+    "Generation",
+    "LoRA",
+    "Sampler",
+    "UserError",
+    "load",
+]
+
+# Imported on first use, so that the command line can answer before torch has loaded.
+_HOMES = {
+    "AdamW": "training.optimizer",
+    "Autoregressive": "methods.autoregressive",
+    "BlockDLM": "methods.block_dlm",
+    "DataModule": "data.module",
+    "Generation": "decoding.results",
+    "LoRA": "backbone.lora",
+    "Sampler": "decoding.sampler",
+    "UserError": "errors",
+    "load": "methods.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lit_dlm' has no attribute {name!r}")
+    return getattr(import_module(f"lit_dlm.{_HOMES[name]}"), name)

@@ -1,5 +1,8 @@
 """The one error that users are expected to meet."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(ValueError):
     """Bad input or a bad setting. The message is one line that names the cause and, if possible, the fix."""
@@ -9,3 +12,20 @@ def require(condition: object, message: str) -> None:
     """Raise a `UserError` unless `condition` holds."""
     if not condition:
         raise UserError(message)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def explain_out_of_memory(work: str, settings: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # Only CUDA has an exception class for this. The CPU and MPS raise a plain RuntimeError.
+        signs = ("out of memory", "can't allocate memory", "not enough memory")
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+            raise UserError(f"Ran out of memory while {work}: lower {settings}.") from error
+        raise

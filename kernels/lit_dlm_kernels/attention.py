@@ -74,9 +74,7 @@ def _check_arguments(q: Tensor, k: Tensor, v: Tensor, spans: Spans, backend: str
             f"but the tensors have {(batch, queries, keys)}."
         )
     if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
-        raise ValueError(
-            f"q, k and v must share one floating-point dtype, but are {q.dtype}, {k.dtype} and {v.dtype}."
-        )
+        raise ValueError(f"q, k and v must share one floating-point dtype, but are {q.dtype}, {k.dtype} and {v.dtype}.")
     if not q.device == k.device == v.device == spans.ranges.device:
         raise ValueError(
             "q, k, v and the spans must be on one device, "

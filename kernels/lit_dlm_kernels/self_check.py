@@ -40,9 +40,7 @@ def _compare_with_reference(device: torch.device, dtype: torch.dtype, head_size:
         ranges = torch.tensor([[(0, 130 + i // 2, 390 - i // 8, 399) for i in range(queries)]], device="cpu")
         ranges[:, -1] = 0
         inputs = [
-            torch.randn(1, length, heads, head_size, generator=generator, device="cpu")
-            .to(dtype)
-            .transpose(1, 2)
+            torch.randn(1, length, heads, head_size, generator=generator, device="cpu").to(dtype).transpose(1, 2)
             for heads, length in ((4, queries), (2, key_length), (2, key_length), (4, queries))
         ]
         expected = _run(reference_attention, [x.double() for x in inputs], Spans(ranges, key_length))

@@ -19,9 +19,7 @@ class Documents:
     lengths: Tensor  # [D] int64
 
     @classmethod
-    def from_lists(
-        cls, token_ids: Sequence[Sequence[int]], supervised: Sequence[Sequence[bool]]
-    ) -> "Documents":
+    def from_lists(cls, token_ids: Sequence[Sequence[int]], supervised: Sequence[Sequence[bool]]) -> "Documents":
         return cls(
             torch.tensor([token for document in token_ids for token in document], dtype=torch.int64),
             torch.tensor([flag for document in supervised for flag in document], dtype=torch.bool),
@@ -42,6 +40,11 @@ class Documents:
     def positions(self) -> Tensor:
         """[N] each token's place in its document."""
         return torch.arange(len(self.token_ids)) - self.starts[self.document_index]
+
+    @cached_property
+    def next_token_targets(self) -> Tensor:
+        """The indices of the supervised tokens that have a token before them."""
+        return (self.supervised & (self.positions > 0)).nonzero()[:, 0]
 
     def select(self, documents: range) -> "Documents":
         """A run of consecutive documents."""

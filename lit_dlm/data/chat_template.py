@@ -48,9 +48,7 @@ class ChatTemplate:
         )
         return prompt, whole[len(start) :].removesuffix(self._trailer)
 
-    def _render(
-        self, messages: Sequence[Message], tools: Tools | None = None, generation_prompt: bool = False
-    ) -> str:
+    def _render(self, messages: Sequence[Message], tools: Tools | None = None, generation_prompt: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=generation_prompt, tokenize=False, **self._kwargs
@@ -113,9 +111,7 @@ class ChatTemplate:
     def _keeps_role(self, role: str) -> bool:
         return self._keeps(role, None, [{"role": role, "content": _MARK}, _QUESTION])
 
-    def _keeps(
-        self, what: str, instead: str | None, probe: list[Message], tools: Tools | None = None
-    ) -> bool:
+    def _keeps(self, what: str, instead: str | None, probe: list[Message], tools: Tools | None = None) -> bool:
         """Whether every marker in the probe reaches the text. The template is asked only once."""
         if what not in self._kept:
             try:

@@ -46,9 +46,7 @@ class Codec:
         self.tokenizer = tokenizer
         self.chat_template_kwargs = dict(chat_template_kwargs or {})
         self.tools = standard_tools(tools)
-        self._template = (
-            ChatTemplate(tokenizer, self.chat_template_kwargs) if tokenizer.chat_template else None
-        )
+        self._template = ChatTemplate(tokenizer, self.chat_template_kwargs) if tokenizer.chat_template else None
         require(
             self._template or not (self.chat_template_kwargs or self.tools),
             "chat_template_kwargs and tools need a chat template, and this tokenizer has none; unset them",
@@ -108,14 +106,10 @@ class Codec:
         size = len(self.tokenizer)
         for token in token_ids:
             if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < size:
-                raise UserError(
-                    f"{token!r} is not a token id of this tokenizer, whose ids are 0 to {size - 1}"
-                )
+                raise UserError(f"{token!r} is not a token id of this tokenizer, whose ids are 0 to {size - 1}")
         return [int(token) for token in token_ids]
 
-    def encode_conversation(
-        self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None
-    ) -> list[Document]:
+    def encode_conversation(self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None) -> list[Document]:
         """Documents in which every assistant turn is supervised once, through its stop token.
 
         Each supervised run follows exactly `encode_prompt` of the messages before it. That takes one
@@ -123,9 +117,7 @@ class Codec:
         """
         return self.encode_turns([self.render_conversation(messages, tools)])[0]
 
-    def render_conversation(
-        self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None
-    ) -> list[Turn]:
+    def render_conversation(self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None) -> list[Turn]:
         """A turn for each assistant message, except one that opens the conversation and so has no prompt."""
         template, standard, tools = self._require_template(), standard_messages(messages), self._tools(tools)
         return [
@@ -138,9 +130,7 @@ class Codec:
         """An answer to a string prompt, which is read as `encode_prompt` reads it."""
         if self._template is None:
             return [Turn(self._render_prompt(prompt, tools), valid_unicode(answer))]
-        return self.render_conversation(
-            [_user_message(prompt), {"role": "assistant", "content": answer}], tools
-        )
+        return self.render_conversation([_user_message(prompt), {"role": "assistant", "content": answer}], tools)
 
     def encode_turns(self, conversations: Sequence[Sequence[Turn]]) -> list[list[Document]]:
         """The documents of each rendered conversation. Many at once are faster than one by one."""

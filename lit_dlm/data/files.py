@@ -48,9 +48,7 @@ def file_format(path: Path) -> str:
     if extension(path) in TABLES:
         raise UserError(f"{path}: CSV and TSV files cannot be read yet; convert it to JSON Lines")
     if extension(path) not in FORMATS:
-        raise UserError(
-            f"{path}: unknown file type; the name must end in {', '.join(FORMATS)}, or that and .gz"
-        )
+        raise UserError(f"{path}: unknown file type; the name must end in {', '.join(FORMATS)}, or that and .gz")
     return FORMATS[extension(path)]
 
 
@@ -130,9 +128,7 @@ def _json_lines(text: IO[str], path: Path) -> Iterator[tuple[Any, str]]:
 
 
 def _bad_json(where: str, reason: str) -> UserError:
-    return UserError(
-        f"{where}: not valid JSON ({reason}); write one object on each line, or one array of them"
-    )
+    return UserError(f"{where}: not valid JSON ({reason}); write one object on each line, or one array of them")
 
 
 class _JsonScanner:

@@ -51,9 +51,7 @@ class TrainingSteps(Dataset[list[Batch]]):
     def __getitem__(self, step: int) -> list[Batch]:
         size = self._sharing.batch_size
         epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(self._examples))
-        chosen = [
-            self._order_of(epoch)[places[epochs == epoch]] for epoch in range(epochs[0], epochs[-1] + 1)
-        ]
+        chosen = [self._order_of(epoch)[places[epochs == epoch]] for epoch in range(epochs[0], epochs[-1] + 1)]
         seed = derive_seed(self._seed, "train", step)
         return self._sharing.batches(self._examples, np.concatenate(chosen), seed, self._sharing.accumulation)
 

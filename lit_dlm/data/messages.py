@@ -59,9 +59,7 @@ def _standard_message(given: object) -> Message:
     message["content"] = _content_text(message.get("content", ""))
     if calls := _parsed(message.pop("tool_calls", None)):
         require(role == "assistant", "only an assistant message can have `tool_calls`")
-        message["tool_calls"] = [
-            _standard_call(call) for call in (calls if isinstance(calls, list) else [calls])
-        ]
+        message["tool_calls"] = [_standard_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message
 
 

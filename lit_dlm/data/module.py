@@ -71,9 +71,7 @@ class DataModule(LightningDataModule):
         require(batch_size >= 1, f"data.batch_size must be at least 1, not {batch_size}")
         require(val_size >= 1, f"data.val_size must be at least 1, not {val_size}")
         require(limit is None or limit >= 1, f"data.limit must be at least 1 or null, not {limit}")
-        require(
-            overlong in get_args(Overlong), f"data.overlong must be error, truncate or skip, not {overlong}"
-        )
+        require(overlong in get_args(Overlong), f"data.overlong must be error, truncate or skip, not {overlong}")
         require(num_workers >= 0, f"data.num_workers must be at least 0, not {num_workers}")
         self.train, self.val, self.test, self.predict = train, val, test, predict
         self.max_length = max_length
@@ -167,9 +165,7 @@ class DataModule(LightningDataModule):
     def _sharing(self) -> Sharing:
         if (trainer := self.trainer) is None:
             return Sharing(self.batch_size)
-        return Sharing(
-            self.batch_size, trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches
-        )
+        return Sharing(self.batch_size, trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches)
 
     def _attached(self) -> _Attachment:
         if self._attachment is None:
@@ -187,9 +183,7 @@ class DataModule(LightningDataModule):
 
     def _split(self, split: Literal["train", "val"]) -> Examples:
         if split not in self._examples:
-            require(
-                self.train or self.val or split == "train", "there is no val data; give it with --data.val"
-            )
+            require(self.train or self.val or split == "train", "there is no val data; give it with --data.val")
             if self.val is None:
                 self._examples = self._divide(self._tokens("train"))
             else:
@@ -219,9 +213,7 @@ class DataModule(LightningDataModule):
         file = cached_tokens(source, self._attached().codec, lengths, self.cache_dir or default_cache_dir())
         report = file.report
         if report.plain_text and lengths.window < self.max_length:
-            log.warning(
-                f"{source.name}: windows hold {lengths.window:,} tokens, which is the model's context."
-            )
+            log.warning(f"{source.name}: windows hold {lengths.window:,} tokens, which is the model's context.")
         for count, what in (
             (report.empty_rows, "row(s) left out for having no text or no assistant's answer"),
             (report.truncated, f"example(s) truncated to data.max_length={self.max_length}"),

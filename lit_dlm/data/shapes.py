@@ -60,9 +60,7 @@ def recognise(record: dict[str, Any], *, as_prompts: bool) -> tuple[str, Content
     shapes = _FOR_PROMPTS if as_prompts else _FOR_TRAINING
     shape = next((shape for shape in shapes if all(name in fields for name in shape)), None)
     if shape is None or (shape in _PROMPTS_ONLY and not as_prompts):
-        found = ", ".join(
-            preview(name) + (" (null)" if value is None else "") for name, value in record.items()
-        )
+        found = ", ".join(preview(name) + (" (null)" if value is None else "") for name, value in record.items())
         known = ", ".join("/".join(shape) for shape in shapes if as_prompts or shape not in _PROMPTS_ONLY)
         problem = "no known fields" if shape is None else "a prompt with no answer to learn"
         raise UserError(f"{problem}: found {found or 'none'}; a row needs one of {known}")

@@ -46,9 +46,7 @@ class LocalSource:
         with reading(path):
             if not path.exists():
                 hub = _LOOKS_LIKE_HUB.fullmatch(name) and extension(path) not in (*FORMATS, *TABLES)
-                hint = (
-                    f"; for a Hub data set, write hub:{name.partition(':')[0]}[:config]:split" if hub else ""
-                )
+                hint = f"; for a Hub data set, write hub:{name.partition(':')[0]}[:config]:split" if hub else ""
                 raise UserError(f"{name}: no such file or folder{hint}")
             require(path.is_dir() or path.is_file(), f"{name} is not a regular file; save the data to one")
             self._files = _data_files(path) if path.is_dir() else [path]

@@ -64,11 +64,7 @@ def tokenise(source: Source, codec: Codec, lengths: Lengths, report: Report) -> 
     for where, documents in _encode(_render(source, codec, report), codec):
         report.empty_rows += not documents
         for document in documents:
-            parts = (
-                _cut_evenly(document, lengths.window)
-                if report.plain_text
-                else _fit(document, lengths, report)
-            )
+            parts = _cut_evenly(document, lengths.window) if report.plain_text else _fit(document, lengths, report)
             for part in parts:
                 if len(part.token_ids) > lengths.window:
                     too_long.append((where, len(part.token_ids)))
@@ -82,9 +78,7 @@ def tokenise(source: Source, codec: Codec, lengths: Lengths, report: Report) -> 
         kept or not report.skipped,
         f"{source.name} has nothing to learn from within data.max_length={lengths.max_length}; raise it",
     )
-    require(
-        kept, f"{source.name} has nothing to learn from: none of its rows has text or an assistant's answer"
-    )
+    require(kept, f"{source.name} has nothing to learn from: none of its rows has text or an assistant's answer")
 
 
 def prediction_ids(prediction: Prediction, codec: Codec) -> tuple[list[int], list[int]]:
@@ -124,9 +118,7 @@ def _render_content(content: Content, where: str, codec: Codec) -> _Pending:
             return _Pending(where, text=valid_unicode(text))
         case Exchange(prompt, answer, tools) if answer and answer.strip():
             return _Pending(where, turns=tuple(codec.render_exchange(prompt, answer, tools)))
-        case Conversation(messages, tools) if any(
-            says_something(m) for m in messages if m["role"] == "assistant"
-        ):
+        case Conversation(messages, tools) if any(says_something(m) for m in messages if m["role"] == "assistant"):
             return _Pending(where, turns=tuple(codec.render_conversation(messages, tools)))
         case Prediction() if content.token_ids:
             prompt_ids, answer_ids = prediction_ids(content, codec)

@@ -12,9 +12,7 @@ from lit_dlm.errors import UserError
 
 OPEN_REPLY = "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 # Raises on null content, and drops tools and calls.
-PLAIN = (
-    "{% for m in messages %}{{ '<turn>' + m.role + '\n' + m.content + '<end>\n' }}{% endfor %}" + OPEN_REPLY
-)
+PLAIN = "{% for m in messages %}{{ '<turn>' + m.role + '\n' + m.content + '<end>\n' }}{% endfor %}" + OPEN_REPLY
 WITH_TOOLS = (
     "{% if tools %}TOOLS {{ tools | tojson }}{% endif %}"
     "{% for m in messages %}{{ '<turn>' + m.role + '\n' + m.content }}"
@@ -162,8 +160,7 @@ def test_a_template_that_knows_tools_writes_them_its_own_way(caplog):
     codec = make_codec(WITH_TOOLS)
     documents = codec.encode_conversation([user("a"), assistant(None, tool_calls=[CALL])], [TOOL])
     assert marked(codec, documents) == [
-        f"TOOLS [{json.dumps(TOOL)}]<turn>user\na<end>\n"
-        '<turn>assistant\n«CALL lookup {"city": "Oslo"}<end>»'
+        f'TOOLS [{json.dumps(TOOL)}]<turn>user\na<end>\n<turn>assistant\n«CALL lookup {{"city": "Oslo"}}<end>»'
     ]
     assert not caplog.records
 
@@ -189,9 +186,7 @@ def test_text_parts_are_joined_and_the_callers_messages_are_left_alone():
     assert messages[0]["content"] is parts
 
 
-CODECS = [
-    make_codec(t) for t in (PLAIN, WITH_TOOLS, FIRST_CALL_ONLY, REWRITING, MOVING_SYSTEM, NO_END_OF_TURN)
-]
+CODECS = [make_codec(t) for t in (PLAIN, WITH_TOOLS, FIRST_CALL_ONLY, REWRITING, MOVING_SYSTEM, NO_END_OF_TURN)]
 TEXTS = st.text("ab \né😀", max_size=5)
 MESSAGES = st.one_of(
     st.builds(user, TEXTS),

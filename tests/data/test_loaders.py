@@ -47,9 +47,7 @@ def sources(write):
 def test_each_epoch_is_a_new_order_of_all_examples_whatever_the_batch_size(batch_size, attached, sources):
     seen = [d for documents, _ in stream(attached(**sources, batch_size=batch_size), 10) for d in documents]
     epochs = [seen[:10], seen[10:20], seen[20:30]]
-    assert all(
-        sorted(epoch) == sorted(listed(attached(val=sources["train"]).val_documents())) for epoch in epochs
-    )
+    assert all(sorted(epoch) == sorted(listed(attached(val=sources["train"]).val_documents())) for epoch in epochs)
     assert epochs[0] != epochs[1] != epochs[2]
     assert seen[:30] == [documents[0] for documents, _ in stream(attached(**sources, batch_size=1), 30)]
 
@@ -61,9 +59,7 @@ def test_the_seed_sets_the_order_and_each_steps_noise(attached, sources):
 
 
 @pytest.mark.parametrize(("world_size", "accumulation"), [(1, 2), (3, 1), (4, 2)])
-@pytest.mark.parametrize(
-    "rows", [numbered(10), [{"text": "x" * i} for i in range(1, 30)]], ids=["chat", "text"]
-)
+@pytest.mark.parametrize("rows", [numbered(10), [{"text": "x" * i} for i in range(1, 30)]], ids=["chat", "text"])
 def test_the_shares_of_a_step_add_up_to_it(world_size, accumulation, rows, attached, write):
     settings = {"train": write(rows), "batch_size": 5, "max_length": 16}
     [(whole, seed)] = stream(placed(attached(**settings), step=3), 1)
@@ -81,9 +77,7 @@ def test_workers_change_neither_the_stream_nor_the_global_generator(attached, so
 
 
 @pytest.mark.parametrize(("batch_size", "world_size", "accumulation"), [(8, 1, 1), (7, 3, 2), (999, 2, 1)])
-def test_validation_sees_every_example_once_in_fixed_groups(
-    batch_size, world_size, accumulation, attached, write
-):
+def test_validation_sees_every_example_once_in_fixed_groups(batch_size, world_size, accumulation, attached, write):
     data = attached(val=write(numbered(257)), batch_size=batch_size, seed=batch_size)
     everything = listed(data.val_documents())
     loaders = [placed(data, rank, world_size, accumulation).val_dataloader() for rank in range(world_size)]

@@ -144,15 +144,11 @@ def test_overlong_examples_are_refused_with_the_settings_that_help(settings, mes
         ("skip", [7], ["3 example(s) skipped"]),
     ],
 )
-def test_what_is_cut_or_left_out_is_counted_also_from_the_cache(
-    overlong, lengths, notes, attached, write, caplog
-):
+def test_what_is_cut_or_left_out_is_counted_also_from_the_cache(overlong, lengths, notes, attached, write, caplog):
     path = write([*LONG, {"messages": [{"role": "user", "content": "q"}]}, {"question": "q", "answer": ""}])
     for _ in range(2):
         caplog.clear()
-        assert (
-            attached(val=path, max_length=10, overlong=overlong).val_documents().lengths.tolist() == lengths
-        )
+        assert attached(val=path, max_length=10, overlong=overlong).val_documents().lengths.tolist() == lengths
         assert all(note in caplog.text for note in [*notes, "2 row(s) left out"])
 
 
@@ -224,9 +220,7 @@ def test_predictions_are_trained_on_as_the_ids_they_hold(attached, write, codec)
             attached(val=write([row | change])).val_documents()
 
 
-def test_the_same_content_is_tokenised_once_wherever_it_lies_and_however_many_ask(
-    attached, write, monkeypatch
-):
+def test_the_same_content_is_tokenised_once_wherever_it_lies_and_however_many_ask(attached, write, monkeypatch):
     calls, tokenise = [], cache.tokenise
     monkeypatch.setattr(cache, "tokenise", lambda *arguments: calls.append(1) or tokenise(*arguments))
     modules = [attached(train=write(pairs(50), f"{rank}.jsonl")) for rank in range(3)]
@@ -281,9 +275,7 @@ def test_the_cache_opens_with_datasets_and_is_pickled_by_name(attached, write, t
 
 def test_the_fingerprint_follows_the_tokens_and_not_the_file(attached, write, tmp_path):
     rows = pairs(20)
-    (tmp_path / "array.json").write_text(
-        json.dumps([{"prompt": row["question"], "response": "a"} for row in rows])
-    )
+    (tmp_path / "array.json").write_text(json.dumps([{"prompt": row["question"], "response": "a"} for row in rows]))
     original = attached(train=write(rows)).fingerprint()
     assert attached(train=str(tmp_path / "array.json"), max_length=99, seed=3).fingerprint() == original
     assert attached(train=write(rows), val_size=1).fingerprint() != original

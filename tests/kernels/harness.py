@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from unittest import mock
 
 import torch
+
 from lit_dlm_kernels import span_attention
 from lit_dlm_kernels.torch_backend import dense
 

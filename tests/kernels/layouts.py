@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+
 from lit_dlm_kernels import Spans
 
 Ranges = tuple[int, int, int, int]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+
 from lit_dlm_kernels import Spans
 
 # Bytes for each thread block, from the CUDA programming guide's table of compute capabilities.
@@ -25,8 +26,9 @@ class Compiled(NamedTuple):
 def compile_kernels(architecture, dtype, head_size, queries=256, backward=True):
     """Run the launcher on CPU tensors, with a stand-in driver and each launch cut short after compiling."""
     import triton
-    from lit_dlm_kernels.triton_backend import launch
     from triton.backends.compiler import GPUTarget
+
+    from lit_dlm_kernels.triton_backend import launch
 
     driver = SimpleNamespace(
         get_current_device=lambda: architecture,  # Triton keeps one compiler for each device.

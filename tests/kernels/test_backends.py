@@ -34,9 +34,7 @@ def test_real_layouts_equal_the_reference(run, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    "run", ["torch", "portable", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
-)
+@pytest.mark.parametrize("run", ["torch", "portable", pytest.param("triton", marks=pytest.mark.slow)], indirect=True)
 def test_a_long_document_equals_the_reference(run, dtype):
     inputs = make_inputs(LONG_DOCUMENT, dtype)
     assert_equals_reference(run(LONG_DOCUMENT, inputs), LONG_DOCUMENT, inputs)
@@ -94,9 +92,7 @@ def one_head_repeated(x):
     return x[:, :1].expand_as(x)
 
 
-@pytest.mark.parametrize(
-    "restride", [torch.Tensor.contiguous, in_larger_cache, by_channel, one_head_repeated]
-)
+@pytest.mark.parametrize("restride", [torch.Tensor.contiguous, in_larger_cache, by_channel, one_head_repeated])
 def test_strides_do_not_matter(run, restride):
     layout = Layout([256 * [(0, 150, 0, 0)]], 150)
     inputs = [restride(x.to(DEVICE)) for x in make_inputs(layout, FP16)]

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 import torch
-from lit_dlm_kernels import Spans, span_attention
 from torch.utils.checkpoint import checkpoint
 
+from lit_dlm_kernels import Spans, span_attention
 from tests.kernels.harness import DEVICE, make_inputs
 from tests.kernels.layouts import LONG_DOCUMENT
 
@@ -57,9 +57,7 @@ def test_mismatched_arguments_are_refused_with_the_cause(change, message):
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 3, 5), (1, 0, 5), (1, 3, 0)])
 def test_no_rows_queries_or_keys_give_zeros(batch, queries, keys):
     q = torch.ones(batch, 4, queries, 8, requires_grad=True)
-    out = span_attention(
-        q, **both(batch, 2, keys, 8), spans=Spans(torch.ones(batch, queries, 4, dtype=int), keys)
-    )
+    out = span_attention(q, **both(batch, 2, keys, 8), spans=Spans(torch.ones(batch, queries, 4, dtype=int), keys))
     out.sum().backward()
     assert torch.equal(out, torch.zeros_like(q))
     assert not q.grad.any()
@@ -112,6 +110,4 @@ span_attention(x, x, x, spans, backend="triton")
 def test_without_triton_auto_works_and_asking_for_triton_says_what_is_missing():
     process = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], capture_output=True, text=True)
     assert process.stdout == "4.0\n"
-    assert process.stderr.splitlines()[-1].startswith(
-        "ImportError: The Triton backend needs the triton package"
-    )
+    assert process.stderr.splitlines()[-1].startswith("ImportError: The Triton backend needs the triton package")

@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+
 from lit_dlm_kernels import self_check, span_attention
 from lit_dlm_kernels.reference import reference_attention
 from lit_dlm_kernels.self_check import triton_passes_check
-from torch.utils.checkpoint import checkpoint
-
 from tests.kernels.harness import DEVICE, make_inputs
 from tests.kernels.layouts import packed
 
@@ -38,9 +38,7 @@ def attend_as_on_cuda(backend="auto", **sizes):
     layout = packed([5])
     q, k, v, _ = make_inputs(layout, **sizes)
     out = span_attention(q.as_subclass(OnCuda), k, v, layout.spans(), backend=backend)
-    torch.testing.assert_close(
-        torch.Tensor(out), span_attention(q, k, v, layout.spans(), backend="reference")
-    )
+    torch.testing.assert_close(torch.Tensor(out), span_attention(q, k, v, layout.spans(), backend="reference"))
 
 
 def test_auto_uses_kernels_that_pass_and_checks_once_for_each_dtype_and_head_size(kernels):
@@ -117,8 +115,6 @@ def test_the_check_does_not_upset_activation_checkpointing(kernels):
     assert x.grad == 6
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str
-)
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str)
 def test_the_real_kernels_pass_the_check(with_triton, dtype):
     assert with_triton(triton_passes_check, torch.device(DEVICE), dtype, 64)

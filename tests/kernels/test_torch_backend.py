@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
+
 from lit_dlm_kernels import span_attention
 from lit_dlm_kernels.torch_backend import prefixes
 from lit_dlm_kernels.torch_backend.plan import plan_tiles
-
 from tests.kernels.harness import assert_equals_reference, attend, make_inputs
 from tests.kernels.layouts import LAYOUTS, decoding, packed, two_streams
 from tests.kernels.strategies import layouts, seeded
@@ -30,9 +30,7 @@ def test_a_plan_holds_each_visible_pair_exactly_once(layout):
         for tile, flat_keys, seen in zip(
             tile_batch.tiles, slot_keys.view(-1, tile_batch.width), slot_mask == 0, strict=True
         ):
-            counts.view(-1, plan.tile_size, keys)[tile].index_add_(
-                1, flat_keys - tile // tiles * keys, seen[0].float()
-            )
+            counts.view(-1, plan.tile_size, keys)[tile].index_add_(1, flat_keys - tile // tiles * keys, seen[0].float())
     assert torch.equal(counts[:, 0, :queries], mask.float())
 
 

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+
 from lit_dlm_kernels import Spans, span_attention
 from lit_dlm_kernels.triton_backend.configs import choose_configs
 from lit_dlm_kernels.triton_backend.tile_lists import key_tile_lists, query_tile_lists
-
 from tests.kernels.harness import DEVICE, assert_equals_reference, attend, make_inputs
 from tests.kernels.layouts import decoding, packed, two_streams
 from tests.kernels.offline_compiler import SHARED_MEMORY, compile_kernels
@@ -36,9 +36,7 @@ def test_lists_are_built_without_reading_a_value_on_the_host(make_lists):
     assert make_lists(packed([100]).spans("meta"), 32, 32).shape == (1, 4, 6)
 
 
-@pytest.mark.parametrize(
-    "layout", [packed([4096]), two_streams([(0, 128)], 32)], ids=["causal", "two streams"]
-)
+@pytest.mark.parametrize("layout", [packed([4096]), two_streams([(0, 128)], 32)], ids=["causal", "two streams"])
 def test_visited_tiles_hold_at_most_a_quarter_more_pairs_than_are_visible(layout):
     spans = layout.spans()
     visible = sum(end1 - start1 + end2 - start2 for start1, end1, start2, end2 in layout.rows[0])

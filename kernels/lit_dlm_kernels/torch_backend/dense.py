@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 
-def fused_cpu_forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
+def fused_cpu_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """The kernel behind SDPA on the CPU."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scale)
 
@@ -33,9 +31,7 @@ def fused_cpu_backward(
     )
 
 
-def portable_forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
+def portable_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """S = scale · QKᵀ + mask, P = exp(S − logsumexp S), out = PV."""
     dtype = q.dtype
     q, k, v = _split_groups(k.shape[1], q, k, v)

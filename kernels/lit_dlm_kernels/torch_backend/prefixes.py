@@ -34,9 +34,7 @@ def split_off_prefixes(ranges: Tensor, multiple: int) -> tuple[list[SharedPrefix
     start1 += (shared * lengths).unsqueeze(-1)
 
     prefixes = []
-    for row, run, start, length in torch.column_stack(
-        [shared.nonzero(), starts[shared], lengths[shared]]
-    ).tolist():
+    for row, run, start, length in torch.column_stack([shared.nonzero(), starts[shared], lengths[shared]]).tolist():
         all_heads = slice(row, row + 1), slice(None)
         queries = slice(run * QUERIES_PER_PREFIX, (run + 1) * QUERIES_PER_PREFIX)
         prefixes.append(SharedPrefix((*all_heads, queries), (*all_heads, slice(start, start + length))))

@@ -126,9 +126,7 @@ def key_gradient(
             head = kv_head * group_size + step % group_size
             queries = q_tile * QUERY_TILE + tl.arange(0, QUERY_TILE)
             q = _load(Q, q_strides, row, head, q_tile, query_length, QUERY_TILE, HEAD_SIZE, WIDTH, EDGE)
-            d_out = _load(
-                DOut, d_out_strides, row, head, q_tile, query_length, QUERY_TILE, HEAD_SIZE, WIDTH, EDGE
-            )
+            d_out = _load(DOut, d_out_strides, row, head, q_tile, query_length, QUERY_TILE, HEAD_SIZE, WIDTH, EDGE)
             per_query = (row * heads + head) * query_length + queries
             log_sum_exp = tl.load(LogSumExp + per_query, queries < query_length, other=0.0)
             delta = tl.load(Delta + per_query, queries < query_length, other=0.0)

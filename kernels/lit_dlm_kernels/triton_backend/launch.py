@@ -37,9 +37,7 @@ class TritonAttention(torch.autograd.Function):
         d_out = _addressable(d_out)
         dq, dk, dv = map(_empty_by_token, (q, k, v))
         per_query = (log_sum_exp, torch.empty_like(log_sum_exp))
-        _launch(
-            kernels.query_gradient, configs.query_gradient, (q, k, v, out, d_out, dq), per_query, spans, scale
-        )
+        _launch(kernels.query_gradient, configs.query_gradient, (q, k, v, out, d_out, dq), per_query, spans, scale)
         _launch(kernels.key_gradient, configs.key_gradient, (q, k, v, d_out, dk, dv), per_query, spans, scale)
         return dq, dk, dv, None, None
 
@@ -63,9 +61,7 @@ def _launch(
     q, k = tensors[:2]
     _, heads, query_length, head_size = q.shape
     _, kv_heads, key_length, _ = k.shape
-    make_lists, owners = (
-        (query_tile_lists, kv_heads) if kernel is kernels.key_gradient else (key_tile_lists, heads)
-    )
+    make_lists, owners = (query_tile_lists, kv_heads) if kernel is kernels.key_gradient else (key_tile_lists, heads)
     lists = spans.cached(make_lists, config.query_tile, config.key_tile)
     with torch.cuda.device_of(q):
         kernel[(lists.shape[0] * lists.shape[1] * owners,)](

@@ -1,0 +1,12 @@
+# What `make demo` trains, and the settings under which it tests each run.
+test:
+  data.batch_size: 1
+  trainer.accelerator: cpu
+runs:
+  - config: tiny/autoregressive
+    settings:
+      greedy: {}
+  - config: tiny/block_dlm
+    settings:
+      threshold 0.9: {model.sampler.threshold: 0.9}
+      threshold 0.5: {model.sampler.threshold: 0.5}

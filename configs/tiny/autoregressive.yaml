@@ -1,0 +1,20 @@
+# A 0.4M-parameter Qwen3, trained from scratch on the built-in task. The other tiny configs start from it.
+model:
+  class_path: lit_dlm.Autoregressive
+  init_args:
+    backbone: builtin:qwen3
+    optimizer:
+      learning_rate: 3.0e-3
+      min_lr_ratio: 0.05
+      warmup_ratio: 0.05
+    sampler:
+      max_new_tokens: 64
+data:
+  train: builtin:word_problems:train
+  val: builtin:word_problems:val
+  test: builtin:word_problems:test
+  batch_size: 32
+trainer:
+  accelerator: cpu
+  max_steps: 1200
+  val_check_interval: 300

@@ -1,0 +1,65 @@
+"""Which model families span attention can serve."""
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from lit_dlm.backbone.attention import use_span_attention
+from lit_dlm.backbone.layout import Layout
+from lit_dlm.errors import UserError
+
+TESTED_FAMILIES = ("llama", "ministral3", "mistral", "qwen2", "qwen3")
+
+
+def check_config(config: PreTrainedConfig) -> None:
+    """Refuse what the config alone gives away, before any weights are fetched."""
+    other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if other_layers:
+        raise _refusal(config, f"it has {' and '.join(sorted(other_layers))} layers")
+    if getattr(config, "attn_logit_softcapping", None) or getattr(config, "final_logit_softcapping", None):
+        raise _refusal(config, "it caps its logits")
+    if getattr(config, "quantization_config", None):
+        raise _refusal(config, "this checkpoint is quantised")
+
+
+def adopt(transformer: PreTrainedModel) -> None:
+    """Switch a model to span attention. A family without tests of its own must first reproduce its logits."""
+    config = transformer.config
+    check_config(config)
+    if config.model_type in TESTED_FAMILIES:
+        use_span_attention(transformer)
+        return
+    if getattr(transformer, "_is_stateful", False):
+        raise _refusal(config, "it has recurrent layers")
+    if any(name.endswith("sinks") for name, _ in transformer.named_parameters()):
+        raise _refusal(config, "it has attention sinks")
+    if not transformer.is_backend_compatible():
+        raise _refusal(config, "its attention cannot be replaced")
+    if not getattr(config, "max_position_embeddings", None):
+        raise _refusal(config, "its config gives no context length")
+    _switch_and_compare(transformer.eval())
+
+
+@torch.no_grad()
+def _switch_and_compare(transformer: PreTrainedModel) -> None:
+    config = transformer.config
+    documents = torch.arange(3, 15).view(2, 6)
+    positions = torch.arange(6).repeat(2)
+    expected = transformer(documents, use_cache=False).logits.flatten(0, 1)
+    use_span_attention(transformer)
+    layout = Layout.causal(positions)
+    try:
+        hidden = transformer.base_model(
+            documents.view(1, -1), position_ids=positions[None], use_cache=False, span_layout=layout
+        ).last_hidden_state[0]
+    except (TypeError, AttributeError, ValueError) as error:
+        raise _refusal(config, f"its layers do not take spans ({error})") from error
+    if not torch.allclose(transformer.get_output_embeddings()(hidden), expected, atol=1e-3, rtol=1e-3):
+        raise _refusal(config, "its logits under span attention differ from its own")
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if slides and getattr(config, "sliding_window", None) and not any(layout._spans):
+        raise _refusal(config, "its layers do not pass on their sliding window")
+
+
+def _refusal(config: PreTrainedConfig, cause: str) -> UserError:
+    tested = ", ".join(TESTED_FAMILIES)
+    return UserError(f"Cannot serve this {config.model_type} model: {cause}. Tested families: {tested}.")

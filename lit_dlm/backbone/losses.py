@@ -1,0 +1,57 @@
+"""Losses over the vocabulary that never hold the logits of all rows at once."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+Head = Callable[[Tensor], Tensor]  # hidden states [n, H] → logits [n, V]
+
+LOGITS_PER_CHUNK = 2**24  # 64 MB in fp32
+
+
+def map_chunks(function: Callable[..., Tensor], *rows: Tensor, width: int) -> Tensor:
+    """`function(*rows)`, for a function that treats each row alone and makes `width` temporaries for it.
+
+    Each chunk's temporaries are dropped at once and recomputed in the backward pass.
+    """
+    size = max(1, LOGITS_PER_CHUNK // width)
+    if len(rows[0]) <= size:
+        return function(*rows)
+    chunks = zip(*(tensor.split(size) for tensor in rows), strict=True)
+    if not torch.is_grad_enabled():
+        return torch.cat([function(*chunk) for chunk in chunks])
+    return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+def cross_entropy(head: Head, hidden: Tensor, targets: Tensor, *, vocab_size: int) -> Tensor:
+    """−log softmax(head(hidden))[target], as [N]."""
+
+    def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(head(hidden).float(), targets, reduction="none")
+
+    return map_chunks(of_chunk, hidden, targets.to(hidden.device), width=vocab_size)
+
+
+def kl_divergence(teacher_head: Head, teacher: Tensor, head: Head, hidden: Tensor, *, vocab_size: int) -> Tensor:
+    """KL(teacher ‖ student), as [N]. The teacher gets no gradient."""
+
+    def of_chunk(teacher: Tensor, hidden: Tensor) -> Tensor:
+        with torch.no_grad():
+            target = teacher_head(teacher).float().softmax(-1)
+        return F.kl_div(head(hidden).float().log_softmax(-1), target, reduction="none").sum(-1)
+
+    return map_chunks(of_chunk, teacher, hidden, width=vocab_size)
+
+
+def l1_distance(teacher_head: Head, teacher: Tensor, head: Head, hidden: Tensor, *, vocab_size: int) -> Tensor:
+    """‖p_teacher − p_student‖₁, as [N]. The teacher gets no gradient."""
+
+    def of_chunk(teacher: Tensor, hidden: Tensor) -> Tensor:
+        with torch.no_grad():
+            target = teacher_head(teacher).float().softmax(-1)
+        return (head(hidden).float().softmax(-1) - target).abs().sum(-1)
+
+    return map_chunks(of_chunk, teacher, hidden, width=vocab_size)

@@ -1,0 +1,137 @@
+"""The backbone: tokens and a layout in, hidden states out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from lit_dlm.backbone import losses
+from lit_dlm.backbone.families import adopt
+from lit_dlm.backbone.fused import FusedDecoder, can_fuse
+from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.lora import LoRA, add_adapters, merge_adapters
+from lit_dlm.errors import require
+from lit_dlm_kernels import Backend
+
+
+class Backbone(nn.Module):
+    """transformers' own causal language model, with span attention in place of its own."""
+
+    def __init__(
+        self,
+        transformer: PreTrainedModel,
+        *,
+        lora: LoRA | None = None,
+        attention_backend: Backend = "auto",
+        activation_checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        adopt(transformer)
+        # Nothing is padded here, and a pad id that also ends turns has to learn like any other token.
+        transformer.get_input_embeddings().padding_idx = None
+        if lora is not None:
+            add_adapters(transformer, lora)
+        if activation_checkpointing:
+            # transformers renamed this within the versions that we support.
+            enable = getattr(transformer, "activation_checkpointing_enable", None)
+            (enable or transformer.gradient_checkpointing_enable)()
+        self.transformer = transformer.train()
+        self.lora_scale = 1.0 if lora is None else lora.scale
+        self.attention_backend: Backend = attention_backend
+        self.context_length: int = transformer.config.max_position_embeddings
+        self._snapshot: tuple[int, FusedDecoder] | None = None
+        self._fused: FusedDecoder | None = None
+        self._updates = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.transformer.get_input_embeddings().weight.device
+
+    @property
+    def vocab_size(self) -> int:
+        return self.transformer.get_input_embeddings().num_embeddings
+
+    def check_token_ids(self, token_ids: Sequence[int], name: str) -> None:
+        require(len(token_ids), f"{name} has no tokens.")
+        require(
+            min(token_ids) >= 0 and max(token_ids) < self.vocab_size,
+            f"{name} has a token id outside the model's vocabulary of {self.vocab_size}.",
+        )
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        table = self.transformer.get_input_embeddings()
+        return table(token_ids.to(table.weight.device))
+
+    def forward(self, inputs: Tensor, layout: Layout, outputs: Tensor | None = None) -> Tensor:
+        """Token ids [N] or embeddings [N, H] → final hidden states of the rows `outputs`, by default all."""
+        embeddings = inputs if inputs.is_floating_point() else self.embed(inputs)
+        if len(embeddings) == 0:
+            # A rank with no documents still has to take part in the gradients' reduction.
+            position = torch.zeros(1, dtype=torch.int64)
+            return self.forward(nn.functional.pad(embeddings, (0, 0, 0, 1)), Layout.causal(position))[:0]
+        layout = layout.to(embeddings.device, self.attention_backend)
+        # A block may reach past the context's end. Those positions are never returned, but must exist.
+        layout.positions = layout.positions.clamp(max=self.context_length - 1)
+        outputs = None if outputs is None else outputs.to(embeddings.device)
+        if self._fused is not None:
+            return self._fused(embeddings, layout, outputs)
+        if torch.is_grad_enabled():
+            self.expect_update()
+        hidden = self.transformer.base_model(
+            inputs_embeds=embeddings[None],
+            position_ids=layout.positions[None],
+            use_cache=False,
+            span_layout=layout,
+        ).last_hidden_state[0]
+        return hidden if outputs is None else hidden[outputs]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = self.transformer.get_output_embeddings() if self._fused is None else self._fused.head
+        return head(hidden).float()
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return losses.cross_entropy(self.logits, hidden, targets, vocab_size=self.vocab_size)
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No gradients, no dropout, and the fused forward pass where there is one."""
+        was_training, outer = self.training, self._fused
+        if was_training:
+            self.eval()
+        try:
+            with torch.inference_mode():
+                self._fused = outer or self._current_snapshot()
+                yield
+        finally:
+            self._fused = outer
+            if was_training:
+                self.train()
+
+    def weights_version(self) -> int:
+        """Changes when a parameter is trained, written to, replaced or moved."""
+        counters = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in self.parameters()]
+        return hash((self._updates, *counters))
+
+    def expect_update(self) -> None:
+        """Fused optimisers leave the parameters' version counters alone, so a step has to be announced."""
+        self._updates += 1
+        self._snapshot = None
+
+    def plain_weights(self) -> dict[str, Tensor]:
+        """The state dict under transformers' names, with any adapters merged."""
+        return merge_adapters(self.transformer.state_dict(), self.lora_scale)
+
+    def cast_weights(self, dtype: torch.dtype) -> None:
+        """Unlike `to(dtype)`, this leaves the rotary frequencies unrounded."""
+        for parameter in self.parameters():
+            parameter.data = parameter.data.to(dtype)
+
+    def _current_snapshot(self) -> FusedDecoder | None:
+        if not can_fuse(self.transformer) or torch.is_autocast_enabled("cpu"):
+            return None
+        version = self.weights_version()
+        if self._snapshot is None or self._snapshot[0] != version:
+            self._snapshot = (version, FusedDecoder(self.transformer, self.plain_weights()))
+        return self._snapshot[1]

@@ -1,0 +1,28 @@
+"""What the model writes, at every validation."""
+
+import textwrap
+from dataclasses import replace
+from typing import Any
+
+from lightning import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+PROMPTS = 2
+MAX_NEW_TOKENS = 64
+
+
+class SampleText(Callback):
+    """Answers a few validation prompts, for TensorBoard's text page."""
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        boards = [logger.experiment for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+        if trainer.sanity_checking or not boards or not trainer.is_global_zero:
+            return
+        prompts = [question.token_ids for question in module.data.prompts("val")[:PROMPTS]]
+        sampler = replace(module.sampler, max_new_tokens=min(module.sampler.max_new_tokens, MAX_NEW_TOKENS), seed=0)
+        for index, (prompt, answer) in enumerate(zip(prompts, module.generate(prompts, sampler=sampler), strict=True)):
+            # Indented, so that TensorBoard shows the text and does not read it as Markdown.
+            shown = [textwrap.indent(text, "    ") for text in (module.codec.decode(prompt), answer.text)]
+            page = f"Prompt\n\n{shown[0]}\n\nAnswer, at {answer.stats.tpf:.2f} tokens per forward\n\n{shown[1]}"
+            for board in boards:
+                board.add_text(f"samples/{index}", page, trainer.global_step)

@@ -1,0 +1,59 @@
+"""Losses, rates, gradient norm and throughput, by optimiser step."""
+
+import time
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from torch import Tensor
+
+from lit_dlm.data.batch import Batch
+from lit_dlm.training.steps import step_is_complete
+
+
+class TrainingLog(Callback):
+    """Logs every `trainer.log_every_n_steps` steps. Losses are of whole steps, averaged since the last entry."""
+
+    _paused_at: float | None = None  # validation and checkpoints do not count against throughput
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._restart(trainer)
+
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        self._paused_at = time.perf_counter()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self._paused_at is not None:
+            self._since += time.perf_counter() - self._paused_at
+            self._paused_at = None
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Batch, _: int) -> None:
+        for name, term in outputs["terms"].items():
+            self._sums[name] = self._sums.get(name, 0) + term.float()
+        if not step_is_complete(trainer):
+            return
+        self._tokens += len(batch.whole.token_ids)
+        step, interval = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if step == trainer.max_steps or (interval and step % interval == 0):
+            figures = self._figures(trainer, module)
+            trainer.progress_bar_metrics["loss"] = figures["train/loss"]
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
+            for logger in trainer.loggers:
+                logger.log_metrics(figures, step=step)
+            self._restart(trainer)
+
+    def _figures(self, trainer: Trainer, module: Any) -> dict[str, float]:
+        sums = trainer.strategy.reduce(torch.stack(list(self._sums.values())), reduce_op="sum")
+        means = (sums / (trainer.global_step - self._first_step)).tolist()
+        return {
+            **{f"train/{name}": mean for name, mean in zip(self._sums, means, strict=True)},
+            "train/gradient_norm": float(module.gradient_norm),
+            "train/tokens_per_second": self._tokens / (time.perf_counter() - self._since),
+            "train/epoch": trainer.global_step * module.data.batch_size / module.data.train_examples,
+            **{f"learning_rate/{group['name']}": group["lr"] for group in trainer.optimizers[0].param_groups},
+        }
+
+    def _restart(self, trainer: Trainer) -> None:
+        self._sums: dict[str, Tensor] = {}
+        self._tokens, self._first_step, self._since = 0, trainer.global_step, time.perf_counter()
+        self._paused_at = None

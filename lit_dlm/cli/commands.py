@@ -1,0 +1,209 @@
+"""`fit`, `validate`, `test` and `predict`, as a LightningCLI."""
+
+import logging
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from jsonargparse import Namespace
+from lightning import Callback, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lit_dlm.callbacks.prediction_writer import PredictionWriter
+from lit_dlm.callbacks.progress import Progress
+from lit_dlm.cli.arguments import Arguments
+from lit_dlm.cli.configs import SUFFIXES, locate_config
+from lit_dlm.cli.experiment import prediction_fingerprint
+from lit_dlm.cli.fitting import fit_in_run_folder
+from lit_dlm.cli.parser import Parser, register_methods
+from lit_dlm.data.module import DataModule
+from lit_dlm.data.sources import open_source
+from lit_dlm.errors import UserError, explain_out_of_memory, first_line, require
+from lit_dlm.methods.base import Method
+from lit_dlm.methods.loading import is_fast_in_bf16
+from lit_dlm.training.run_folder import RunFolder
+from lit_dlm.training.steps import check_trainer
+
+log = logging.getLogger(__name__)
+
+TRAINER_DEFAULTS = {
+    "gradient_clip_val": 1.0,
+    "log_every_n_steps": 10,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+}
+SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+class CLI(LightningCLI):
+    """Runs the command in `args`. `before_training` gets the model if there turns out to be training to do."""
+
+    model: Method
+    datamodule: DataModule
+    subcommand: str
+    run_folder: RunFolder  # after `fit`
+    figures: dict[str, float]  # after `validate` and `test`
+
+    def __init__(self, args: list[str], before_training: Callable[[Method], None] | None = None) -> None:
+        register_methods()
+        self.arguments = Arguments.layered(args)
+        self.before_training = before_training
+        super().__init__(
+            Method,
+            DataModule,
+            subclass_mode_model=True,
+            args=self.arguments.argv,
+            seed_everything_default=0,
+            trainer_defaults=TRAINER_DEFAULTS,
+            parser_class=Parser,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    @property
+    def settings(self) -> Namespace:
+        return self.config[self.subcommand]
+
+    def resolved_config(self) -> str:
+        return self._parser(self.subcommand).dump(self.settings, skip_none=False)
+
+    # Parsing
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        command = self.arguments.argv[0]
+        return {
+            command: LightningCLI.subcommands()[command]
+            | {"ckpt_path", "return_predictions", "weights_only", "verbose"}
+        }
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
+        parser.add_lightning_class_args(Method, "model", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(DataModule, "data")
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--ckpt_path",
+            type=str | None,
+            help="A run folder, model folder, checkpoint or Hub name. Its settings are the defaults.",
+        )
+        parser.add_argument(
+            "--trust_classes",
+            type=bool,
+            default=False,
+            help="Let --ckpt_path import classes from outside lit_dlm.",
+        )
+        if "predict" in self.subcommands():
+            parser.add_argument(
+                "--output", type=str, default="predictions.jsonl", help="The file to write or continue."
+            )
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let a checkpoint override the command line. `Arguments` has put it underneath."""
+
+    # Setting up
+
+    def before_instantiate_classes(self) -> None:
+        require(self.settings.get("model"), "There is no model: give --config or --ckpt_path.")
+        for split in SPLITS[self.subcommand]:
+            if name := self.settings.data[split]:
+                open_source(name)  # A misspelt name should not wait for the model to load.
+        init_args = self.settings.model.init_args
+        if self.arguments.model_name is not None:
+            init_args.backbone, init_args.config_overrides = self.arguments.model_name, None
+        for key, value in list(init_args.items()):
+            if isinstance(value, str) and value.endswith(SUFFIXES):
+                earlier = CLI(["fit", "--config", str(locate_config(value))], partial(self._rehearse, key, value))
+                init_args[key] = str(earlier.run_folder.path)
+                self._set_seed()
+
+    def instantiate_classes(self) -> None:
+        try:
+            with explain_out_of_memory("loading the model", "its size (model.backbone)"):
+                super().instantiate_classes()
+        except (ValueError, MisconfigurationException) as error:
+            raise _own_cause(error) or UserError(first_line(error)) from error
+        self.datamodule.attach(self.model.codec, self.model.context_length, int(self.settings.seed_everything))
+        if self.subcommand == "fit":
+            check_trainer(self.trainer)
+            self.datamodule.load_training_data()
+
+    def _rehearse(self, key: str, config: str, untrained: Method) -> None:
+        """Set up on the earlier run's untrained model, so that a mistake here costs no training there."""
+        with tempfile.TemporaryDirectory() as folder:
+            untrained.save(folder)
+            self.settings.model.init_args[key] = folder
+            self.instantiate_classes()
+        if self.before_training is not None:
+            self.before_training(self.model)
+        log.info(f"model.{key} is the run of {config}, which has not finished: training that first.")
+
+    def make_trainer(self, callbacks: list[Callback], **overrides: Any) -> Trainer:
+        configured = self.config_init[self.subcommand].trainer
+        given = configured.callbacks or []
+        callbacks = [*(given if isinstance(given, list) else [given]), *callbacks]
+        if configured.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+            callbacks.append(Progress())
+        self.trainer = self.instantiate_trainer(callbacks=callbacks, **{"precision": self._precision(), **overrides})
+        return self.trainer
+
+    def _precision(self) -> str:
+        if self.settings.trainer.precision is not None:
+            return self.trainer.precision
+        return "bf16-mixed" if is_fast_in_bf16(self.trainer.strategy.root_device.type) else "32-true"
+
+    def _decoding_trainer(self, callbacks: list[Callback]) -> Trainer:
+        # Lightning's own "true" precisions would round the rotary frequencies too.
+        dtypes = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32}
+        bits = self._precision().partition("-")[0]
+        require(bits in dtypes, f"trainer.precision must have 32, bf16 or 16 bits, not {bits}.")
+        self.model.backbone.cast_weights(dtypes[bits])
+        devices = 1 if self.settings.trainer.devices == "auto" else self.settings.trainer.devices
+        return self.make_trainer(callbacks, precision="32-true", devices=devices, logger=self._chosen_logger())
+
+    def _chosen_logger(self) -> Any:
+        return self.config_init[self.subcommand].trainer.logger or False
+
+    # The commands
+
+    def fit(self, **_: Any) -> None:
+        fit_in_run_folder(self)
+
+    def validate(self, **_: Any) -> None:
+        trainer = self.make_trainer([], logger=self._chosen_logger())
+        with explain_out_of_memory("validating", "data.batch_size or data.max_length"):
+            self._report(trainer.validate(self.model, self.datamodule, verbose=False)[0])
+
+    def test(self, **_: Any) -> None:
+        self._report(self._decoding_trainer([]).test(self.model, self.datamodule, verbose=False)[0])
+
+    def predict(self, **_: Any) -> None:
+        questions, output = self.datamodule.prompts("predict"), Path(self.settings.output)
+        writer = PredictionWriter(output, prediction_fingerprint(self.model))
+        with writer.locked():
+            done = self.datamodule.skip_predictions = writer.resume(questions)
+            if done:
+                log.info(f"{output} answers {done:,} of the {len(questions):,} prompts already.")
+            if done < len(questions):
+                self._decoding_trainer([writer]).predict(self.model, self.datamodule, return_predictions=False)
+        log.info(f"The answers are in {output}.")
+
+    def _report(self, figures: Any) -> None:
+        self.figures = dict(figures)
+        if self.trainer.is_global_zero and log.isEnabledFor(logging.INFO):
+            for name, value in self.figures.items():
+                print(f"{name:<28}{value:.6g}")
+
+
+def _own_cause(error: BaseException | None) -> UserError | None:
+    """jsonargparse wraps what a constructor raises."""
+    while error is not None and not isinstance(error, UserError):
+        error = error.__cause__
+    return error

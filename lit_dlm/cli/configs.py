@@ -1,0 +1,39 @@
+"""Finding config files."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import lit_dlm
+from lit_dlm.errors import UserError, require
+
+SUFFIXES = (".yaml", ".yml")
+
+
+def bundled_configs() -> Path:
+    """Inside the package in a wheel, and beside it in a checkout."""
+    package = Path(lit_dlm.__path__[0])
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def locate_config(name: str) -> Path:
+    """A path, or a bundled config such as `tiny/block_dlm`."""
+    bundled = bundled_configs() / name.removeprefix("configs/")
+    for path in (Path(name).expanduser(), bundled, Path(f"{bundled}.yaml")):
+        if path.exists() and not path.is_dir():
+            return path
+    raise UserError(f"There is no config file {name}.")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from error
+    require(isinstance(config, dict), f"{path} must hold settings as `key: value` lines.")
+    return config
+
+
+def default_run_folder(config: Path) -> Path:
+    return Path("runs") / f"{config.resolve().parent.name}-{config.stem}"

@@ -1,0 +1,40 @@
+"""Showing our own messages, and not the libraries' small talk."""
+
+import logging
+import os
+import sys
+import warnings
+
+import huggingface_hub.utils
+import lightning  # noqa: F401  It sets its loggers' levels on import.
+import transformers
+
+EXPECTED_WARNINGS = (
+    r".*does not have many workers",  # a batch is a slice of a memory-mapped file
+    r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
+    r"(?s).*changing the class_path discards",  # we keep shared settings when a class is swapped
+    r"(?s).*only one JsonargparseDeprecationWarning",
+    r".*LightningCLI's args parameter",  # we rewrite the arguments first
+    r".*GPU available but not used",  # the tiny configs choose the CPU
+)
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        ranks = (os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+        if all(rank == "0" for rank in ranks):
+            print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
+
+
+def set_up_console() -> None:
+    ours = logging.getLogger("lit_dlm")
+    ours.setLevel(logging.INFO)
+    ours.handlers = [_Console()]
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if not os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS"):
+        huggingface_hub.utils.enable_progress_bars()  # downloads are worth a bar
+    for message in EXPECTED_WARNINGS:
+        warnings.filterwarnings("ignore", message)

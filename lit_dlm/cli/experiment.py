@@ -1,0 +1,44 @@
+"""What decides a result, as opposed to where and how fast it is computed."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from lit_dlm.data.module import DataModule
+from lit_dlm.methods.base import Method
+
+TRAINER_SETTINGS = ("precision", "gradient_clip_val", "gradient_clip_algorithm", "callbacks")
+# The backbone's name is here because its weights are fingerprinted.
+FREE_MODEL_SETTINGS = ("backbone", "activation_checkpointing", "attention_backend")
+
+
+def training_experiment(config: Mapping[str, Any], model: Method, data: DataModule) -> dict[str, Any]:
+    return {
+        **_model_settings(model),
+        "seed_everything": config["seed_everything"],
+        "data.batch_size": data.batch_size,
+        **{f"trainer.{key}": config["trainer"][key] for key in TRAINER_SETTINGS},
+        "data": data.fingerprint()[:16],
+    }
+
+
+def prediction_fingerprint(model: Method) -> str:
+    described = {**_model_settings(model), "seed": model.decoding_seed}
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _model_settings(model: Method) -> dict[str, Any]:
+    settings = model.settings()
+    for key in FREE_MODEL_SETTINGS:
+        del settings["init_args"][key]
+    return {**_flatten(settings, "model"), "starting weights": model.start_fingerprint}
+
+
+def _flatten(value: Any, key: str) -> dict[str, Any]:
+    if not (isinstance(value, dict) and "class_path" in value):
+        return {key: value}
+    flat = {key: value["class_path"]}
+    for name, item in value["init_args"].items():
+        flat |= _flatten(item, f"{key}.{name}")
+    return flat

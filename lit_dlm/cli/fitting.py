@@ -1,0 +1,101 @@
+"""`fit`: find the run's folder, then start, resume, or say that it has finished."""
+
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from lightning import Callback
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from lit_dlm.callbacks.checkpoint import AtomicCheckpointIO, LastCheckpoint
+from lit_dlm.callbacks.sample_text import SampleText
+from lit_dlm.callbacks.training_log import TrainingLog
+from lit_dlm.cli import program
+from lit_dlm.cli.configs import default_run_folder
+from lit_dlm.cli.experiment import training_experiment
+from lit_dlm.errors import explain_out_of_memory
+from lit_dlm.storage.sources import read_checkpoint
+from lit_dlm.training.run_folder import RunFolder
+from lit_dlm.training.steps import planned_steps
+
+if TYPE_CHECKING:
+    from lit_dlm.cli.commands import CLI
+
+log = logging.getLogger(__name__)
+
+LESS_MEMORY = "data.batch_size or data.max_length, or raise trainer.accumulate_grad_batches"
+
+
+def fit_in_run_folder(cli: "CLI") -> None:
+    if cli.settings.trainer.fast_dev_run:
+        cli.make_trainer([TrainingLog()]).fit(cli.model, cli.datamodule)
+        log.info("The trial run passed. Nothing was saved.")
+        return
+    run = cli.run_folder = _claim(cli)
+    steps = planned_steps(cli.trainer, cli.datamodule)
+    if run.code_has_changed():
+        log.warning(f"{run.path} was trained with other source code. Delete the folder to train it afresh.")
+    if run.model_step >= steps:
+        log.info(f"{run.path} has finished, at step {run.model_step:,}.")
+        return
+    if cli.before_training is not None:
+        cli.before_training(cli.model)
+    with run.locked() if cli.trainer.is_global_zero else nullcontext():
+        _train(cli, run)
+    reached = cli.trainer.global_step
+    if reached < steps:
+        log.warning(f"Training stopped early, at step {reached:,} of {steps:,}.")
+    log.info(f"The model is in {run.model}.")
+    if cli.before_training is None:
+        log.info(f"Next: {program()} predict --ckpt_path {run.path} --data.predict PROMPTS --output out.jsonl")
+
+
+def _claim(cli: "CLI") -> RunFolder:
+    experiment = training_experiment(yaml.safe_load(cli.resolved_config()), cli.model, cli.datamodule)
+    named, configs = cli.settings.trainer.default_root_dir, cli.arguments.configs
+    default = default_run_folder(configs[0]) if configs else Path("runs") / type(cli.model).__name__
+    run = RunFolder.claim(Path(named or default), experiment, named=named is not None)
+    if named is None and run.path != default:
+        log.info(f"{default} holds another experiment, so this one is in {run.path}.")
+    return run
+
+
+def _train(cli: "CLI", run: RunFolder) -> None:
+    given = Path(cli.arguments.model_name or "")
+    checkpoint = next((path for path in (run.checkpoint, given) if path.is_file()), None)
+    step = read_checkpoint(checkpoint)["global_step"] if checkpoint else 0
+    log.info(f"Resuming {run.path} from step {step:,}." if checkpoint else f"Training in {run.path}.")
+
+    callbacks: list[Callback] = [TrainingLog(), SampleText()]
+    if cli.settings.trainer.enable_checkpointing is not False:
+        callbacks.append(LastCheckpoint(run.checkpoint))
+    trainer = cli.make_trainer(callbacks, **_trainer_settings(cli, run, step))
+    if trainer.is_global_zero:
+        cli.settings.ckpt_path = None
+        run.record_start(step, cli.resolved_config())
+    with explain_out_of_memory("training", LESS_MEMORY):
+        trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
+    if trainer.is_global_zero:
+        cli.model.save(run.model)
+        run.record_model(trainer.global_step)
+    trainer.strategy.barrier()
+
+
+def _trainer_settings(cli: "CLI", run: RunFolder, step: int) -> dict[str, Any]:
+    configured = cli.config_init["fit"].trainer
+    plugins = configured.plugins or []
+    settings = {
+        "default_root_dir": run.path,
+        "plugins": [*(plugins if isinstance(plugins, list) else [plugins]), AtomicCheckpointIO()],
+    }
+    if configured.logger in (None, True):
+        # What a killed run logged after its checkpoint is about to be logged again.
+        settings["logger"] = TensorBoardLogger(
+            run.path, name="", version="tensorboard", default_hp_metric=False, purge_step=step + 1
+        )
+    if isinstance(configured.val_check_interval, int):
+        # In steps, like `max_steps`, so that accumulation moves nothing.
+        settings["val_check_interval"] = configured.val_check_interval * configured.accumulate_grad_batches
+    return settings

@@ -1,0 +1,39 @@
+"""Lightning's argument parser, with errors of one line."""
+
+import importlib
+import pkgutil
+import re
+from dataclasses import is_dataclass
+from typing import NoReturn
+
+import jsonargparse
+from lightning.pytorch.cli import LightningArgumentParser
+
+import lit_dlm.methods
+from lit_dlm.errors import UserError
+
+_NOISE = re.compile(
+    r"Parser key|Does not validate|Subtypes:|Errors:|Problem with given|Expected a <class 'NoneType'>|Given value"
+    r"|Expected a path but|Problem in default config|Validation failed:$"
+)
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        keys = re.findall(r'Parser key "([^"]+)"', message)
+        lines = [line.strip(" -") for line in message.splitlines()]
+        causes = [line for line in lines if line and not _NOISE.match(line)]
+        cause = re.sub(r"<class '([\w.]+)'>", r"\1", causes[-1] if causes else lines[-1])
+        raise UserError(f"{'.'.join(keys)}: {cause}" if keys else cause) from ex
+
+
+def register_methods() -> None:
+    """Import every method, so that its classes can be named without their package.
+
+    jsonargparse takes a dataclass for a closed set of settings. Those with subclasses are rules to choose among.
+    """
+    for package in pkgutil.iter_modules(lit_dlm.methods.__path__):
+        if package.ispkg:
+            module = importlib.import_module(f"lit_dlm.methods.{package.name}")
+            bases = {base for name in module.__all__ for base in getattr(module, name).__mro__[1:]}
+            jsonargparse.set_parsing_settings(subclasses_enabled=[base for base in bases if is_dataclass(base)])

@@ -1,0 +1,92 @@
+"""One prompt on its way through the loop, and the rules by which it ends."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lit_dlm.data.codec import Codec
+from lit_dlm.decoding.results import FinishReason, Generation, Stats
+from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.seeds import derive_seed
+
+
+class Request(NamedTuple):
+    token_ids: list[int]
+    seed: int
+
+
+def make_requests(prompts: Sequence[list[int]], seed: int) -> list[Request]:
+    """A prompt's seed depends on its tokens and not on its place, except that repeats get seeds of their own."""
+    repeats: Counter[int] = Counter()
+    requests = []
+    for prompt in prompts:
+        content = derive_seed(*prompt)
+        requests.append(Request(prompt, derive_seed(seed, content, repeats[content])))
+        repeats[content] += 1
+    return requests
+
+
+class Row:
+    def __init__(self, request: Request, *, slot: int, reused: int, limit: int, sampler: Sampler, codec: Codec) -> None:
+        self.slot = slot
+        self.tokens = list(request.token_ids)  # the prompt, then what is final of the answer
+        self.prompt_length = len(self.tokens)
+        self.limit = limit  # the most tokens there may be, the prompt's included
+        self.cached = reused  # how many of `tokens` have their keys in the cache; to roll back, lower it
+        self.state: Any = None  # the stepper's own
+        self.generator = torch.Generator().manual_seed(request.seed)
+        self.passes: Counter[str] = Counter()
+        self.forwards = 0
+        self.finish_reason: FinishReason | None = None
+        self._reused, self._stop_strings, self._codec = reused, sampler.stop_strings, codec
+        # A token is at least a byte. The extra ones absorb what a tokenizer does at the start of a text.
+        self._tail = max((len(stop.encode()) + 4 for stop in self._stop_strings), default=0)
+        self._started = time.perf_counter()
+        self._first_token_at = self._last_token_at = self._started
+
+    def count_pass(self, kind: str, *, forward: bool = True) -> None:
+        """Record a pass. `forward` says whether tokens per forward is divided by it."""
+        self.passes[kind] += 1
+        self.forwards += forward
+
+    def extend(self, token_ids: Sequence[int]) -> None:
+        """Append final tokens, up to the first that ends the row."""
+        if not token_ids:
+            return
+        self._last_token_at = time.perf_counter()
+        if len(self.tokens) == self.prompt_length:
+            self._first_token_at = self._last_token_at
+        for token in token_ids:
+            self.tokens.append(token)
+            if token in self._codec.stop_token_ids or self._ends_with_stop_string():
+                self.finish_reason = "stop"
+            elif len(self.tokens) == self.limit:
+                self.finish_reason = "length"
+            if self.finish_reason:
+                return
+
+    def result(self) -> Generation:
+        assert self.finish_reason is not None
+        token_ids = self.tokens[self.prompt_length :]
+        text = self._codec.decode(token_ids[:-1] if token_ids[-1] in self._codec.stop_token_ids else token_ids)
+        end = min((text.index(stop) for stop in self._stop_strings if stop in text), default=len(text))
+        stats = Stats(
+            prompt_tokens=self.prompt_length,
+            reused_tokens=self._reused,
+            new_tokens=len(token_ids),
+            passes=dict(self.passes),
+            forwards=self.forwards,
+            tpf=len(token_ids) / self.forwards,
+            time_to_first_token=self._first_token_at - self._started,
+            decode_time=self._last_token_at - self._first_token_at,
+        )
+        return Generation(text[:end], token_ids, self.finish_reason, stats)
+
+    def _ends_with_stop_string(self) -> bool:
+        if not self._stop_strings:
+            return False
+        tail = self._codec.decode(self.tokens[max(self.prompt_length, len(self.tokens) - self._tail) :])
+        return any(stop in tail for stop in self._stop_strings)

@@ -1,0 +1,58 @@
+"""The settings that every way of decoding has, and the choice of a token from logits."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lit_dlm.errors import require
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """How to decode.
+
+    Args:
+        max_new_tokens: The most tokens in an answer, its EOS included.
+        temperature: 0 takes the most likely token.
+        top_k: Sample among this many most likely tokens. 0 keeps all.
+        top_p: Sample among the fewest most likely tokens whose probabilities reach this sum.
+        stop_strings: An answer ends where one of these first appears. Its text leaves the string out.
+        seed: With a seed, a prompt gets the same sample alone or in any batch. Without, one is drawn.
+    """
+
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    stop_strings: tuple[str, ...] = ()
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require(self.max_new_tokens >= 1, f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
+        require(self.temperature >= 0, f"temperature must be 0 or more, not {self.temperature}.")
+        require(self.top_k >= 0, f"top_k must be 0 (off) or more, not {self.top_k}.")
+        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        stops = (self.stop_strings,) if isinstance(self.stop_strings, str) else tuple(self.stop_strings)
+        require(all(stops), "stop_strings must not hold an empty string.")
+        object.__setattr__(self, "stop_strings", stops)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """[n, V] → what is sampled from: the softmax after temperature, top-k and top-p, in this order."""
+        logits = logits / self.temperature
+        if 0 < self.top_k < logits.shape[-1]:
+            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
+        if self.top_p < 1:
+            ranked, order = logits.softmax(-1).sort(descending=True)
+            beyond = ranked.cumsum(-1) - ranked >= self.top_p
+            logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+        return logits.softmax(-1)
+
+    def choose(self, logits: Tensor, generators: list[torch.Generator]) -> Tensor:
+        """[n, V] → [n] tokens. Row i takes one number from `generators[i]`, whatever the other rows are."""
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        uniform = torch.stack([torch.rand(1, generator=generator) for generator in generators])
+        cumulative = self.probabilities(logits).cumsum(-1)
+        # 1 − u is in (0, 1], so the first sum to reach it is never that of an impossible token.
+        return torch.searchsorted(cumulative, (1 - uniform.to(logits.device)) * cumulative[:, -1:])[:, 0]

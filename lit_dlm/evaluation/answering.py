@@ -1,0 +1,43 @@
+"""Answering a data set's questions, and the figures that come of it."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from lit_dlm.data.questions import Question
+from lit_dlm.decoding.loop import Loop
+from lit_dlm.decoding.results import Generation
+from lit_dlm.decoding.row import make_requests
+from lit_dlm.evaluation.answers import is_correct
+from lit_dlm.evaluation.metrics import Ratios
+
+
+class Answering:
+    """Lightning asks for one answer at a time, while the loop works ahead on a full batch."""
+
+    def __init__(self, loop: Loop, questions: Sequence[Question], *, seed: int, skip: int = 0) -> None:
+        requests = make_requests([question.token_ids for question in questions], seed)
+        self._answers = zip(questions[skip:], loop.run(requests[skip:]), strict=True)
+        self._ratios = Ratios(torch.device("cpu"))
+
+    def answer(self, question: Question) -> Generation:
+        started = time.perf_counter()
+        expected, generation = next(self._answers)
+        seconds = time.perf_counter() - started
+        assert expected.index == question.index
+        stats = generation.stats
+        if question.reference is not None:
+            self._ratios.update({"accuracy": (is_correct(generation.text, question.reference), 1)})
+        self._ratios.update(
+            {
+                "tpf": (stats.new_tokens, stats.forwards),
+                "tokens_per_second": (stats.new_tokens, seconds),
+                "new_tokens": (stats.new_tokens, 1),
+                "cut_off": (generation.finish_reason == "length", 1),
+            }
+        )
+        return generation
+
+    def figures(self) -> dict[str, float]:
+        return self._ratios.compute()

@@ -1,0 +1,49 @@
+"""Metrics that are sums over sums, so that batches and ranks do not weigh in."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+#: A numerator and its denominator.
+Fraction = tuple[Tensor | float, Tensor | float]
+
+
+class Ratio(Metric):
+    """Σ numerators / Σ denominators."""
+
+    sums: Tensor
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.add_state("sums", torch.zeros(2, dtype=torch.float64), dist_reduce_fx="sum")
+        self.to("cpu" if device.type == "mps" else device)  # MPS has no float64
+
+    def update(self, numerator: Tensor | float, denominator: Tensor | float) -> None:
+        self.sums += self.sums.new_tensor([float(numerator), float(denominator)])
+
+    def compute(self) -> Tensor:
+        return self.sums[0] / self.sums[1]
+
+
+class Ratios:
+    """Ratios by name. Every rank must update the same names."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.ratios: dict[str, Ratio] = {}
+
+    def update(self, fractions: Mapping[str, Fraction]) -> None:
+        for name, fraction in fractions.items():
+            if name not in self.ratios:
+                self.ratios[name] = Ratio(self.device)
+            self.ratios[name].update(*fraction)
+
+    def compute(self) -> dict[str, float]:
+        return {name: float(ratio.compute()) for name, ratio in self.ratios.items()}
+
+
+def perplexity(nats: float) -> float:
+    """exp(nats), which unlike `math.exp` gives infinity for a model that has diverged."""
+    return float(torch.tensor(nats, dtype=torch.float64).exp())

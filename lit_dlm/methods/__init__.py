@@ -1,0 +1,1 @@
+"""One package per method: a loss, and a rule for one decoding step."""

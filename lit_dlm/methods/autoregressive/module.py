@@ -1,0 +1,62 @@
+"""The autoregressive model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_dlm.backbone.layout import Layout
+from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.decoding.stepper import NextTokenStepper
+from lit_dlm.errors import require
+from lit_dlm.evaluation.metrics import Fraction, perplexity
+from lit_dlm.methods.base import Method
+
+
+class Autoregressive(Method):
+    """Next-token prediction, and the baseline of every comparison."""
+
+    def __init__(self, backbone: str, *, sampler: Sampler = Sampler(), **kwargs: Any) -> None:
+        """
+        Args:
+            sampler: How to decode.
+        """
+        super().__init__(backbone, **kwargs)
+        self.sampler = sampler
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": self._token_losses(batch.local).sum() / max(1, len(batch.whole.next_token_targets))}
+
+    def measures(self, batch: Batch) -> dict[str, Fraction]:
+        losses = self._token_losses(batch.local)
+        return {"loss": (losses.sum(), len(losses))}
+
+    def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
+        return {"perplexity": perplexity(measures["loss"])}
+
+    def stepper(self, sampler: Sampler) -> NextTokenStepper:
+        require(
+            type(sampler) is Sampler,
+            f"An autoregressive model cannot decode with a {type(sampler).__name__}.",
+        )
+        return NextTokenStepper(self.backbone, sampler)
+
+    def log_likelihoods(self, context: list[int], continuations: list[list[int]]) -> Tensor:  # type: ignore[override]
+        """One pass, in which each continuation sees the one copy of the context and then itself."""
+        branches = [[context[-1], *continuation[:-1]] for continuation in continuations]
+        tails = Documents.from_lists(branches, [[False] * len(branch) for branch in branches])
+        shared = len(context) - 1
+        index = shared + torch.arange(len(tails.token_ids))
+        fork = torch.full_like(index, shared)
+        ranges = torch.stack([torch.zeros_like(index), fork, index - tails.positions, index + 1], dim=-1)
+        layout = Layout.concatenate(Layout.causal(torch.arange(shared)), Layout(fork + tails.positions, ranges, fork))
+        token_ids = torch.cat([torch.tensor(context)[:-1], tails.token_ids])
+        targets = torch.tensor([token for continuation in continuations for token in continuation])
+        losses = self.backbone.cross_entropy(self.backbone(token_ids, layout, index), targets)
+        return -torch.stack([part.sum() for part in losses.split(tails.lengths.tolist())])
+
+    def _token_losses(self, documents: Documents) -> Tensor:
+        targets = documents.next_token_targets
+        hidden = self.backbone(documents.token_ids, Layout.causal(documents.positions), targets - 1)
+        return self.backbone.cross_entropy(hidden, documents.token_ids[targets])

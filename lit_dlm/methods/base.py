@@ -1,0 +1,232 @@
+"""What every method is: a backbone with its tokenizer, which can generate, score, embed and be saved."""
+
+import inspect
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.lora import LoRA
+from lit_dlm.backbone.model import Backbone
+from lit_dlm.data.batch import Documents
+from lit_dlm.data.codec import Codec, Prompt
+from lit_dlm.decoding.loop import Loop
+from lit_dlm.decoding.results import Generation
+from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.decoding.session import Session
+from lit_dlm.decoding.stepper import Stepper
+from lit_dlm.errors import require
+from lit_dlm.methods.hooks import TrainerHooks
+from lit_dlm.storage import formats
+from lit_dlm.storage.fingerprint import fingerprint_weights
+from lit_dlm.storage.settings import class_path, to_json
+from lit_dlm.storage.sources import open_source
+from lit_dlm.training.optimizer import AdamW
+from lit_dlm_kernels import Backend
+
+
+class Method(TrainerHooks):
+    """A way to train and decode a language model.
+
+    A subclass keeps each argument of its `__init__` in an attribute of the same name, which is how it is saved.
+    """
+
+    def __init__(
+        self,
+        backbone: str,
+        *,
+        optimizer: AdamW = AdamW(),
+        lora: LoRA | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        tools: list[dict[str, Any]] | None = None,
+        config_overrides: dict[str, Any] | None = None,
+        activation_checkpointing: bool = False,
+        attention_backend: Backend = "auto",
+    ) -> None:
+        """
+        Args:
+            backbone: The weights to start from: a Hub name, a run or model folder, a checkpoint, or
+                `builtin:qwen3` for a tiny random model. On the command line a config file stands for its run.
+            optimizer: AdamW and its schedule.
+            lora: Train adapters in place of the attention and MLP projections.
+            chat_template_kwargs: For the chat template, in training and decoding alike, such as
+                `{enable_thinking: false}`. By default those that the backbone was saved with.
+            tools: JSON schemas of the tools that the chat template lists. By default as saved.
+            config_overrides: Changes to the backbone's transformers config.
+            activation_checkpointing: Recompute each layer in the backward pass, to save memory.
+            attention_backend: `auto` is Triton on CUDA and PyTorch elsewhere.
+        """
+        super().__init__()
+        source = open_source(backbone)
+        transformer = source.transformer(config_overrides or {})
+        self.tokenizer = source.tokenizer()
+        self.stored_weights = source.method_weights()
+        self.start_fingerprint = fingerprint_weights({**transformer.state_dict(), **self.stored_weights})
+        self.backbone = Backbone(
+            transformer,
+            lora=lora,
+            attention_backend=attention_backend,
+            activation_checkpointing=activation_checkpointing,
+        )
+        stored = source.method["init_args"] if source.method else {}
+        self.backbone_name = str(backbone)
+        self.optimizer = optimizer
+        self.lora = lora
+        self.chat_template_kwargs = (
+            stored.get("chat_template_kwargs") if chat_template_kwargs is None else chat_template_kwargs
+        )
+        self.tools = stored.get("tools") if tools is None else tools
+        self.config_overrides = config_overrides
+        self.activation_checkpointing = activation_checkpointing
+        self.attention_backend = attention_backend
+
+    @abstractmethod
+    def stepper(self, sampler: Any) -> Stepper:
+        """The method's decoding step under these settings."""
+
+    @abstractmethod
+    def log_likelihoods(self, context: list[int], continuations: list[list[int]], **options: Any) -> Tensor:
+        """log p(continuation | context), or a lower bound on it, for each continuation."""
+
+    def embedding_layout(self, documents: Documents) -> Layout:
+        return Layout.causal(documents.positions)
+
+    @cached_property
+    def codec(self) -> Codec:
+        eos = self.backbone.transformer.generation_config.eos_token_id
+        return Codec(
+            self.tokenizer,
+            stop_token_ids=[eos] if isinstance(eos, int) else eos or [],
+            chat_template_kwargs=self.chat_template_kwargs,
+            tools=self.tools,
+        )
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt] | Prompt,
+        *,
+        batch_size: int = 16,
+        sampler: Sampler | None = None,
+        **settings: Any,
+    ) -> list[Generation]:
+        """Answer each prompt.
+
+        Args:
+            prompts: A string is a user message if the tokenizer has a chat template. A list of messages or of
+                token ids is taken as it is. One prompt alone counts as a list of one.
+            batch_size: How many rows are decoded at once.
+            sampler: In place of the model's own.
+            settings: Changes to the sampler, such as `max_new_tokens=64`.
+        """
+        listed = _as_list(prompts)
+        loop = self.loop(self._sampler_with(sampler, settings), min(batch_size, max(1, len(listed))))
+        return Session(loop).generate_all(listed)
+
+    def session(self, *, sampler: Sampler | None = None, **settings: Any) -> Session:
+        """For a conversation: `session.generate(prompt)` reuses the cache as far as the prompt repeats it."""
+        return Session(self.loop(self._sampler_with(sampler, settings), batch_size=1))
+
+    def score(self, contexts: Sequence[Prompt], continuations: Sequence[str | Sequence[int]], **options: Any) -> Tensor:
+        """The log-likelihood in nats of each continuation after its context, as [n].
+
+        Strings are raw text, and a context may also be a list of messages. A diffusion model gives a lower bound.
+        """
+        contexts, continuations = _as_list(contexts), _as_list(continuations)
+        require(
+            len(contexts) == len(continuations),
+            f"{len(contexts)} contexts, but {len(continuations)} continuations.",
+        )
+        by_context: dict[tuple[int, ...], dict[int, list[int]]] = defaultdict(dict)
+        for index, (context, continuation) in enumerate(zip(contexts, continuations, strict=True)):
+            head = self._encode(context, f"Context {index}")
+            tail = self._encode(continuation, f"Continuation {index}", special_tokens=False)
+            self._check_fits(len(head) + len(tail), f"Context and continuation {index}")
+            by_context[tuple(head)][index] = tail
+        scores = torch.empty(len(contexts))
+        with self.backbone.inference():
+            for shared, candidates in by_context.items():
+                found = self.log_likelihoods(list(shared), list(candidates.values()), **options)
+                scores[list(candidates)] = found.float().cpu()
+        return scores
+
+    def embed(self, texts: Sequence[Prompt], *, batch_size: int = 16) -> Tensor:
+        """The mean of the last layer over each text's tokens, as [n, hidden size]. Strings are raw text."""
+        encoded = [self._encode(text, f"Text {index}") for index, text in enumerate(_as_list(texts))]
+        for index, token_ids in enumerate(encoded):
+            self._check_fits(len(token_ids), f"Text {index}")
+        means = torch.empty(len(encoded), self.backbone.transformer.config.hidden_size)
+        with self.backbone.inference():
+            for first in range(0, len(encoded), batch_size):
+                group = encoded[first : first + batch_size]
+                documents = Documents.from_lists(group, [[False] * len(token_ids) for token_ids in group])
+                hidden = self.backbone(documents.token_ids, self.embedding_layout(documents)).float()
+                pooled = [states.mean(0) for states in hidden.split(documents.lengths.tolist())]
+                means[first : first + batch_size] = torch.stack(pooled).cpu()
+        return means
+
+    def save(self, folder: str | Path) -> None:
+        """Write the portable model that `lit_dlm.load` reads."""
+        own = {name: value for name, value in self.state_dict().items() if not name.startswith(formats.BACKBONE_PREFIX)}
+        formats.save_model(
+            Path(folder),
+            method=self.settings(),
+            backbone=self.backbone,
+            tokenizer=self.tokenizer,
+            method_weights=own,
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """The `model` section of a config for this method as it is now."""
+        names = [
+            name
+            for cls in type(self).__mro__
+            if issubclass(cls, Method)
+            for name, parameter in inspect.signature(cls.__init__).parameters.items()
+            if name not in ("self", "backbone") and parameter.kind is not parameter.VAR_KEYWORD
+        ]
+        init_args = {"backbone": self.backbone_name, **{name: to_json(getattr(self, name)) for name in names}}
+        return {"class_path": class_path(type(self)), "init_args": init_args}
+
+    def loop(self, sampler: Sampler, batch_size: int) -> Loop:
+        return Loop(self.stepper(sampler), self.codec, batch_size)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[formats.CHECKPOINT_KEY] = formats.checkpoint_entry(self.settings(), self.backbone, self.tokenizer)
+
+    def _sampler_with(self, sampler: Sampler | None, settings: Mapping[str, Any]) -> Sampler:
+        sampler = sampler or self.sampler
+        known = [field.name for field in fields(sampler)]
+        for name in settings:
+            require(
+                name in known,
+                f"{type(sampler).__name__} has no setting {name!r}. It has: {', '.join(known)}.",
+            )
+        return replace(sampler, **settings)
+
+    def _encode(self, text: Prompt, name: str, *, special_tokens: bool = True) -> list[int]:
+        if isinstance(text, str):
+            token_ids = self.codec.encode_text(text, special_tokens=special_tokens)
+        else:
+            token_ids = self.codec.encode_prompt(text) if len(text) else []
+        self.backbone.check_token_ids(token_ids, name)
+        return token_ids
+
+    def _check_fits(self, length: int, name: str) -> None:
+        context = self.backbone.context_length
+        require(length <= context, f"{name}: {length} tokens are more than the model's context of {context}.")
+
+
+def _as_list(prompts: Any) -> list[Any]:
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str):
+        return [prompts]
+    prompts = [prompt.tolist() if hasattr(prompt, "tolist") else prompt for prompt in prompts]
+    return [prompts] if prompts and isinstance(prompts[0], int | Mapping) else prompts

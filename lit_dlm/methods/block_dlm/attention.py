@@ -1,0 +1,73 @@
+"""The paper's three attention patterns. Each cuts answers into noisy blocks, and decodes to match."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+import torch
+
+from lit_dlm.backbone.model import Backbone
+from lit_dlm.data.answers import Answers
+from lit_dlm.errors import require
+from lit_dlm.methods.block_dlm.blocks import Blocks
+from lit_dlm.methods.block_dlm.decoding import BlockStepper, CanvasStepper, Denoiser
+from lit_dlm.methods.block_dlm.samplers import BlockSampler
+
+
+@dataclass(frozen=True)
+class Attention(ABC):
+    """What a noisy token sees."""
+
+    @abstractmethod
+    def cut(self, answers: Answers, block_size: int) -> Blocks: ...
+
+    def stepper(self, backbone: Backbone, sampler: BlockSampler, denoiser: Denoiser) -> BlockStepper:
+        return BlockStepper(backbone, sampler, denoiser)
+
+
+@dataclass(frozen=True)
+class CleanPrefix(Attention):
+    """A noisy block sees itself and the clean blocks before it, just as in decoding."""
+
+    def cut(self, answers: Answers, block_size: int) -> Blocks:
+        return Blocks.on_grid(answers, block_size)
+
+
+@dataclass(frozen=True)
+class NoisyPrefix(Attention):
+    """In training, a noisy block sees the earlier blocks of its answer in their noisy form."""
+
+    def cut(self, answers: Answers, block_size: int) -> Blocks:
+        blocks = Blocks.on_grid(answers, block_size)
+        return replace(blocks, noisy_prefix=blocks.start - blocks.answer_start // block_size * block_size)
+
+
+@dataclass(frozen=True)
+class Bidirectional(Attention):
+    """Prompt and answer all see each other, at one noise level, so nothing can be cached.
+
+    Args:
+        canvas: Answers are filled with EOS to a multiple of this many tokens, and decoding rounds
+            `max_new_tokens` up to one.
+    """
+
+    canvas: int = 256
+
+    def __post_init__(self) -> None:
+        require(self.canvas >= 1, f"attention.canvas must be at least 1, not {self.canvas}.")
+
+    def cut(self, answers: Answers, block_size: int) -> Blocks:
+        size = (answers.end - answers.start + self.canvas - 1) // self.canvas * self.canvas
+        zero = torch.zeros_like(size)
+        return Blocks(
+            document=answers.document,
+            start=zero,
+            width=answers.start + size,
+            size=size,
+            answer_start=answers.start,
+            answer_end=answers.end,
+            filled=answers.complete,
+            noisy_prefix=zero,
+        )
+
+    def stepper(self, backbone: Backbone, sampler: BlockSampler, denoiser: Denoiser) -> BlockStepper:
+        return CanvasStepper(backbone, sampler, denoiser, self.canvas)

@@ -1,0 +1,27 @@
+"""The masks over which a continuation's log-likelihood bound is averaged."""
+
+import torch
+
+from lit_dlm.methods.block_dlm.blocks import Blocks
+from lit_dlm.methods.block_dlm.masking import Masks, all_masks, bound_masks
+from lit_dlm.seeds import seeded_generator
+from lit_dlm.training.noise import gumbel, stratified_uniform
+
+
+def likelihood_draws(blocks: Blocks, *, draws: int, seed: int) -> tuple[Blocks, Masks]:
+    """Each block, repeated for each of its masks: all there are if that is no more work, else `draws` of them.
+
+    The n-th block of any continuation gets the same draws, so that candidates differ by more than their noise.
+    """
+    width = blocks.max_width
+    parts = []
+    for index, (scored, count) in enumerate(zip(blocks.scored(width), blocks.scored_count.tolist(), strict=True)):
+        if 2**count - 1 <= draws:
+            parts.append(all_masks(scored))
+            continue
+        generator = seeded_generator(seed, "score", index)
+        uniform = stratified_uniform(draws, generator)
+        masked, weight = bound_masks(blocks[torch.full((draws,), index)], uniform, gumbel((width, draws), generator).T)
+        parts.append(Masks(masked, weight / draws))
+    repeated = torch.repeat_interleave(torch.tensor([len(part.weight) for part in parts]))
+    return blocks[repeated], Masks(*(torch.cat(tensors) for tensors in zip(*parts, strict=True)))

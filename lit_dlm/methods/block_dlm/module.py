@@ -1,0 +1,155 @@
+"""The block diffusion model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_dlm.backbone.cache import CachedLayout, KVCache
+from lit_dlm.backbone.layout import Layout
+from lit_dlm.data.answers import find_answers
+from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.errors import require
+from lit_dlm.evaluation.metrics import Fraction, perplexity
+from lit_dlm.methods.base import Method
+from lit_dlm.methods.block_dlm.attention import Attention, CleanPrefix
+from lit_dlm.methods.block_dlm.blocks import Blocks
+from lit_dlm.methods.block_dlm.decoding import BlockStepper, Denoiser
+from lit_dlm.methods.block_dlm.likelihood import likelihood_draws
+from lit_dlm.methods.block_dlm.mask_token import ensure_mask_token
+from lit_dlm.methods.block_dlm.masking import (
+    MIN_NOISE,
+    Masking,
+    Masks,
+    TiltedMasking,
+    bound_masks,
+    training_masks,
+)
+from lit_dlm.methods.block_dlm.samplers import BlockSampler, ThresholdSampler
+from lit_dlm.methods.block_dlm.streams import Streams, lay_out_streams
+from lit_dlm.training.noise import gumbel, stratified_uniform
+
+SCORING_PASS = 2048  # noisy tokens in one pass of `score`
+
+
+class BlockDLM(Method):
+    """Masked block diffusion, after Efficient-DLM: each block is denoised from the clean blocks before it."""
+
+    def __init__(
+        self,
+        backbone: str,
+        *,
+        block_size: int = 16,
+        attention: Attention = CleanPrefix(),
+        token_shift: bool = False,
+        masking: Masking = TiltedMasking(),
+        mask_token_id: int | None = None,
+        sampler: BlockSampler = ThresholdSampler(),
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            block_size: Tokens in a block.
+            attention: CleanPrefix, NoisyPrefix or Bidirectional.
+            token_shift: Predict a masked token from the position before it, as an autoregressive model does.
+            masking: TiltedMasking, UniformMasking or RightmostMasking.
+            mask_token_id: By default the tokenizer's mask token, which is added if there is none.
+            sampler: ThresholdSampler or FixedCountSampler.
+        """
+        require(block_size >= 1, f"block_size must be at least 1, not {block_size}.")
+        super().__init__(backbone, **kwargs)
+        if mask_token_id is None:
+            mask_token_id = ensure_mask_token(self.tokenizer, self.backbone.transformer)
+        self.backbone.check_token_ids([mask_token_id], "mask_token_id")
+        require(
+            mask_token_id not in self.codec.stop_token_ids,
+            "mask_token_id is a stop token, so no answer could end.",
+        )
+        self.block_size = block_size
+        self.attention = attention
+        self.token_shift = token_shift
+        self.masking = masking
+        self.mask_token_id = mask_token_id
+        self.sampler = sampler
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Σ over masked positions of CE / t, over the number of supervised tokens."""
+        blocks = self._cut(batch.whole)
+        mine, uniform, noise = self._draw(batch, blocks)
+        masks = training_masks(self.masking, blocks[mine], MIN_NOISE + (1 - MIN_NOISE) * uniform, noise)
+        return {"loss": self._weighted_loss(batch.whole, blocks[mine], masks) / max(1, int(blocks.scored_count.sum()))}
+
+    def measures(self, batch: Batch) -> dict[str, Fraction]:
+        """With tilted masks the loss bounds nothing, so validation has the uniform estimator."""
+        blocks = self._cut(batch.whole).for_likelihood()
+        mine, uniform, noise = self._draw(batch, blocks)
+        total = self._weighted_loss(batch.whole, blocks[mine], bound_masks(blocks[mine], uniform, noise))
+        return {"bound": (total, blocks[mine].scored_count.sum())}
+
+    def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
+        return {"perplexity_bound": perplexity(measures["bound"])}
+
+    def stepper(self, sampler: BlockSampler) -> BlockStepper:
+        require(
+            isinstance(sampler, BlockSampler),
+            f"BlockDLM needs a BlockSampler, not a {type(sampler).__name__}.",
+        )
+        denoiser = Denoiser(self.block_size, self.mask_token_id, self.token_shift)
+        return self.attention.stepper(self.backbone, sampler, denoiser)
+
+    def log_likelihoods(  # type: ignore[override]
+        self, context: list[int], continuations: list[list[int]], *, draws: int = 128, seed: int = 0
+    ) -> Tensor:
+        """Minus the bound, block by block. The clean stream stays in a cache, so the context is read once."""
+        require(draws >= 1, f"draws must be at least 1, not {draws}.")
+        cache, cached, totals = KVCache(slots=1, capacity=0), 0, []
+        for continuation in continuations:
+            document = Documents.from_lists(
+                [context + continuation], [[False] * len(context) + [True] * len(continuation)]
+            )
+            blocks, masks = likelihood_draws(self._cut(document).for_likelihood(), draws=draws, seed=seed)
+            total = torch.zeros((), device=self.backbone.device)
+            for chunk in torch.arange(len(blocks)).split(max(1, SCORING_PASS // blocks.max_width)):
+                streams = self._streams(document, blocks[chunk], masks.masked[chunk])
+                first = max(0, min(cached, int(blocks.start[chunk[0]])) - self.token_shift)
+                length = len(streams.token_ids)
+                cache.reserve(length)
+                layout = CachedLayout.over(
+                    cache, streams.layout[first:], torch.arange(first, length), [0], [length - first]
+                )
+                hidden = self.backbone(streams.token_ids[first:], layout, streams.outputs - first)
+                total -= self._weigh(hidden, streams, masks.weight[chunk])
+                cached = streams.clean_length
+            totals.append(total)
+        return torch.stack(totals)
+
+    def embedding_layout(self, documents: Documents) -> Layout:
+        return Layout.bidirectional(documents.positions, documents.lengths)
+
+    def _cut(self, documents: Documents) -> Blocks:
+        answers = find_answers(documents, self.codec.stop_token_ids, skip_first_token=self.token_shift)
+        return self.attention.cut(answers, self.block_size)
+
+    def _draw(self, batch: Batch, blocks: Blocks) -> tuple[Tensor, Tensor, Tensor]:
+        """Which blocks are this share's, and their draws: a level, stratified over the step, and Gumbel noise."""
+        generator, mine = batch.generator("masks"), batch.owns(blocks.document)
+        uniform = stratified_uniform(len(blocks), generator)
+        return mine, uniform[mine], gumbel((len(blocks), blocks.max_width), generator)[mine]
+
+    def _streams(self, documents: Documents, blocks: Blocks, masked: Tensor) -> Streams:
+        return lay_out_streams(
+            documents,
+            blocks,
+            masked,
+            block_size=self.block_size,
+            mask_token_id=self.mask_token_id,
+            token_shift=self.token_shift,
+        )
+
+    def _weighted_loss(self, documents: Documents, blocks: Blocks, masks: Masks) -> Tensor:
+        streams = self._streams(documents, blocks, masks.masked)
+        return self._weigh(self.backbone(streams.token_ids, streams.layout, streams.outputs), streams, masks.weight)
+
+    def _weigh(self, hidden: Tensor, streams: Streams, weight: Tensor) -> Tensor:
+        losses = self.backbone.cross_entropy(hidden, streams.targets)
+        return (losses * weight[streams.block].float().to(losses.device)).sum()

@@ -1,0 +1,71 @@
+"""The acceptance rules: which of a block's masked positions a step fills in."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.errors import require
+
+
+@dataclass(frozen=True)
+class BlockSampler(Sampler, ABC):
+    """How to decode blocks. Whatever the rule, a step also accepts its most confident position.
+
+    Args:
+        block_size: The block size in decoding. By default that of training.
+        blocks_from_prompt_end: Count blocks from the prompt's end, for models that were trained so elsewhere.
+    """
+
+    block_size: int | None = None
+    blocks_from_prompt_end: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.block_size is None or self.block_size >= 1,
+            f"block_size must be at least 1, not {self.block_size}.",
+        )
+
+    @abstractmethod
+    def accept(self, confidence: Tensor) -> Tensor:
+        """[rows, B] → [rows, B] bool. Confidence is the chosen token's probability, and −1 where there is no mask."""
+
+
+@dataclass(frozen=True)
+class ThresholdSampler(BlockSampler):
+    """Accept every position that is confident enough.
+
+    Args:
+        threshold: The least probability of the chosen token, before temperature, top-k and top-p.
+    """
+
+    threshold: float = 0.9
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.threshold <= 1, f"threshold must be between 0 and 1, not {self.threshold}.")
+
+    def accept(self, confidence: Tensor) -> Tensor:
+        return confidence >= self.threshold
+
+
+@dataclass(frozen=True)
+class FixedCountSampler(BlockSampler):
+    """Accept the same number of positions at every step, the most confident first.
+
+    Args:
+        tokens_per_step: How many.
+    """
+
+    tokens_per_step: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.tokens_per_step >= 1, f"tokens_per_step must be at least 1, not {self.tokens_per_step}.")
+
+    def accept(self, confidence: Tensor) -> Tensor:
+        best = confidence.argsort(dim=-1, descending=True, stable=True)[:, : self.tokens_per_step]
+        return torch.zeros_like(confidence, dtype=torch.bool).scatter(-1, best, True)

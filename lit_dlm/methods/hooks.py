@@ -1,0 +1,146 @@
+"""How Lightning's four commands drive a method."""
+
+import os
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+import torch
+from lightning import LightningModule
+from torch import Tensor
+
+from lit_dlm.backbone.model import Backbone
+from lit_dlm.data.batch import Batch
+from lit_dlm.data.module import DataModule
+from lit_dlm.data.questions import Question
+from lit_dlm.decoding.loop import Loop
+from lit_dlm.decoding.results import Generation
+from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.errors import require
+from lit_dlm.evaluation.answering import Answering
+from lit_dlm.evaluation.metrics import Fraction, Ratios
+from lit_dlm.training.optimizer import AdamW
+from lit_dlm.training.steps import align_progress, check_trainer, planned_steps
+
+
+class TrainerHooks(LightningModule, ABC):
+    backbone: Backbone
+    optimizer: AdamW
+    sampler: Sampler
+    gradient_norm: Tensor  # of the last step, before clipping
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """This share's part of the step's `loss`, and of any other terms to log: they add up over shares."""
+
+    @abstractmethod
+    def measures(self, batch: Batch) -> dict[str, Fraction]:
+        """This share's numerators and denominators of the validation measures."""
+
+    @abstractmethod
+    def loop(self, sampler: Sampler, batch_size: int) -> Loop: ...
+
+    def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
+        """What else to log at the end of a validation."""
+        return {}
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.groups("backbone", self.parameters())
+
+    @property
+    def context_length(self) -> int:
+        return self.backbone.context_length
+
+    @property
+    def data(self) -> DataModule:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    @property
+    def decoding_seed(self) -> int:
+        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.sampler.seed is None else self.sampler.seed
+
+    # fit
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        check_trainer(self.trainer)
+        # Under fp16 a fused step would unscale the gradients itself, after we have clipped them.
+        return self.optimizer.build(self.parameter_groups(), fused=self.trainer.precision != "16-mixed")
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is not None and "loops" in checkpoint:
+            align_progress(checkpoint, self.trainer.accumulate_grad_batches)
+
+    def on_fit_start(self) -> None:
+        self.trainer.fit_loop.epoch_loop.max_steps = planned_steps(self.trainer, self.data)
+        self.train()
+
+    def training_step(self, batch: Batch) -> dict[str, Any]:
+        self.optimizer.set_rates(self.trainer.optimizers[0], self.global_step, self.trainer.max_steps)
+        terms = self(batch)
+        # Lightning and DDP average over the shares, which should add up.
+        shares = self.trainer.world_size * self.trainer.accumulate_grad_batches
+        return {
+            "loss": terms["loss"] * shares,
+            "terms": {name: term.detach() for name, term in terms.items()},
+        }
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Any,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
+        self.gradient_norm = torch.nn.utils.get_total_norm(
+            [p.grad for p in parameters if p.grad is not None], foreach=None
+        )
+        if gradient_clip_val and gradient_clip_algorithm == "value":
+            torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)
+        elif gradient_clip_val:
+            torch.nn.utils.clip_grads_with_norm_(parameters, gradient_clip_val, self.gradient_norm)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        # Lightning validates when it is told to stop, but not when it runs out of steps.
+        self.trainer.should_stop |= self.global_step >= self.trainer.max_steps
+
+    # validate
+
+    def on_validation_epoch_start(self) -> None:
+        self._ratios = Ratios(self.device)
+
+    def validation_step(self, batch: Batch) -> None:
+        self._ratios.update(self.measures(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        measures = self._ratios.compute()
+        self._log_figures("val", measures | self.derived_measures(measures))
+
+    # test and predict
+
+    def on_test_start(self) -> None:
+        self._answering = self._answer("test", self.trainer.num_test_batches[0], skip=0)
+
+    def test_step(self, question: Question) -> None:
+        self._answering.answer(question)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_figures("test", self._answering.figures())
+
+    def on_predict_start(self) -> None:
+        self._answering = self._answer("predict", self.trainer.num_predict_batches[0], self.data.skip_predictions)
+
+    def predict_step(self, question: Question) -> Generation:
+        return self._answering.answer(question)
+
+    def _answer(self, split: Literal["test", "predict"], count: float, skip: int) -> Answering:
+        require(self.trainer.world_size == 1, f"{split} runs on one device: set trainer.devices to 1.")
+        questions = self.data.prompts(split)[: skip + int(count)]
+        loop = self.loop(self.sampler, min(self.data.batch_size, int(count)))
+        return Answering(loop, questions, seed=self.decoding_seed, skip=skip)
+
+    def _log_figures(self, stage: str, figures: dict[str, float]) -> None:
+        named = {f"{stage}/{name}": value for name, value in figures.items()}
+        # The ranks already agree. Lightning's own logging would be one step behind that of training.
+        self.log_dict(named, logger=False, sync_dist=True, reduce_fx="max")
+        if not self.trainer.sanity_checking:
+            for logger in self.loggers:
+                logger.log_metrics(named, step=self.global_step)

@@ -1,0 +1,49 @@
+"""`lit_dlm.load`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lit_dlm.methods.base import Method
+from lit_dlm.storage.settings import from_json, import_class
+from lit_dlm.storage.sources import open_source
+
+PLAIN_MODEL = "lit_dlm.Autoregressive"
+
+
+def load(
+    name: str | Path,
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    trust_classes: bool = False,
+    **settings: Any,
+) -> Method:
+    """A model that is ready to generate, of the method that it was saved with.
+
+    Args:
+        name: A run folder, a model folder, a checkpoint or a Hub name. A plain model loads as `Autoregressive`.
+        device: By default CUDA if there is one, otherwise the CPU.
+        dtype: Of the backbone. By default bf16 on a GPU that has it, otherwise fp32.
+        trust_classes: Allow the model to import classes from outside lit_dlm.
+        settings: Arguments of the method, in place of the saved ones.
+    """
+    config = stored_config(name)
+    method = import_class(config["class_path"], trust_classes=trust_classes)
+    saved = {key: value for key, value in config["init_args"].items() if key not in settings}
+    model: Method = method(**from_json(saved, trust_classes=trust_classes), **settings)
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    model.backbone.cast_weights(dtype or (torch.bfloat16 if is_fast_in_bf16(device.type) else torch.float32))
+    return model.to(device).eval()
+
+
+def stored_config(name: str | Path) -> dict[str, Any]:
+    """The `model` section of a config that opens this model."""
+    method = open_source(name).method or {"class_path": PLAIN_MODEL, "init_args": {}}
+    # The saved transformers config has the overrides in it.
+    return {**method, "init_args": {**method["init_args"], "backbone": str(name), "config_overrides": None}}
+
+
+def is_fast_in_bf16(device_type: str) -> bool:
+    return device_type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -1,0 +1,76 @@
+"""Writing the portable `model/` folder, and the part of a checkpoint that stands in for one."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from lit_dlm.backbone.model import Backbone
+from lit_dlm.errors import require
+from lit_dlm.storage.atomic import replacing
+
+FORMAT_VERSION = 1
+MODEL_FOLDER = "model"
+LAST_CHECKPOINT = "checkpoints/last.ckpt"
+DESCRIPTION_FILE = "lit_dlm.json"
+METHOD_WEIGHTS_FILE = "method.safetensors"
+CHECKPOINT_KEY = "lit_dlm"
+BACKBONE_PREFIX = "backbone.transformer."
+
+
+def save_model(
+    folder: Path,
+    *,
+    method: Mapping[str, Any],
+    backbone: Backbone,
+    tokenizer: PreTrainedTokenizerBase,
+    method_weights: dict[str, Tensor],
+) -> None:
+    """A transformers folder with adapters merged, plus the method's settings and any weights of its own."""
+    require(
+        not folder.exists()
+        or (folder.is_dir() and ((folder / DESCRIPTION_FILE).exists() or not any(folder.iterdir()))),
+        f"{folder} exists and is not a saved model, so it will not be replaced: name another folder.",
+    )
+    with replacing(folder) as partial:
+        backbone.transformer.save_pretrained(partial, state_dict=backbone.plain_weights())
+        _write_description(partial, method, tokenizer)
+        if method_weights:
+            save_file(method_weights, partial / METHOD_WEIGHTS_FILE)
+
+
+def checkpoint_entry(
+    method: Mapping[str, Any], backbone: Backbone, tokenizer: PreTrainedTokenizerBase
+) -> dict[str, Any]:
+    """All of a `model/` folder but the weights, as plain values, so that a checkpoint loads on its own."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        backbone.transformer.config.save_pretrained(folder)
+        backbone.transformer.generation_config.save_pretrained(folder)
+        _write_description(folder, method, tokenizer)
+        # Latin-1 maps bytes to characters one to one, and `weights_only` loading takes strings.
+        files = {
+            path.relative_to(folder).as_posix(): path.read_bytes().decode("latin-1")
+            for path in folder.rglob("*")
+            if path.is_file()
+        }
+    return {"files": files, "lora_scale": backbone.lora_scale}
+
+
+def package_version() -> str:
+    try:
+        return version("lit-dlm")
+    except PackageNotFoundError:
+        return "not installed"
+
+
+def _write_description(folder: Path, method: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> None:
+    tokenizer.save_pretrained(folder)
+    description = {"format_version": FORMAT_VERSION, "lit_dlm_version": package_version(), "method": method}
+    (folder / DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n")

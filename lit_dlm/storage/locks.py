@@ -1,0 +1,23 @@
+"""Keeping two processes from writing the same result."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from lit_dlm.errors import UserError
+
+
+@contextmanager
+def exclusive(lock_file: Path, refusal: str) -> Iterator[None]:
+    """The system frees the lock when its holder dies, so a dead job never blocks the next."""
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UserError(refusal) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,176 @@
+"""From a model's name to its weights, tokenizer and settings, without importing its method."""
+
+import json
+import logging
+import pickle
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
+
+from lit_dlm.backbone.lora import merge_adapters
+from lit_dlm.data.word_problems import build_tokenizer
+from lit_dlm.errors import UserError, first_line, require
+from lit_dlm.storage import formats, transformer_files
+
+BUILTIN = "builtin:"
+
+log = logging.getLogger(__name__)
+
+
+def open_source(name: str | Path) -> "Source":
+    """A run folder, a `model/` or transformers folder, a checkpoint, a Hub name, or `builtin:<family>`."""
+    name = str(name)
+    path = Path(name).expanduser()
+    if name.startswith(BUILTIN):
+        return Builtin(name)
+    if path.is_file():
+        return Checkpoint(name, path)
+    if (path / "config.json").is_file():
+        return Pretrained(name, str(path))
+    if (path / formats.MODEL_FOLDER).is_dir():
+        return Pretrained(name, str(path / formats.MODEL_FOLDER))
+    if (path / formats.LAST_CHECKPOINT).is_file():
+        log.warning(f"{name} has not finished: using its last checkpoint.")
+        return Checkpoint(name, path / formats.LAST_CHECKPOINT)
+    require(not path.exists(), f"{name} holds no model: it has no config.json, model/ or checkpoints/last.ckpt.")
+    local = path.is_absolute() or name.startswith((".", "runs/")) or name.count("/") > 1 or path.suffix == ".ckpt"
+    require(name and not local, f"Unknown model {name!r}: there is no such file or folder.")
+    return Pretrained(name, name)
+
+
+class Source:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        #: The `class_path` and `init_args` that the model was saved with, if lit_dlm saved it.
+        self.method: dict[str, Any] | None = None
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        raise NotImplementedError
+
+    def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
+        """In fp32, whatever it was stored in: a step of 1e-5 would vanish in bf16."""
+        raise NotImplementedError
+
+    def method_weights(self) -> dict[str, Tensor]:
+        """The weights outside the backbone."""
+        return {}
+
+
+class Builtin(Source):
+    """Random weights of a tiny model, with the built-in task's tokenizer."""
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return build_tokenizer()
+
+    def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
+        return transformer_files.build_tiny(self.name.removeprefix(BUILTIN), self.tokenizer(), config_overrides)
+
+
+class Pretrained(Source):
+    """A folder or Hub repository in transformers' layout."""
+
+    def __init__(self, name: str, location: str) -> None:
+        super().__init__(name)
+        self.location = location
+        try:
+            cached_file(location, "config.json")
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Unknown model {name!r}: there is no such folder, and the Hugging Face Hub did not serve it "
+                f"({first_line(error)})"
+            ) from error
+        with self._reading():
+            if description := self._optional_file(formats.DESCRIPTION_FILE):
+                self.method = _stored_method(Path(description).read_text(encoding="utf-8"), name)
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        with self._reading():
+            tokenizer = AutoTokenizer.from_pretrained(self.location, trust_remote_code=False)
+        # Without its files, transformers makes an empty tokenizer of the model's family.
+        require(len(tokenizer) > len(tokenizer.added_tokens_decoder), f"{self.name} has no tokenizer files.")
+        return tokenizer
+
+    def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
+        with self._reading():
+            config = AutoConfig.from_pretrained(self.location, trust_remote_code=False)
+            return transformer_files.load(self.name, config, config_overrides, location=self.location)
+
+    def method_weights(self) -> dict[str, Tensor]:
+        with self._reading():
+            file = self.method and self._optional_file(formats.METHOD_WEIGHTS_FILE)
+            return load_file(file) if file else {}
+
+    def _optional_file(self, name: str) -> str | None:
+        return cached_file(
+            self.location,
+            name,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except (OSError, ValueError, SafetensorError) as error:
+            raise UserError(f"Cannot read the model {self.name}: {first_line(error)}") from error
+
+
+class Checkpoint(Pretrained):
+    """A Lightning checkpoint, which carries the small files of a `model/` folder inside it."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        checkpoint = read_checkpoint(path)
+        self._state, self._entry = checkpoint["state_dict"], checkpoint[formats.CHECKPOINT_KEY]
+        self._folder = tempfile.TemporaryDirectory()
+        folder = Path(self._folder.name).resolve()
+        for file, content in self._entry["files"].items():
+            target = (folder / file).resolve()
+            require(target.is_relative_to(folder), f"{path} is damaged: it holds a file named {file}.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content.encode("latin-1"))
+        super().__init__(name, str(folder))
+
+    def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
+        prefix = formats.BACKBONE_PREFIX
+        state = {name.removeprefix(prefix): value for name, value in self._state.items() if name.startswith(prefix)}
+        with self._reading():
+            config = AutoConfig.from_pretrained(self.location, trust_remote_code=False)
+            weights = merge_adapters(state, self._entry["lora_scale"])
+            transformer = transformer_files.load(self.name, config, config_overrides, weights=weights)
+            transformer.generation_config = GenerationConfig.from_pretrained(self.location)
+        return transformer
+
+    def method_weights(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self._state.items() if not name.startswith(formats.BACKBONE_PREFIX)}
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+        raise UserError(f"{path} is not a whole lit-dlm checkpoint: {first_line(error)}") from error
+    ours = isinstance(checkpoint, dict) and formats.CHECKPOINT_KEY in checkpoint
+    require(ours, f"{path} is not a checkpoint that lit-dlm wrote.")
+    return checkpoint
+
+
+def _stored_method(text: str, name: str) -> dict[str, Any]:
+    description = json.loads(text)
+    version = description.get("format_version")
+    require(
+        version == formats.FORMAT_VERSION,
+        f"{name} has format version {version}, and this lit-dlm reads version {formats.FORMAT_VERSION}: upgrade it.",
+    )
+    return description["method"]

@@ -1,0 +1,94 @@
+"""Making transformers' models: strictly from stored weights, or tiny and at random."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from lit_dlm.backbone.families import TESTED_FAMILIES, check_config
+from lit_dlm.errors import require
+
+TINY = {
+    "hidden_size": 96,
+    "intermediate_size": 256,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 16,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+    "sliding_window": None,
+    "bos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+def build_tiny(family: str, tokenizer: PreTrainedTokenizerBase, overrides: Mapping[str, Any]) -> PreTrainedModel:
+    require(
+        family in TESTED_FAMILIES,
+        f"Unknown model builtin:{family}: choose from {', '.join(TESTED_FAMILIES)}.",
+    )
+    settings = {**TINY, "vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    _check_keys(transformers.AutoConfig.for_model(family, **settings), overrides)
+    config = transformers.AutoConfig.for_model(family, **{**settings, **overrides})
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
+def load(
+    name: str,
+    config: PreTrainedConfig,
+    overrides: Mapping[str, Any],
+    *,
+    location: str | None = None,
+    weights: dict[str, Tensor] | None = None,
+) -> PreTrainedModel:
+    """From the safetensors at `location`, or from `weights`. Any that is missing or left over is an error."""
+    # Ministral 3 is released as the text half of a vision model.
+    has_vision = config.model_type == "mistral3"
+    text_config = config.text_config if has_vision else config
+    _check_keys(text_config, overrides)
+    text_config.update(dict(overrides))
+    check_config(config)
+    check_config(text_config)
+    require(
+        type(text_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder,
+        f"{name} is a {config.model_type} model, which is not a causal language model.",
+    )
+    cls = transformers.Mistral3ForConditionalGeneration if has_vision else _causal_class(config)
+    model, report = cls.from_pretrained(
+        location,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that they are in the report
+        **({"use_safetensors": True} if weights is None else {"state_dict": weights}),
+    )
+    for kind in ("missing", "unexpected", "mismatched"):
+        keys = sorted(key if isinstance(key, str) else key[0] for key in report[f"{kind}_keys"])
+        require(not keys, f"{name} has {len(keys)} {kind} weights, such as {', '.join(keys[:3])}.")
+    return _text_half(model) if has_vision else model
+
+
+def _causal_class(config: PreTrainedConfig) -> Any:
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _text_half(model: PreTrainedModel) -> PreTrainedModel:
+    text_model = model.model.language_model
+    text_model.config.tie_word_embeddings = model.lm_head.weight is text_model.embed_tokens.weight
+    with torch.device("meta"):
+        causal = _causal_class(text_model.config)(text_model.config)
+    causal.model, causal.lm_head, causal.generation_config = (
+        text_model,
+        model.lm_head,
+        model.generation_config,
+    )
+    return causal
+
+
+def _check_keys(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:
+    for key in overrides:
+        require(hasattr(config, key), f"config_overrides: a {config.model_type} config has no setting {key!r}.")

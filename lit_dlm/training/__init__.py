@@ -1,0 +1,1 @@
+"""The optimiser, the count of steps, and run folders."""

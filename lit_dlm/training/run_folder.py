@@ -1,0 +1,112 @@
+"""A run's folder. The same experiment resumes in it, and no other is ever written there."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+import lit_dlm
+import lit_dlm_kernels
+from lit_dlm.errors import UserError, require
+from lit_dlm.storage import formats
+from lit_dlm.storage.atomic import replacing
+from lit_dlm.storage.locks import exclusive
+
+RECORD_FILE = "run.json"
+CONFIG_FILE = "config.yaml"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def claim(cls, path: Path, experiment: Mapping[str, Any], *, named: bool) -> "RunFolder":
+        """The folder of this experiment: `path` or, unless the user named it, the first of `path-2`, … to fit.
+
+        `experiment` is a flat mapping of everything that decides the result.
+        """
+        experiment = json.loads(json.dumps(experiment))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Under torchrun all ranks get here at once.
+        with FileLock(path.parent / ".claim.lock"):
+            for number in count(1):
+                run = cls(path if number == 1 else path.with_name(f"{path.name}-{number}"))
+                obstacle = run._obstacle(experiment)
+                if obstacle is None:
+                    break
+                require(not named, f"{path} {obstacle}: set trainer.default_root_dir to a new folder.")
+            if not (run.path / RECORD_FILE).exists():
+                run._write({"format_version": formats.FORMAT_VERSION, "experiment": experiment, "code": []})
+        return run
+
+    @property
+    def model(self) -> Path:
+        return self.path / formats.MODEL_FOLDER
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / formats.LAST_CHECKPOINT
+
+    @property
+    def model_step(self) -> int:
+        """How many steps the weights in `model/` have had, or 0."""
+        return self._read().get("model_step", 0) if self.model.is_dir() else 0
+
+    def code_has_changed(self) -> bool:
+        return any(entry["fingerprint"] != CODE_FINGERPRINT for entry in self._read()["code"])
+
+    def record_start(self, step: int, config: str) -> None:
+        record = self._read()
+        entry = {"from_step": step, "fingerprint": CODE_FINGERPRINT, "version": formats.package_version()}
+        self._write({**record, "code": [*(old for old in record["code"] if old["from_step"] < step), entry]})
+        with replacing(self.path / CONFIG_FILE) as partial:
+            partial.write_text(config, encoding="utf-8")
+
+    def record_model(self, step: int) -> None:
+        self._write({**self._read(), "model_step": step})
+
+    def locked(self) -> AbstractContextManager[None]:
+        return exclusive(self.path / ".lock", f"Another process is training in {self.path}.")
+
+    def _obstacle(self, experiment: Mapping[str, Any]) -> str | None:
+        if not (self.path / RECORD_FILE).exists():
+            # A scheduler may have put its logs there first.
+            ours = (formats.MODEL_FOLDER, "checkpoints", CONFIG_FILE)
+            taken = self.path.is_file() or any((self.path / name).exists() for name in ours)
+            return "holds files that are not from a lit-dlm run" if taken else None
+        stored = self._read()["experiment"]
+        changes = [
+            f"{key} ({stored.get(key)}, now {experiment.get(key)})"
+            for key in {**experiment, **stored}
+            if stored.get(key) != experiment.get(key)
+        ]
+        return f"holds a run with another {', '.join(changes[:3])}" if changes else None
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            return json.loads((self.path / RECORD_FILE).read_text(encoding="utf-8"))
+        except ValueError as error:
+            raise UserError(f"{self.path / RECORD_FILE} is damaged: {error}.") from error
+
+    def _write(self, record: Mapping[str, Any]) -> None:
+        with replacing(self.path / RECORD_FILE) as partial:
+            partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+
+def _hash_code() -> str:
+    digest = hashlib.sha256()
+    for package in (lit_dlm, lit_dlm_kernels):
+        for file in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+# Taken at import: the files may be edited while this code runs.
+CODE_FINGERPRINT = _hash_code()

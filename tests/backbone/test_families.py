@@ -1,0 +1,54 @@
+import pytest
+import torch
+import transformers
+
+import lit_dlm
+from lit_dlm.data.word_problems import build_tokenizer
+from tests.tiny import SIZES, random_tokens
+
+
+def saved(folder, family, **settings):
+    config = transformers.AutoConfig.for_model(family, **{**SIZES, "vocab_size": 330, "pad_token_id": None, **settings})
+    plain = transformers.AutoModelForCausalLM.from_config(config).eval()
+    plain.save_pretrained(folder)
+    build_tokenizer().save_pretrained(folder)
+    return plain
+
+
+def greedy(plain, prompt):
+    return plain.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("family", ["olmo2", "gemma"])
+def test_an_untested_family_decodes_as_transformers_does(tmp_path, family):
+    plain, prompt = saved(tmp_path, family), random_tokens(7)
+    assert lit_dlm.load(tmp_path).generate([prompt], max_new_tokens=6)[0].token_ids == greedy(plain, prompt)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("gemma2", {}, "caps its logits"),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "attention sinks"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+        ("mamba", {}, "recurrent|mamba layers|linear_attention"),
+        ("granite", {"logits_scaling": 4.0}, "logits under span attention differ"),
+    ],
+)
+def test_a_family_that_cannot_be_served_is_refused_by_name(tmp_path, family, settings, cause):
+    saved(tmp_path, family, **settings)
+    with pytest.raises(lit_dlm.UserError, match=f"{family} model: .*({cause})"):
+        lit_dlm.load(tmp_path)
+
+
+def test_ministral_3_loads_from_its_vision_model_and_saves_as_text(tmp_path):
+    config = transformers.Mistral3Config(
+        text_config={"model_type": "ministral3", **SIZES, "vocab_size": 330},
+        vision_config={"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+        image_token_index=329,
+    )
+    plain, prompt = transformers.Mistral3ForConditionalGeneration(config).eval(), random_tokens(7)
+    plain.save_pretrained(tmp_path / "vision")
+    build_tokenizer().save_pretrained(tmp_path / "vision")
+    lit_dlm.load(tmp_path / "vision").save(tmp_path / "text")
+    assert lit_dlm.load(tmp_path / "text").generate([prompt], max_new_tokens=6)[0].token_ids == greedy(plain, prompt)
