@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from lit_dlm.backbone.families import TESTED_FAMILIES
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.packed import PackedLinear
+from lit_dlm.backbone.linear import PackedLinear
 
 
 def can_fuse(transformer: PreTrainedModel) -> bool:

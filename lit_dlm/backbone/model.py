@@ -11,6 +11,7 @@ from lit_dlm.backbone import losses
 from lit_dlm.backbone.families import adopt
 from lit_dlm.backbone.fused import FusedDecoder, can_fuse
 from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.linear import speed_up_linear_layers
 from lit_dlm.backbone.lora import LoRA, add_adapters, merge_adapters
 from lit_dlm.errors import require
 from lit_dlm_kernels import Backend
@@ -31,6 +32,7 @@ class Backbone(nn.Module):
         adopt(transformer)
         # Nothing is padded here, and a pad id that also ends turns has to learn like any other token.
         transformer.get_input_embeddings().padding_idx = None
+        speed_up_linear_layers(transformer)
         if lora is not None:
             add_adapters(transformer, lora)
         if activation_checkpointing:
