@@ -15,5 +15,5 @@ data:
   max_length: 1024
   batch_size: 4
 trainer:
-  max_steps: 200
-  val_check_interval: 50
+  max_steps: 150
+  val_check_interval: 75

@@ -71,7 +71,7 @@ class CLI(LightningCLI):
         return self.config[self.subcommand]
 
     def resolved_config(self) -> str:
-        return self._parser(self.subcommand).dump(self.settings, skip_none=False)
+        return self._parser(self.subcommand).dump(self.settings, skip_unset=False)
 
     # Parsing
 
@@ -179,10 +179,12 @@ class CLI(LightningCLI):
     def validate(self, **_: Any) -> None:
         trainer = self.make_trainer([], logger=self._chosen_logger())
         with explain_out_of_memory("validating", "data.batch_size or data.max_length"):
-            self._report(trainer.validate(self.model, self.datamodule, verbose=False)[0])
+            trainer.validate(self.model, self.datamodule, verbose=False)
+        self._report()
 
     def test(self, **_: Any) -> None:
-        self._report(self._decoding_trainer([]).test(self.model, self.datamodule, verbose=False)[0])
+        self._decoding_trainer([]).test(self.model, self.datamodule, verbose=False)
+        self._report()
 
     def predict(self, **_: Any) -> None:
         questions, output = self.datamodule.prompts("predict"), Path(self.settings.output)
@@ -195,8 +197,8 @@ class CLI(LightningCLI):
                 self._decoding_trainer([writer]).predict(self.model, self.datamodule, return_predictions=False)
         log.info(f"The answers are in {output}.")
 
-    def _report(self, figures: Any) -> None:
-        self.figures = dict(figures)
+    def _report(self) -> None:
+        self.figures = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
         if self.trainer.is_global_zero and log.isEnabledFor(logging.INFO):
             for name, value in self.figures.items():
                 print(f"{name:<28}{value:.6g}")

@@ -13,6 +13,7 @@ EXPECTED_WARNINGS = (
     r".*does not have many workers",  # a batch is a slice of a memory-mapped file
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
     r"(?s).*changing the class_path discards",  # we keep shared settings when a class is swapped
+    r"(?s).*instantiate_classes.* was deprecated",  # between Lightning and jsonargparse
     r"(?s).*only one JsonargparseDeprecationWarning",
     r".*LightningCLI's args parameter",  # we rewrite the arguments first
     r".*GPU available but not used",  # the tiny configs choose the CPU

@@ -23,8 +23,10 @@ class Parser(LightningArgumentParser):
         keys = re.findall(r'Parser key "([^"]+)"', message)
         lines = [line.strip(" -") for line in message.splitlines()]
         causes = [line for line in lines if line and not _NOISE.match(line)]
-        cause = re.sub(r"<class '([\w.]+)'>", r"\1", causes[-1] if causes else lines[-1])
-        raise UserError(f"{'.'.join(keys)}: {cause}" if keys else cause) from ex
+        cause = re.sub(r"an? <class '([\w.]+)'>", r"\1", causes[-1] if causes else lines[-1])
+        # A nested parser has been through here already, and has put its own keys in front.
+        joint = "." if re.match(r"[\w.]+: ", cause) else ": "
+        raise UserError(f"{'.'.join(keys)}{joint}{cause}" if keys else cause) from ex
 
 
 def register_methods() -> None:

@@ -1,0 +1,27 @@
+import pytest
+import yaml
+
+from tests.tiny import SIZES, write_rows
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    """A folder with a little data, `lab/ar.yaml`, and `lab/dlm.yaml`, which starts from its run."""
+    monkeypatch.chdir(tmp_path)
+    rows = [{"question": f"Ann has {a} pens , buys {b} .", "answer": f"#### {a + b}"} for a in range(6) for b in range(5)]
+    write_rows(tmp_path / "train.jsonl", rows)
+    write_rows(tmp_path / "prompts.jsonl", [rows[index] for index in (0, 7, 29, 7, 13)])
+    shared = {
+        "data": {"train": "train.jsonl", "test": "prompts.jsonl", "batch_size": 6},
+        "trainer": {"max_steps": 4, "log_every_n_steps": 1, "accelerator": "cpu", "enable_progress_bar": False},
+    }
+    common = {"optimizer": {"learning_rate": 0.003}, "sampler": {"max_new_tokens": 6}}
+    models = {
+        "ar": ("lit_dlm.Autoregressive", {"backbone": "builtin:qwen3", "config_overrides": SIZES}),
+        "dlm": ("lit_dlm.BlockDLM", {"backbone": "lab/ar.yaml", "block_size": 4}),
+    }
+    (tmp_path / "lab").mkdir()
+    for name, (class_path, init_args) in models.items():
+        model = {"class_path": class_path, "init_args": {**init_args, **common}}
+        (tmp_path / "lab" / f"{name}.yaml").write_text(yaml.safe_dump({**shared, "model": model}))
+    return tmp_path

@@ -1,0 +1,37 @@
+"""Running commands, and reading what they leave behind."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lit_dlm.cli import main
+
+
+def run(command):
+    main(shlex.split(command))
+
+
+def refused(command, capsys):
+    """The error of a command that must fail with one line."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        run(command)
+    assert stop.value.code == 2
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert message.startswith("error: ")
+    return message
+
+
+def weights(run_folder):
+    return {name: tensor for file in Path(run_folder, "model").glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def events(run_folder):
+    return EventAccumulator(f"{run_folder}/tensorboard").Reload()
+
+
+def curve(run_folder, tag):
+    return {event.step: event.value for event in events(run_folder).Scalars(tag)}

@@ -1,0 +1,187 @@
+import json
+import math
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import lit_dlm
+from lit_dlm.callbacks.training_log import TrainingLog
+from lit_dlm.training import run_folder
+from tests.cli.shell import curve, events, refused, run, weights
+from tests.tiny import ROOT
+
+AR, DLM = "fit --config lab/ar.yaml", "fit --config lab/dlm.yaml"
+
+
+def test_a_config_trains_its_start_first_and_leaves_a_whole_run(capsys):
+    run(f"{DLM} --trainer.enable_progress_bar true")
+    assert "training that first" in capsys.readouterr().err
+    for name in ("config.yaml", "run.json", "checkpoints/last.ckpt", "model/lit_dlm.json", "model/tokenizer.json"):
+        assert Path("runs/lab-dlm", name).is_file()
+    assert lit_dlm.load("runs/lab-dlm").block_size == 4
+    tags = events("runs/lab-dlm").Tags()
+    assert {"train/loss", "train/gradient_norm", "train/tokens_per_second", "val/bound"} <= set(tags["scalars"])
+    assert "samples/0/text_summary" in tags["tensors"]
+    # One step of warm-up, then half a cosine down to 0.3 of the peak.
+    rates = [0.003 * (0.3 + 0.7 * (1 + math.cos(math.pi * share)) / 2) for share in (0, 0, 0.5, 1)]
+    assert curve("runs/lab-dlm", "learning_rate/backbone") == pytest.approx(dict(enumerate(rates, 1)))
+
+
+def test_the_same_fit_again_says_that_it_has_finished(capsys, monkeypatch):
+    run(AR)
+    written = Path("runs/lab-ar/model/model.safetensors").stat().st_mtime_ns
+    shutil.copy("train.jsonl", "moved.jsonl")
+    run(f"{AR} --data.train moved.jsonl --data.num_workers 1 --trainer.log_every_n_steps 2")
+    assert capsys.readouterr().err.endswith("runs/lab-ar has finished, at step 4.\n")
+    monkeypatch.setattr(run_folder, "CODE_FINGERPRINT", "edited")
+    run(AR)
+    assert "other source code" in capsys.readouterr().err
+    assert Path("runs/lab-ar/model/model.safetensors").stat().st_mtime_ns == written
+
+
+def test_other_settings_data_or_starting_weights_get_a_folder_of_their_own(capsys):
+    run(DLM)
+    first = weights("runs/lab-dlm")
+    run(f"{DLM} --model.masking UniformMasking")
+    run(f"{AR} --trainer.max_steps 6")
+    run(DLM)
+    assert "this one is in runs/lab-dlm-3" in capsys.readouterr().err
+    Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace("Ann", "Ben"))
+    run(AR)
+    assert sorted(path.name for path in Path("runs").glob("lab-*")) == ["lab-ar", "lab-ar-2", "lab-dlm", "lab-dlm-2", "lab-dlm-3"]
+    assert_close(weights("runs/lab-dlm"), first, atol=0, rtol=0)
+
+
+def test_a_named_folder_refuses_another_experiment_and_says_what_differs(capsys):
+    run(f"{AR} --trainer.default_root_dir mine")
+    message = refused(f"{AR} --trainer.default_root_dir mine --model.optimizer.learning_rate 0.1", capsys)
+    assert "model.optimizer.learning_rate (0.003, now 0.1)" in message
+
+
+def test_a_folder_in_use_is_refused(capsys):
+    run(AR)
+    with run_folder.RunFolder(Path("runs/lab-ar")).locked():
+        assert "Another process" in refused(f"{AR} --trainer.max_steps 5", capsys)
+
+
+class Killed(Exception):
+    pass
+
+
+def die_after(step, monkeypatch):
+    log = TrainingLog.on_train_batch_end
+
+    def dying(self, trainer, *args):
+        log(self, trainer, *args)
+        if trainer.global_step == step:
+            monkeypatch.setattr(TrainingLog, "on_train_batch_end", log)
+            raise Killed
+
+    monkeypatch.setattr(TrainingLog, "on_train_batch_end", dying)
+
+
+@pytest.mark.parametrize("extra", ["", "--model.lora.rank 2 --trainer.accumulate_grad_batches 2"])
+def test_an_interrupted_run_resumes_to_the_same_weights_and_curve(extra, monkeypatch, capsys):
+    command = f"{DLM} --trainer.max_steps 9 --trainer.val_check_interval 3 {extra}"
+    run(f"{command} --trainer.default_root_dir whole")
+    die_after(5, monkeypatch)
+    with pytest.raises(Killed):
+        run(command)
+    assert lit_dlm.load("runs/lab-dlm").block_size == 4
+    run(command)
+    assert "Resuming runs/lab-dlm from step 3" in capsys.readouterr().err
+    assert_close(weights("runs/lab-dlm"), weights("whole"), atol=0, rtol=0)
+    for tag in ("train/loss", "val/bound"):
+        assert curve("runs/lab-dlm", tag) == curve("whole", tag)
+    assert list(curve("whole", "val/bound")) == [3, 6, 9]
+
+
+def test_a_run_goes_on_from_its_folder_alone_with_more_steps_and_other_accumulation():
+    constant = f"{DLM} --model.optimizer.min_lr_ratio 1 --model.optimizer.warmup_ratio 0"
+    run(f"{constant} --trainer.max_steps 6 --trainer.default_root_dir whole")
+    run(f"{constant} --trainer.max_steps 3")
+    shutil.move("runs/lab-dlm", "moved")
+    run("fit --ckpt_path moved --trainer.max_steps 6 --trainer.accumulate_grad_batches 4")
+    assert curve("moved", "train/loss") == pytest.approx(curve("whole", "train/loss"), rel=1e-4)
+
+
+@pytest.mark.parametrize("command", [AR, DLM, f"{DLM} --model.attention Bidirectional --model.attention.canvas 3"])
+def test_accumulation_with_empty_shares_is_the_same_experiment(command):
+    run(f"{command} --trainer.default_root_dir one")
+    run(f"{command} --trainer.default_root_dir eight --trainer.accumulate_grad_batches 8")
+    assert_same_curves("one", "eight")
+
+
+@pytest.mark.slow
+def test_two_ranks_are_the_same_experiment():
+    run(f"{DLM} --trainer.default_root_dir one")
+    flags = "--trainer.default_root_dir two --trainer.devices 2 --trainer.accumulate_grad_batches 4"
+    subprocess.run([sys.executable, ROOT / "main.py", *f"{DLM} {flags}".split()], check=True, timeout=300)
+    assert_same_curves("one", "two")
+
+
+def assert_same_curves(first, second):
+    for tag in events(first).Tags()["scalars"]:
+        if tag != "train/tokens_per_second":
+            assert curve(second, tag) == pytest.approx(curve(first, tag), rel=1e-4), tag
+
+
+def test_epochs_are_turned_into_steps():
+    run(f"{AR} --trainer.max_steps -1 --trainer.max_epochs 2")
+    assert json.loads(Path("runs/lab-ar/run.json").read_text())["model_step"] == 9  # 2 × 27 examples / 6
+
+
+def test_mixed_precision_trains_fp32_weights():
+    run(f"{DLM} --trainer.precision bf16-mixed --trainer.max_steps 2")
+    assert all(w.dtype == torch.float32 and w.isfinite().all() for w in weights("runs/lab-dlm").values())
+
+
+def test_a_trial_run_saves_nothing():
+    run(f"{AR} --trainer.fast_dev_run true")
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--data.train gone.jsonl", "gone.jsonl"),
+        ("--config gone.yaml", "no config file gone.yaml"),
+        ("--config broken.yaml", "broken.yaml is not valid YAML"),
+        ("--model.backbone ./gone", "Unknown model './gone'"),
+        ("--model.backbone builtin:gpt9", "Unknown model builtin:gpt9"),
+        ("--model.backbone lab", "lab holds no model"),
+        ("--model.backbone train.jsonl", "train.jsonl is not a whole lit-dlm checkpoint"),
+        ("--model lit_dlm.Gone", "Gone"),
+        ("--model.block_size 0", "block_size must be at least 1"),
+        ("--model.block_size many", "model.block_size: Expected int"),
+        ("--model.blok_size 8", "blok_size"),
+        ("--model.sampler.threshold 2", "threshold must be between 0 and 1"),
+        ("--model.masking.half_life -1", "half_life must be positive"),
+        ("--model.optimizer.learning_rate 0", "learning_rate must be positive"),
+        ("--model.mask_token_id 9999", "mask_token_id has a token id outside"),
+        ("--model.config_overrides '{hiden_size: 8}'", "no setting 'hiden_size'"),
+        ("--model.config_overrides '{max_position_embeddings: 8}'", "context"),
+        ("--data.batch_size 0", "batch_size must be at least 1"),
+        ("--data.train unanswered.jsonl", "unanswered.jsonl"),
+        ("--trainer.max_steps -1", "Set trainer.max_steps"),
+        ("--trainer.precision bf16-true", "does not keep the weights in fp32"),
+        ("--trainer.val_check_interval 0.5", "val_check_interval"),
+        ("--trainer.accelerator abacus", "abacus"),
+        ("--colour blue", "--colour"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_anything_is_trained(flags, cause, capsys):
+    Path("broken.yaml").write_text("model: [")
+    Path("unanswered.jsonl").write_text('{"messages": [{"role": "user", "content": "hi"}]}\n' * 20)
+    assert cause in refused(f"{DLM} {flags}", capsys)
+    assert not list(Path().glob("runs/*/tensorboard"))
+
+
+def test_running_out_of_memory_names_the_settings(monkeypatch, capsys):
+    monkeypatch.setattr(lit_dlm.Autoregressive, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert "out of memory while training: lower data.batch_size" in refused(AR, capsys)
