@@ -8,5 +8,5 @@ runs:
       greedy: {}
   - config: tiny/block_dlm
     settings:
+      threshold 0.5: {}
       threshold 0.9: {model.sampler.threshold: 0.9}
-      threshold 0.5: {model.sampler.threshold: 0.5}

@@ -17,6 +17,9 @@ def check_config(config: PreTrainedConfig) -> None:
         raise _refusal(config, f"it has {' and '.join(sorted(other_layers))} layers")
     if getattr(config, "attn_logit_softcapping", None) or getattr(config, "final_logit_softcapping", None):
         raise _refusal(config, "it caps its logits")
+    heads = getattr(config, "num_attention_heads", 1)
+    if heads % (getattr(config, "num_key_value_heads", None) or 1):
+        raise _refusal(config, f"num_key_value_heads does not divide its {heads} attention heads")
     if getattr(config, "quantization_config", None):
         raise _refusal(config, "this checkpoint is quantised")
 

@@ -1,5 +1,6 @@
 """The checkpoint from which a run resumes."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,24 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lit_dlm.storage.atomic import replacing
+from lit_dlm.training.steps import step_is_complete
+
+MAX_AGE = 15 * 60  # seconds
 
 
 class LastCheckpoint(Checkpoint):
-    """Replaces one file after every validation, and when training ends."""
+    """Replaces one file after every validation, when it has grown old, and when training ends."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._saved_step = trainer.global_step
+        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        # The ranks' clocks differ, and all must save or none.
+        if step_is_complete(trainer) and trainer.strategy.broadcast(time.monotonic() - self._saved_at >= MAX_AGE):
+            self._save(trainer)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -30,7 +39,7 @@ class LastCheckpoint(Checkpoint):
     def _save(self, trainer: Trainer) -> None:
         if trainer.global_step != self._saved_step:
             trainer.save_checkpoint(self.path, weights_only=False)
-            self._saved_step = trainer.global_step
+            self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

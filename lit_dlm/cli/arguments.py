@@ -14,7 +14,6 @@ from lit_dlm.training.run_folder import CONFIG_FILE, RECORD_FILE
 
 # What a command takes from a run's data settings. A training batch may be far too large to decode at once.
 INHERITED_DATA = {
-    "fit": (),
     "validate": ("train", "val", "max_length", "batch_size", "val_size", "overlong", "cache_dir"),
     "test": ("test",),
     "predict": ("predict",),
@@ -32,27 +31,34 @@ class Arguments:
         command, *rest = args
         names, rest = _extract(rest, "--config", "-c")
         configs = [locate_config(name) for name in names]
-        named = [read_config(path).get("ckpt_path") for path in configs] + _extract(rest, "--ckpt_path")[0]
-        layers, name = (
-            [str(path) for path in configs],
-            next((str(name) for name in reversed(named) if name), None),
-        )
+        files = [read_config(path) for path in configs]
+        named = [file.get("ckpt_path") for file in files] + _extract(rest, "--ckpt_path")[0]
+        layers = [str(path) for path in configs]
+        name = next((str(name) for name in reversed(named) if name), None)
         if name is not None:
+            backbones = _extract(rest, "--model.backbone", "--model.init_args.backbone")[0]
+            require(not backbones, "--ckpt_path and --model.backbone both name the weights: give one of them.")
+            folders = [(file.get("trainer") or {}).get("default_root_dir") for file in files]
+            folders += _extract(rest, "--trainer.default_root_dir")[0]
+            stored, name = _stored_layer(command, name, [Path(folder).resolve() for folder in folders if folder])
             trusted = any(value.lower() == "true" for value in _extract(rest, "--trust_classes")[0])
-            stored, name = _stored_layer(command, name)
             check_classes(stored, trust_classes=trusted)
             layers.insert(0, json.dumps(stored))
         return cls([command, *(part for layer in layers for part in ("--config", layer)), *rest], configs, name)
 
 
-def _stored_layer(command: str, name: str) -> tuple[dict[str, Any], str | None]:
+def _stored_layer(command: str, name: str, output_folders: list[Path]) -> tuple[dict[str, Any], str | None]:
+    """The settings that --ckpt_path brings, and its name again unless it is a run to continue."""
     run = _run_folder_of(name)
     config = read_config(run / CONFIG_FILE) if run else {"data": {}}
-    if command == "fit" and run is not None and Path(name) in (run, run / formats.LAST_CHECKPOINT):
+    if command != "fit" or run is None:
+        data = {key: value for key, value in config["data"].items() if key in INHERITED_DATA.get(command, ())}
+        return {"model": stored_config(name), "data": data}, name
+    if Path(name) in (run, run / formats.LAST_CHECKPOINT) and output_folders[-1:] in ([], [run.resolve()]):
         config["trainer"]["default_root_dir"] = str(run)
         return config, None
-    data = {key: value for key, value in config["data"].items() if key in INHERITED_DATA[command]}
-    return {"model": stored_config(name), "data": data}, name
+    config["trainer"]["default_root_dir"] = config["model"]["init_args"]["config_overrides"] = None
+    return config, name
 
 
 def _extract(args: list[str], *flags: str) -> tuple[list[str], list[str]]:

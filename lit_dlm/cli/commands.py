@@ -20,10 +20,10 @@ from lit_dlm.cli.arguments import Arguments
 from lit_dlm.cli.configs import SUFFIXES, locate_config
 from lit_dlm.cli.experiment import prediction_fingerprint
 from lit_dlm.cli.fitting import fit_in_run_folder
-from lit_dlm.cli.parser import Parser, register_methods
+from lit_dlm.cli.parser import Parser, describe, register_methods
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.sources import open_source
-from lit_dlm.errors import UserError, explain_out_of_memory, first_line, require
+from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import is_fast_in_bf16
 from lit_dlm.training.run_folder import RunFolder
@@ -117,7 +117,11 @@ class CLI(LightningCLI):
                 open_source(name)  # A misspelt name should not wait for the model to load.
         init_args = self.settings.model.init_args
         if self.arguments.model_name is not None:
-            init_args.backbone, init_args.config_overrides = self.arguments.model_name, None
+            init_args.backbone = self.arguments.model_name
+        elif self.subcommand != "fit":
+            log.warning(
+                f"There is no --ckpt_path, so these are the weights that training starts from: {init_args.backbone}."
+            )
         for key, value in list(init_args.items()):
             if isinstance(value, str) and value.endswith(SUFFIXES):
                 earlier = CLI(["fit", "--config", str(locate_config(value))], partial(self._rehearse, key, value))
@@ -129,8 +133,12 @@ class CLI(LightningCLI):
             with explain_out_of_memory("loading the model", "its size (model.backbone)"):
                 super().instantiate_classes()
         except (ValueError, MisconfigurationException) as error:
-            raise _own_cause(error) or UserError(first_line(error)) from error
+            raise _own_cause(error) or UserError(describe(str(error))) from error
         self.datamodule.attach(self.model.codec, self.model.context_length, int(self.settings.seed_everything))
+        stage = "val" if self.subcommand == "validate" else self.subcommand
+        require(
+            self.settings.trainer.get(f"limit_{stage}_batches") != 0, f"trainer.limit_{stage}_batches must not be 0."
+        )
         if self.subcommand == "fit":
             check_trainer(self.trainer)
             self.datamodule.load_training_data()
@@ -151,18 +159,19 @@ class CLI(LightningCLI):
         callbacks = [*(given if isinstance(given, list) else [given]), *callbacks]
         if configured.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(Progress())
-        self.trainer = self.instantiate_trainer(callbacks=callbacks, **{"precision": self._precision(), **overrides})
+        self.trainer = self.instantiate_trainer(callbacks=callbacks, **{"precision": self.precision(), **overrides})
         return self.trainer
 
-    def _precision(self) -> str:
-        if self.settings.trainer.precision is not None:
-            return self.trainer.precision
+    def default_precision(self) -> str:
         return "bf16-mixed" if is_fast_in_bf16(self.trainer.strategy.root_device.type) else "32-true"
+
+    def precision(self) -> str:
+        return self.default_precision() if self.settings.trainer.precision is None else self.trainer.precision
 
     def _decoding_trainer(self, callbacks: list[Callback]) -> Trainer:
         # Lightning's own "true" precisions would round the rotary frequencies too.
         dtypes = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32}
-        bits = self._precision().partition("-")[0]
+        bits = self.precision().partition("-")[0]
         require(bits in dtypes, f"trainer.precision must have 32, bf16 or 16 bits, not {bits}.")
         self.model.backbone.cast_weights(dtypes[bits])
         devices = 1 if self.settings.trainer.devices == "auto" else self.settings.trainer.devices
@@ -188,7 +197,7 @@ class CLI(LightningCLI):
 
     def predict(self, **_: Any) -> None:
         questions, output = self.datamodule.prompts("predict"), Path(self.settings.output)
-        writer = PredictionWriter(output, prediction_fingerprint(self.model))
+        writer = PredictionWriter(output, prediction_fingerprint(self.model, self.precision()))
         with writer.locked():
             done = self.datamodule.skip_predictions = writer.resume(questions)
             if done:

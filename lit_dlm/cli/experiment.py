@@ -8,30 +8,31 @@ from typing import Any
 from lit_dlm.data.module import DataModule
 from lit_dlm.methods.base import Method
 
-TRAINER_SETTINGS = ("precision", "gradient_clip_val", "gradient_clip_algorithm", "callbacks")
+TRAINER_SETTINGS = ("gradient_clip_val", "gradient_clip_algorithm", "callbacks")
 # The backbone's name is here because its weights are fingerprinted.
 FREE_MODEL_SETTINGS = ("backbone", "activation_checkpointing", "attention_backend")
 
 
-def training_experiment(config: Mapping[str, Any], model: Method, data: DataModule) -> dict[str, Any]:
+def training_experiment(config: Mapping[str, Any], model: Method, data: DataModule, precision: str) -> dict[str, Any]:
     return {
-        **_model_settings(model),
+        **_model_settings(model, "sampler"),
         "seed_everything": config["seed_everything"],
         "data.batch_size": data.batch_size,
+        "trainer.precision": precision,
         **{f"trainer.{key}": config["trainer"][key] for key in TRAINER_SETTINGS},
         "data": data.fingerprint()[:16],
     }
 
 
-def prediction_fingerprint(model: Method) -> str:
-    described = {**_model_settings(model), "seed": model.decoding_seed}
+def prediction_fingerprint(model: Method, precision: str) -> str:
+    described = {**_model_settings(model, "optimizer"), "seed": model.decoding_seed, "precision": precision}
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _model_settings(model: Method) -> dict[str, Any]:
+def _model_settings(model: Method, *ignored: str) -> dict[str, Any]:
     settings = model.settings()
-    for key in FREE_MODEL_SETTINGS:
-        del settings["init_args"][key]
+    for key in (*FREE_MODEL_SETTINGS, *ignored):
+        settings["init_args"].pop(key, None)
     return {**_flatten(settings, "model"), "starting weights": model.start_fingerprint}
 
 

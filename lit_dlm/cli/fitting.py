@@ -15,9 +15,10 @@ from lit_dlm.callbacks.training_log import TrainingLog
 from lit_dlm.cli import program
 from lit_dlm.cli.configs import default_run_folder
 from lit_dlm.cli.experiment import training_experiment
-from lit_dlm.errors import explain_out_of_memory
+from lit_dlm.errors import explain_out_of_memory, require
+from lit_dlm.methods.loading import stored_config
 from lit_dlm.storage.sources import read_checkpoint
-from lit_dlm.training.run_folder import RunFolder
+from lit_dlm.training.run_folder import LOG_FOLDER, RunFolder
 from lit_dlm.training.steps import planned_steps
 
 if TYPE_CHECKING:
@@ -38,8 +39,14 @@ def fit_in_run_folder(cli: "CLI") -> None:
     if run.code_has_changed():
         log.warning(f"{run.path} was trained with other source code. Delete the folder to train it afresh.")
     if run.model_step >= steps:
+        if stored_config(run.model)["init_args"]["sampler"] != cli.model.settings()["init_args"]["sampler"]:
+            log.warning("The saved model keeps its own sampler settings. Give the new ones to `predict` or `test`.")
         log.info(f"{run.path} has finished, at step {run.model_step:,}.")
         return
+    require(
+        run.checkpoint.is_file() or not run.model_step,
+        f"{run.path} has a model but no checkpoint to go on from: name it as --model.backbone for a new run.",
+    )
     if cli.before_training is not None:
         cli.before_training(cli.model)
     with run.locked() if cli.trainer.is_global_zero else nullcontext():
@@ -53,7 +60,9 @@ def fit_in_run_folder(cli: "CLI") -> None:
 
 
 def _claim(cli: "CLI") -> RunFolder:
-    experiment = training_experiment(yaml.safe_load(cli.resolved_config()), cli.model, cli.datamodule)
+    # A run may move to other devices, and their default precision comes with them.
+    precision = "default" if cli.precision() == cli.default_precision() else cli.precision()
+    experiment = training_experiment(yaml.safe_load(cli.resolved_config()), cli.model, cli.datamodule, precision)
     named, configs = cli.settings.trainer.default_root_dir, cli.arguments.configs
     default = default_run_folder(configs[0]) if configs else Path("runs") / type(cli.model).__name__
     run = RunFolder.claim(Path(named or default), experiment, named=named is not None)
@@ -63,10 +72,11 @@ def _claim(cli: "CLI") -> RunFolder:
 
 
 def _train(cli: "CLI", run: RunFolder) -> None:
-    given = Path(cli.arguments.model_name or "")
-    checkpoint = next((path for path in (run.checkpoint, given) if path.is_file()), None)
+    checkpoint = run.checkpoint if run.checkpoint.is_file() else None
     step = read_checkpoint(checkpoint)["global_step"] if checkpoint else 0
     log.info(f"Resuming {run.path} from step {step:,}." if checkpoint else f"Training in {run.path}.")
+    if cli.arguments.model_name is not None and not checkpoint:
+        log.info(f"This is a new run, from the weights of {cli.arguments.model_name}.")
 
     callbacks: list[Callback] = [TrainingLog(), SampleText()]
     if cli.settings.trainer.enable_checkpointing is not False:
@@ -75,11 +85,14 @@ def _train(cli: "CLI", run: RunFolder) -> None:
     if trainer.is_global_zero:
         cli.settings.ckpt_path = None
         run.record_start(step, cli.resolved_config())
-    with explain_out_of_memory("training", LESS_MEMORY):
-        trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
+    try:
+        with explain_out_of_memory("training", LESS_MEMORY):
+            trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
+    finally:
+        if trainer.is_global_zero and not checkpoint and trainer.global_step == 0:
+            run.give_up()
     if trainer.is_global_zero:
         cli.model.save(run.model)
-        run.record_model(trainer.global_step)
     trainer.strategy.barrier()
 
 
@@ -93,7 +106,7 @@ def _trainer_settings(cli: "CLI", run: RunFolder, step: int) -> dict[str, Any]:
     if configured.logger in (None, True):
         # What a killed run logged after its checkpoint is about to be logged again.
         settings["logger"] = TensorBoardLogger(
-            run.path, name="", version="tensorboard", default_hp_metric=False, purge_step=step + 1
+            run.path, name="", version=LOG_FOLDER, default_hp_metric=False, purge_step=step + 1
         )
     if isinstance(configured.val_check_interval, int):
         # In steps, like `max_steps`, so that accumulation moves nothing.

@@ -3,8 +3,7 @@
 import importlib
 import pkgutil
 import re
-from dataclasses import is_dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jsonargparse
 from lightning.pytorch.cli import LightningArgumentParser
@@ -20,13 +19,18 @@ _NOISE = re.compile(
 
 class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        keys = re.findall(r'Parser key "([^"]+)"', message)
-        lines = [line.strip(" -") for line in message.splitlines()]
-        causes = [line for line in lines if line and not _NOISE.match(line)]
-        cause = re.sub(r"an? <class '([\w.]+)'>", r"\1", causes[-1] if causes else lines[-1])
-        # A nested parser has been through here already, and has put its own keys in front.
-        joint = "." if re.match(r"[\w.]+: ", cause) else ": "
-        raise UserError(f"{'.'.join(keys)}{joint}{cause}" if keys else cause) from ex
+        raise UserError(describe(message)) from ex
+
+
+def describe(message: str) -> str:
+    """The key and the cause in one of jsonargparse's trees of errors."""
+    keys = re.findall(r'Parser key "([^"]+)"', message)
+    lines = [line.strip(" -") for line in message.splitlines()]
+    causes = [line for line in lines if line and not _NOISE.match(line)]
+    cause = re.sub(r"an? <class '([\w.]+)'>", r"\1", causes[-1] if causes else message)
+    # A nested parser has been through here already, and has put its own keys in front.
+    joint = "." if re.match(r"[\w.]+: ", cause) else ": "
+    return f"{'.'.join(keys)}{joint}{cause}" if keys else cause
 
 
 def register_methods() -> None:
@@ -37,5 +41,7 @@ def register_methods() -> None:
     for package in pkgutil.iter_modules(lit_dlm.methods.__path__):
         if package.ispkg:
             module = importlib.import_module(f"lit_dlm.methods.{package.name}")
-            bases = {base for name in module.__all__ for base in getattr(module, name).__mro__[1:]}
-            jsonargparse.set_parsing_settings(subclasses_enabled=[base for base in bases if is_dataclass(base)])
+            bases: set[Any] = {base for name in module.__all__ for base in getattr(module, name).__mro__[1:]}
+            jsonargparse.set_parsing_settings(
+                subclasses_enabled=[base for base in bases if hasattr(base, "__dataclass_fields__")]
+            )

@@ -99,8 +99,10 @@ class Codec:
         options = {"add_special_tokens": special_tokens, "return_attention_mask": False, "verbose": False}
         return self.tokenizer(texts, **options)["input_ids"]
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        return self.tokenizer.decode(
+            token_ids, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
+        )
 
     def check_token_ids(self, token_ids: Sequence[Any]) -> list[int]:
         size = len(self.tokenizer)

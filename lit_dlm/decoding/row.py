@@ -88,5 +88,7 @@ class Row:
     def _ends_with_stop_string(self) -> bool:
         if not self._stop_strings:
             return False
-        tail = self._codec.decode(self.tokens[max(self.prompt_length, len(self.tokens) - self._tail) :])
+        tail = self._codec.decode(
+            self.tokens[max(self.prompt_length, len(self.tokens) - self._tail) :], special_tokens=True
+        )
         return any(stop in tail for stop in self._stop_strings)

@@ -39,7 +39,7 @@ class Sampler:
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """[n, V] → what is sampled from: the softmax after temperature, top-k and top-p, in this order."""
-        logits = logits / self.temperature
+        logits = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
         if 0 < self.top_k < logits.shape[-1]:
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
         if self.top_p < 1:

@@ -1,10 +1,12 @@
 """Whether an answer is right."""
 
 import re
-from decimal import Decimal
+from fractions import Fraction
 
 MARKER = "####"
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])[-−])?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/0*[1-9]\d*)?"
+)
 
 
 def is_correct(text: str, reference: str) -> bool:
@@ -18,5 +20,6 @@ def is_correct(text: str, reference: str) -> bool:
     return bool(found) and _value(found[0]) == _value(expected)
 
 
-def _value(number: str) -> Decimal:
-    return Decimal(number.replace(",", "").replace("$", ""))
+def _value(number: str) -> Fraction:
+    above, _, below = number.replace(",", "").replace("$", "").replace("−", "-").partition("/")
+    return Fraction(above) / int(below or 1)

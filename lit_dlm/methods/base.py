@@ -64,6 +64,10 @@ class Method(TrainerHooks):
             attention_backend: `auto` is Triton on CUDA and PyTorch elsewhere.
         """
         super().__init__()
+        require(
+            attention_backend != "triton" or torch.cuda.is_available(),
+            "attention_backend triton needs a CUDA device: use auto.",
+        )
         source = open_source(backbone)
         transformer = source.transformer(config_overrides or {})
         self.tokenizer = source.tokenizer()
@@ -75,7 +79,7 @@ class Method(TrainerHooks):
             attention_backend=attention_backend,
             activation_checkpointing=activation_checkpointing,
         )
-        stored = source.method["init_args"] if source.method else {}
+        stored = self.stored_settings = source.method["init_args"] if source.method else {}
         self.backbone_name = str(backbone)
         self.optimizer = optimizer
         self.lora = lora
@@ -158,6 +162,7 @@ class Method(TrainerHooks):
 
     def embed(self, texts: Sequence[Prompt], *, batch_size: int = 16) -> Tensor:
         """The mean of the last layer over each text's tokens, as [n, hidden size]. Strings are raw text."""
+        require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
         encoded = [self._encode(text, f"Text {index}") for index, text in enumerate(_as_list(texts))]
         for index, token_ids in enumerate(encoded):
             self._check_fits(len(token_ids), f"Text {index}")
@@ -177,6 +182,7 @@ class Method(TrainerHooks):
         formats.save_model(
             Path(folder),
             method=self.settings(),
+            step=self.global_step,
             backbone=self.backbone,
             tokenizer=self.tokenizer,
             method_weights=own,
@@ -184,15 +190,18 @@ class Method(TrainerHooks):
 
     def settings(self) -> dict[str, Any]:
         """The `model` section of a config for this method as it is now."""
-        names = [
+        init_args = {name: to_json(getattr(self, name)) for name in self.setting_names()}
+        return {"class_path": class_path(type(self)), "init_args": {"backbone": self.backbone_name, **init_args}}
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        return [
             name
-            for cls in type(self).__mro__
-            if issubclass(cls, Method)
-            for name, parameter in inspect.signature(cls.__init__).parameters.items()
+            for base in cls.__mro__
+            if issubclass(base, Method)
+            for name, parameter in inspect.signature(base.__init__).parameters.items()
             if name not in ("self", "backbone") and parameter.kind is not parameter.VAR_KEYWORD
         ]
-        init_args = {"backbone": self.backbone_name, **{name: to_json(getattr(self, name)) for name in names}}
-        return {"class_path": class_path(type(self)), "init_args": init_args}
 
     def loop(self, sampler: Sampler, batch_size: int) -> Loop:
         return Loop(self.stepper(sampler), self.codec, batch_size)

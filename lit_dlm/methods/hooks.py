@@ -93,6 +93,11 @@ class TrainerHooks(LightningModule, ABC):
         self.gradient_norm = torch.nn.utils.get_total_norm(
             [p.grad for p in parameters if p.grad is not None], foreach=None
         )
+        # fp16's scaler expects overflows, and skips those steps itself.
+        require(
+            self.trainer.precision == "16-mixed" or self.gradient_norm.isfinite(),
+            f"The gradient of step {self.global_step + 1} is not finite: lower model.optimizer.learning_rate.",
+        )
         if gradient_clip_val and gradient_clip_algorithm == "value":
             torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)
         elif gradient_clip_val:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lit_dlm.errors import require
 from lit_dlm.methods.base import Method
 from lit_dlm.storage.settings import from_json, import_class
 from lit_dlm.storage.sources import open_source
@@ -30,9 +31,14 @@ def load(
         settings: Arguments of the method, in place of the saved ones.
     """
     config = stored_config(name)
-    method = import_class(config["class_path"], trust_classes=trust_classes)
+    method: type[Method] = import_class(config["class_path"], trust_classes=trust_classes)
+    for key in settings:
+        require(
+            key in method.setting_names(),
+            f"{method.__name__} has no setting {key!r}. Decoding settings go to `generate`.",
+        )
     saved = {key: value for key, value in config["init_args"].items() if key not in settings}
-    model: Method = method(**from_json(saved, trust_classes=trust_classes), **settings)
+    model = method(**from_json(saved, trust_classes=trust_classes), **settings)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     model.backbone.cast_weights(dtype or (torch.bfloat16 if is_fast_in_bf16(device.type) else torch.float32))
     return model.to(device).eval()
@@ -41,8 +47,9 @@ def load(
 def stored_config(name: str | Path) -> dict[str, Any]:
     """The `model` section of a config that opens this model."""
     method = open_source(name).method or {"class_path": PLAIN_MODEL, "init_args": {}}
-    # The saved transformers config has the overrides in it.
-    return {**method, "init_args": {**method["init_args"], "backbone": str(name), "config_overrides": None}}
+    # The overrides are in the saved config, and the adapters in the saved weights.
+    spent = {key: None for key in ("config_overrides", "lora") if key in method["init_args"]}
+    return {**method, "init_args": {**method["init_args"], **spent, "backbone": str(name)}}
 
 
 def is_fast_in_bf16(device_type: str) -> bool:

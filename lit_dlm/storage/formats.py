@@ -28,6 +28,7 @@ def save_model(
     folder: Path,
     *,
     method: Mapping[str, Any],
+    step: int,
     backbone: Backbone,
     tokenizer: PreTrainedTokenizerBase,
     method_weights: dict[str, Tensor],
@@ -40,7 +41,7 @@ def save_model(
     )
     with replacing(folder) as partial:
         backbone.transformer.save_pretrained(partial, state_dict=backbone.plain_weights())
-        _write_description(partial, method, tokenizer)
+        _write_description(partial, tokenizer, method=method, step=step)
         if method_weights:
             save_file(method_weights, partial / METHOD_WEIGHTS_FILE)
 
@@ -53,7 +54,7 @@ def checkpoint_entry(
         folder = Path(temporary)
         backbone.transformer.config.save_pretrained(folder)
         backbone.transformer.generation_config.save_pretrained(folder)
-        _write_description(folder, method, tokenizer)
+        _write_description(folder, tokenizer, method=method)
         # Latin-1 maps bytes to characters one to one, and `weights_only` loading takes strings.
         files = {
             path.relative_to(folder).as_posix(): path.read_bytes().decode("latin-1")
@@ -63,6 +64,12 @@ def checkpoint_entry(
     return {"files": files, "lora_scale": backbone.lora_scale}
 
 
+def saved_step(folder: Path) -> int:
+    """How many steps of its run a saved model has had, or 0."""
+    file = folder / DESCRIPTION_FILE
+    return json.loads(file.read_text(encoding="utf-8")).get("step", 0) if file.is_file() else 0
+
+
 def package_version() -> str:
     try:
         return version("lit-dlm")
@@ -70,7 +77,7 @@ def package_version() -> str:
         return "not installed"
 
 
-def _write_description(folder: Path, method: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> None:
+def _write_description(folder: Path, tokenizer: PreTrainedTokenizerBase, **entries: Any) -> None:
     tokenizer.save_pretrained(folder)
-    description = {"format_version": FORMAT_VERSION, "lit_dlm_version": package_version(), "method": method}
+    description = {"format_version": FORMAT_VERSION, "lit_dlm_version": package_version(), **entries}
     (folder / DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n")

@@ -36,11 +36,12 @@ def open_source(name: str | Path) -> "Source":
         return Checkpoint(name, path)
     if (path / "config.json").is_file():
         return Pretrained(name, str(path))
-    if (path / formats.MODEL_FOLDER).is_dir():
-        return Pretrained(name, str(path / formats.MODEL_FOLDER))
-    if (path / formats.LAST_CHECKPOINT).is_file():
+    model, checkpoint = path / formats.MODEL_FOLDER, path / formats.LAST_CHECKPOINT
+    if model.is_dir() and not _is_ahead(checkpoint, formats.saved_step(model)):
+        return Pretrained(name, str(model))
+    if checkpoint.is_file():
         log.warning(f"{name} has not finished: using its last checkpoint.")
-        return Checkpoint(name, path / formats.LAST_CHECKPOINT)
+        return Checkpoint(name, checkpoint)
     require(not path.exists(), f"{name} holds no model: it has no config.json, model/ or checkpoints/last.ckpt.")
     local = path.is_absolute() or name.startswith((".", "runs/")) or name.count("/") > 1 or path.suffix == ".ckpt"
     require(name and not local, f"Unknown model {name!r}: there is no such file or folder.")
@@ -164,6 +165,14 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     ours = isinstance(checkpoint, dict) and formats.CHECKPOINT_KEY in checkpoint
     require(ours, f"{path} is not a checkpoint that lit-dlm wrote.")
     return checkpoint
+
+
+def _is_ahead(checkpoint: Path, step: int) -> bool:
+    try:
+        return checkpoint.is_file() and read_checkpoint(checkpoint)["global_step"] > step
+    except UserError as error:
+        log.warning(str(error))  # A damaged checkpoint is no reason to withhold a whole model.
+        return False
 
 
 def _stored_method(text: str, name: str) -> dict[str, Any]:

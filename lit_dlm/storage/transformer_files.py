@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lit_dlm.backbone.families import TESTED_FAMILIES, check_config
-from lit_dlm.errors import require
+from lit_dlm.errors import UserError, require
 
 TINY = {
     "hidden_size": 96,
@@ -32,7 +33,8 @@ def build_tiny(family: str, tokenizer: PreTrainedTokenizerBase, overrides: Mappi
         f"Unknown model builtin:{family}: choose from {', '.join(TESTED_FAMILIES)}.",
     )
     settings = {**TINY, "vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    _check_keys(transformers.AutoConfig.for_model(family, **settings), overrides)
+    _override(transformers.AutoConfig.for_model(family, **settings), overrides)
+    # Anew, because some settings are derived from others.
     config = transformers.AutoConfig.for_model(family, **{**settings, **overrides})
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
@@ -49,8 +51,7 @@ def load(
     # Ministral 3 is released as the text half of a vision model.
     has_vision = config.model_type == "mistral3"
     text_config = config.text_config if has_vision else config
-    _check_keys(text_config, overrides)
-    text_config.update(dict(overrides))
+    _override(text_config, overrides)
     check_config(config)
     check_config(text_config)
     require(
@@ -89,6 +90,10 @@ def _text_half(model: PreTrainedModel) -> PreTrainedModel:
     return causal
 
 
-def _check_keys(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:
-    for key in overrides:
+def _override(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:
+    for key, value in overrides.items():
         require(hasattr(config, key), f"config_overrides: a {config.model_type} config has no setting {key!r}.")
+        try:
+            setattr(config, key, value)
+        except StrictDataclassError as error:
+            raise UserError(f"config_overrides: {key} cannot be {value!r}.") from error

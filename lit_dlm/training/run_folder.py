@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from lit_dlm.storage.locks import exclusive
 
 RECORD_FILE = "run.json"
 CONFIG_FILE = "config.yaml"
+LOG_FOLDER = "tensorboard"
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class RunFolder:
     @property
     def model_step(self) -> int:
         """How many steps the weights in `model/` have had, or 0."""
-        return self._read().get("model_step", 0) if self.model.is_dir() else 0
+        return formats.saved_step(self.model)
 
     def code_has_changed(self) -> bool:
         return any(entry["fingerprint"] != CODE_FINGERPRINT for entry in self._read()["code"])
@@ -69,8 +71,11 @@ class RunFolder:
         with replacing(self.path / CONFIG_FILE) as partial:
             partial.write_text(config, encoding="utf-8")
 
-    def record_model(self, step: int) -> None:
-        self._write({**self._read(), "model_step": step})
+    def give_up(self) -> None:
+        """For a run that failed before its first step, so that the corrected command finds the folder free."""
+        shutil.rmtree(self.path / LOG_FOLDER, ignore_errors=True)
+        for name in (CONFIG_FILE, RECORD_FILE):
+            (self.path / name).unlink(missing_ok=True)
 
     def locked(self) -> AbstractContextManager[None]:
         return exclusive(self.path / ".lock", f"Another process is training in {self.path}.")
@@ -78,7 +83,7 @@ class RunFolder:
     def _obstacle(self, experiment: Mapping[str, Any]) -> str | None:
         if not (self.path / RECORD_FILE).exists():
             # A scheduler may have put its logs there first.
-            ours = (formats.MODEL_FOLDER, "checkpoints", CONFIG_FILE)
+            ours = (formats.MODEL_FOLDER, "checkpoints", CONFIG_FILE, LOG_FOLDER)
             taken = self.path.is_file() or any((self.path / name).exists() for name in ours)
             return "holds files that are not from a lit-dlm run" if taken else None
         stored = self._read()["experiment"]

@@ -24,9 +24,10 @@ def check_trainer(trainer: Trainer) -> None:
         trainer.precision in ("32-true", "bf16-mixed", "16-mixed"),
         f"trainer.precision {trainer.precision} does not keep the weights in fp32: use 32-true or bf16-mixed.",
     )
+    require((trainer.gradient_clip_val or 0) >= 0, "trainer.gradient_clip_val must be 0 (off) or more.")
     interval = trainer.val_check_interval
     require(
-        interval == 1.0 or not isinstance(interval, float),
+        interval >= 1 if isinstance(interval, int) else interval == 1.0 or not isinstance(interval, float),
         f"trainer.val_check_interval must be a number of steps or a time, not {interval}.",
     )
     require(

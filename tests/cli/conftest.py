@@ -8,7 +8,9 @@ from tests.tiny import SIZES, write_rows
 def workspace(tmp_path, monkeypatch):
     """A folder with a little data, `lab/ar.yaml`, and `lab/dlm.yaml`, which starts from its run."""
     monkeypatch.chdir(tmp_path)
-    rows = [{"question": f"Ann has {a} pens , buys {b} .", "answer": f"#### {a + b}"} for a in range(6) for b in range(5)]
+    rows = [
+        {"question": f"Ann has {a} pens , buys {b} .", "answer": f"#### {a + b}"} for a in range(6) for b in range(5)
+    ]
     write_rows(tmp_path / "train.jsonl", rows)
     write_rows(tmp_path / "prompts.jsonl", [rows[index] for index in (0, 7, 29, 7, 13)])
     shared = {

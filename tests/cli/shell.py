@@ -26,7 +26,11 @@ def refused(command, capsys):
 
 
 def weights(run_folder):
-    return {name: tensor for file in Path(run_folder, "model").glob("*.safetensors") for name, tensor in load_file(file).items()}
+    return {
+        name: tensor
+        for file in Path(run_folder, "model").glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+    }
 
 
 def events(run_folder):

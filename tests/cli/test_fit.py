@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import lit_dlm
+from lit_dlm.callbacks import checkpoint
 from lit_dlm.callbacks.training_log import TrainingLog
 from lit_dlm.training import run_folder
 from tests.cli.shell import curve, events, refused, run, weights
@@ -37,6 +38,7 @@ def test_the_same_fit_again_says_that_it_has_finished(capsys, monkeypatch):
     written = Path("runs/lab-ar/model/model.safetensors").stat().st_mtime_ns
     shutil.copy("train.jsonl", "moved.jsonl")
     run(f"{AR} --data.train moved.jsonl --data.num_workers 1 --trainer.log_every_n_steps 2")
+    run(f"{AR} --model.sampler.top_k 3 --trainer.precision 32")
     assert capsys.readouterr().err.endswith("runs/lab-ar has finished, at step 4.\n")
     monkeypatch.setattr(run_folder, "CODE_FINGERPRINT", "edited")
     run(AR)
@@ -53,7 +55,13 @@ def test_other_settings_data_or_starting_weights_get_a_folder_of_their_own(capsy
     assert "this one is in runs/lab-dlm-3" in capsys.readouterr().err
     Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace("Ann", "Ben"))
     run(AR)
-    assert sorted(path.name for path in Path("runs").glob("lab-*")) == ["lab-ar", "lab-ar-2", "lab-dlm", "lab-dlm-2", "lab-dlm-3"]
+    assert sorted(path.name for path in Path("runs").glob("lab-*")) == [
+        "lab-ar",
+        "lab-ar-2",
+        "lab-dlm",
+        "lab-dlm-2",
+        "lab-dlm-3",
+    ]
     assert_close(weights("runs/lab-dlm"), first, atol=0, rtol=0)
 
 
@@ -110,6 +118,37 @@ def test_a_run_goes_on_from_its_folder_alone_with_more_steps_and_other_accumulat
     assert curve("moved", "train/loss") == pytest.approx(curve("whole", "train/loss"), rel=1e-4)
 
 
+def test_an_old_checkpoint_is_replaced_without_a_validation_and_beats_an_older_model(monkeypatch):
+    run(f"{AR} --trainer.max_steps 2")
+    monkeypatch.setattr(checkpoint, "MAX_AGE", 0)
+    die_after(5, monkeypatch)
+    with pytest.raises(Killed):
+        run(f"{AR} --trainer.max_steps 9")
+    saved = torch.load("runs/lab-ar/checkpoints/last.ckpt")
+    assert saved["global_step"] == 4
+    assert_close(lit_dlm.load("runs/lab-ar", device="cpu").state_dict(), saved["state_dict"])
+
+
+def test_a_model_whose_checkpoint_is_gone_is_not_trained_over(capsys):
+    run(AR)
+    shutil.rmtree("runs/lab-ar/checkpoints")
+    assert "no checkpoint to go on from" in refused(f"{AR} --trainer.max_steps 9", capsys)
+
+
+@pytest.mark.parametrize("name", ["runs/lab-ar", "runs/lab-ar/model", "copy.ckpt"])
+def test_ckpt_path_into_another_folder_starts_from_its_weights_under_the_new_settings(name):
+    run(AR)
+    shutil.copy("runs/lab-ar/checkpoints/last.ckpt", "copy.ckpt")
+    run(f"{AR} --ckpt_path {name} --trainer.default_root_dir new --model.optimizer.learning_rate 1e-9")
+    assert curve("new", "learning_rate/backbone")[1] == pytest.approx(1e-9)
+    assert_close(weights("new"), weights("runs/lab-ar"), atol=1e-6, rtol=0)
+
+
+def test_a_run_that_diverges_fails_and_saves_no_model(capsys):
+    assert "is not finite" in refused(f"{AR} --model.optimizer.learning_rate 1e30", capsys)
+    assert not Path("runs/lab-ar/model").exists()
+
+
 @pytest.mark.parametrize("command", [AR, DLM, f"{DLM} --model.attention Bidirectional --model.attention.canvas 3"])
 def test_accumulation_with_empty_shares_is_the_same_experiment(command):
     run(f"{command} --trainer.default_root_dir one")
@@ -133,7 +172,7 @@ def assert_same_curves(first, second):
 
 def test_epochs_are_turned_into_steps():
     run(f"{AR} --trainer.max_steps -1 --trainer.max_epochs 2")
-    assert json.loads(Path("runs/lab-ar/run.json").read_text())["model_step"] == 9  # 2 × 27 examples / 6
+    assert json.loads(Path("runs/lab-ar/model/lit_dlm.json").read_text())["step"] == 9  # 2 × 27 examples / 6
 
 
 def test_mixed_precision_trains_fp32_weights():
@@ -171,6 +210,12 @@ def test_a_trial_run_saves_nothing():
         ("--trainer.max_steps -1", "Set trainer.max_steps"),
         ("--trainer.precision bf16-true", "does not keep the weights in fp32"),
         ("--trainer.val_check_interval 0.5", "val_check_interval"),
+        ("--trainer.val_check_interval 0", "val_check_interval"),
+        ("--trainer.gradient_clip_val -1", "gradient_clip_val"),
+        ("--model.config_overrides '{hidden_size: x}'", "hidden_size cannot be 'x'"),
+        ("--model.config_overrides '{num_key_value_heads: 3}'", "does not divide"),
+        ("--model.backbone builtin:llama --model.config_overrides '{attention_dropout: 0.1}'", "no dropout"),
+        ("--ckpt_path builtin:qwen3 --model.backbone builtin:llama", "give one of them"),
         ("--trainer.accelerator abacus", "abacus"),
         ("--colour blue", "--colour"),
     ],
@@ -183,5 +228,9 @@ def test_a_mistake_gets_one_line_before_anything_is_trained(flags, cause, capsys
 
 
 def test_running_out_of_memory_names_the_settings(monkeypatch, capsys):
+    forward = lit_dlm.Autoregressive.forward
     monkeypatch.setattr(lit_dlm.Autoregressive, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "out of memory while training: lower data.batch_size" in refused(AR, capsys)
+    monkeypatch.setattr(lit_dlm.Autoregressive, "forward", forward)
+    run(f"{AR} --data.batch_size 2")
+    assert Path("runs/lab-ar/model").is_dir()

@@ -28,7 +28,11 @@ def test_each_line_has_its_input_and_what_generate_gives():
     expected = lit_dlm.load("runs/lab-dlm", device="cpu").generate([row["question"] for row in inputs])
     assert [(row["index"], row["input"]) for row in rows] == list(enumerate(inputs))
     for row, result in zip(rows, expected, strict=True):
-        assert (row["text"], row["token_ids"], row["finish_reason"]) == (result.text, result.token_ids, result.finish_reason)
+        assert (row["text"], row["token_ids"], row["finish_reason"]) == (
+            result.text,
+            result.token_ids,
+            result.finish_reason,
+        )
         assert row["stats"]["new_tokens"] == len(row["token_ids"])
 
 
@@ -71,7 +75,7 @@ def test_with_the_training_config_the_weights_are_still_the_checkpoints():
 
 
 def test_the_acceptance_rule_is_chosen_by_class():
-    run(f"{PREDICT} --model.sampler FixedCountSampler --model.sampler.tokens_per_step 4 --model.sampler.max_new_tokens 1")
+    run(f"{PREDICT} --model.sampler FixedCountSampler --model.sampler.max_new_tokens 1")
     assert [row["stats"]["forwards"] for row in read_rows("predictions.jsonl")] == [1] * 5
 
 
@@ -79,8 +83,12 @@ def test_test_counts_the_right_answers_and_the_passes():
     run(f"{PREDICT} --model.sampler.threshold 0")
     rows = read_rows("predictions.jsonl")
     references = [rows[0]["text"], "wrong", rows[2]["text"], "wrong", "wrong"]
-    write_rows(Path("graded.jsonl"), [{**row["input"], "answer": text} for row, text in zip(rows, references, strict=True)])
-    figures = CLI(["test", "--ckpt_path=runs/lab-dlm", "--data.test=graded.jsonl", "--model.sampler.threshold=0"]).figures
+    write_rows(
+        Path("graded.jsonl"), [{**row["input"], "answer": text} for row, text in zip(rows, references, strict=True)]
+    )
+    figures = CLI(
+        ["test", "--ckpt_path=runs/lab-dlm", "--data.test=graded.jsonl", "--model.sampler.threshold=0"]
+    ).figures
     assert figures["test/accuracy"] == pytest.approx(0.4)
     tokens, passes = sum(len(row["token_ids"]) for row in rows), sum(row["stats"]["passes"]["decode"] for row in rows)
     assert figures["test/tpf"] == pytest.approx(tokens / passes)

@@ -77,12 +77,13 @@ def test_the_cache_is_sized_by_the_request_and_not_by_the_context():
     assert session._loop.cache.layers[0].shape[3] == 12
 
 
-def test_a_stop_string_that_spans_tokens_ends_the_row_and_is_left_out():
+@pytest.mark.parametrize(("stop", "tokens"), [("\n\n", 8), ("<|user|>", 7)])
+def test_a_stop_string_of_several_tokens_or_a_special_one_ends_the_row_and_is_left_out(stop, tokens):
     model = tiny(Autoregressive)
-    script = iter(model.codec.encode_text("é one\n\ntwo", special_tokens=False))
+    script = iter(model.codec.encode_text(f"é one{stop}two", special_tokens=False))
     model.backbone.logits = lambda hidden: torch.eye(model.backbone.vocab_size)[[next(script)]]
-    [result] = model.generate("hello", stop_strings=["\n\n", "never"])
-    assert (result.text, result.finish_reason, result.stats.new_tokens) == ("é one", "stop", 8)
+    [result] = model.generate("hello", stop_strings=[stop, "never"])
+    assert (result.text, result.finish_reason, result.stats.new_tokens) == ("é one", "stop", tokens)
 
 
 def test_a_session_reads_only_what_has_changed():

@@ -31,3 +31,8 @@ def test_samples_follow_the_distribution_and_never_an_excluded_token():
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(UserError, match=next(iter(setting))):
         Sampler(**setting)
+
+
+def test_a_vanishing_temperature_is_greedy():
+    logits = 30 * torch.randn(20, 9)
+    assert torch.equal(Sampler(temperature=1e-50).choose(logits, [torch.Generator()] * 20), logits.argmax(-1))

@@ -24,14 +24,17 @@ def test_settings_made_in_python_come_back_from_a_folder_and_from_a_checkpoint(t
         "attention": NoisyPrefix(),
         "masking": TiltedMasking(0.3),
         "sampler": FixedCountSampler(tokens_per_step=2, stop_strings=("x",)),
-        "lora": LoRA(rank=2, alpha=8),
         "optimizer": lit_dlm.AdamW(learning_rate=0.05),
         "chat_template_kwargs": {"enable_thinking": False},
         "tools": [TOOL],
     }
-    model = tiny(BlockDLM, config={"tie_word_embeddings": True}, **settings)
+    model = tiny(
+        BlockDLM, config={"tie_word_embeddings": True}, lora=LoRA(rank=2, alpha=8), mask_token_id=5, **settings
+    )
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": f"row {index}"} for index in range(20)])
-    trainer = Trainer(max_steps=3, accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    trainer = Trainer(
+        max_steps=3, accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False
+    )
     trainer.fit(model, DataModule(train=rows, max_length=16))
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     model.save(tmp_path / "model")
@@ -39,9 +42,11 @@ def test_settings_made_in_python_come_back_from_a_folder_and_from_a_checkpoint(t
     for name in ("model", "last.ckpt"):
         loaded = lit_dlm.load(tmp_path / name, device="cpu")
         assert {key: getattr(loaded, key) for key in settings} == settings
+        assert not any("lora" in name for name in loaded.state_dict())
         assert_close(loaded.score(*pair), model.score(*pair))
         assert loaded.backbone.transformer.lm_head.weight is loaded.backbone.transformer.model.embed_tokens.weight
-    assert Autoregressive(str(tmp_path / "model")).tools == [TOOL]
+    warm = BlockDLM(str(tmp_path / "model"))
+    assert (warm.tools, warm.mask_token_id) == ([TOOL], 5)
 
 
 def test_stock_transformers_opens_a_model_folder(tmp_path):
@@ -88,7 +93,9 @@ def test_a_damaged_model_is_refused(tmp_path, cause, damage):
         lit_dlm.load(tmp_path / "model")
 
 
-@pytest.mark.parametrize("path", ["pathlib.Path", "lit_dlm.storage.sources.Path", "lit_dlm.storage.sources.open_source"])
+@pytest.mark.parametrize(
+    "path", ["pathlib.Path", "lit_dlm.storage.sources.Path", "lit_dlm.storage.sources.open_source"]
+)
 def test_only_our_own_settings_are_built_without_trust(path):
     with pytest.raises(UserError, match="trust_classes"):
         from_json({"class_path": path}, trust_classes=False)

@@ -46,8 +46,8 @@ class Bidirectional(Attention):
     """Prompt and answer all see each other, at one noise level, so nothing can be cached.
 
     Args:
-        canvas: Answers are filled with EOS to a multiple of this many tokens, and decoding rounds
-            `max_new_tokens` up to one.
+        canvas: The tokens after the prompt, in training and in decoding. A shorter answer is filled with EOS,
+            and a longer one goes on in the next canvas.
     """
 
     canvas: int = 256
@@ -56,17 +56,13 @@ class Bidirectional(Attention):
         require(self.canvas >= 1, f"attention.canvas must be at least 1, not {self.canvas}.")
 
     def cut(self, answers: Answers, block_size: int) -> Blocks:
-        size = (answers.end - answers.start + self.canvas - 1) // self.canvas * self.canvas
-        zero = torch.zeros_like(size)
-        return Blocks(
-            document=answers.document,
-            start=zero,
-            width=answers.start + size,
-            size=size,
-            answer_start=answers.start,
-            answer_end=answers.end,
-            filled=answers.complete,
-            noisy_prefix=zero,
+        canvases = Blocks.on_grid(answers, self.canvas, from_answer_start=True)
+        # Each copy holds all that precedes its canvas, as fixed text.
+        return replace(
+            canvases,
+            start=torch.zeros_like(canvases.start),
+            width=canvases.start + self.canvas,
+            answer_start=canvases.start,
         )
 
     def stepper(self, backbone: Backbone, sampler: BlockSampler, denoiser: Denoiser) -> BlockStepper:

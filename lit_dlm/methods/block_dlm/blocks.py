@@ -23,16 +23,16 @@ class Blocks:
     noisy_prefix: Tensor  # [M] how many of the tokens before it the block sees in their noisy form
 
     @classmethod
-    def on_grid(cls, answers: Answers, block_size: int) -> "Blocks":
-        """Every block that an answer touches, counted from the start of its document."""
-        first = answers.start // block_size
-        counts = (answers.end - 1) // block_size - first + 1
+    def on_grid(cls, answers: Answers, block_size: int, *, from_answer_start: bool = False) -> "Blocks":
+        """Every block that an answer touches, counted from the start of its document or of itself."""
+        first = answers.start if from_answer_start else answers.start // block_size * block_size
+        counts = (answers.end - 1 - first) // block_size + 1
         answer = torch.repeat_interleave(counts)
         ordinal = torch.arange(len(answer)) - (counts.cumsum(0) - counts)[answer]
         width = torch.full_like(answer, block_size)
         return cls(
             document=answers.document[answer],
-            start=(first[answer] + ordinal) * block_size,
+            start=first[answer] + ordinal * block_size,
             width=width,
             size=width,
             answer_start=answers.start[answer],

@@ -84,11 +84,14 @@ class BlockStepper(Stepper):
         tail = 0 if self.sampler.blocks_from_prompt_end else row.prompt_length % self.block_size
         return row.prompt_length - tail
 
+    def _width(self, row: Row, start: int) -> int:
+        return self.block_size
+
     def _open_block(self, row: Row) -> OpenBlock:
         if row.state is None or None not in row.state.tokens:
             start = self._first_block_start(row) if row.state is None else len(row.tokens)
             fixed = row.tokens[start:]
-            row.state = OpenBlock(start, [*fixed, *[None] * (self.block_size - len(fixed))])
+            row.state = OpenBlock(start, [*fixed, *[None] * (self._width(row, start) - len(fixed))])
         return row.state
 
     def _segment(self, row: Row, block: OpenBlock) -> Segment:
@@ -120,8 +123,13 @@ class CanvasStepper(BlockStepper):
     def _first_block_start(self, row: Row) -> int:
         return row.prompt_length
 
+    def _width(self, row: Row, start: int) -> int:
+        return min(self.block_size, self._left_in_canvas(row, start))
+
+    def _left_in_canvas(self, row: Row, start: int) -> int:
+        return self.canvas - (start - row.prompt_length) % self.canvas
+
     def _segment(self, row: Row, block: OpenBlock) -> Segment:
-        canvases = -((row.prompt_length - row.limit) // self.canvas)
-        later = row.prompt_length + canvases * self.canvas - block.start - self.block_size
+        later = self._left_in_canvas(row, block.start) - len(block.tokens)
         token_ids = row.tokens[: block.start] + self._with_masks(block.tokens + [None] * later)
         return Segment(row.slot, 0, token_ids, [len(token_ids)] * len(token_ids))

@@ -53,11 +53,13 @@ class BlockDLM(Method):
             attention: CleanPrefix, NoisyPrefix or Bidirectional.
             token_shift: Predict a masked token from the position before it, as an autoregressive model does.
             masking: TiltedMasking, UniformMasking or RightmostMasking.
-            mask_token_id: By default the tokenizer's mask token, which is added if there is none.
+            mask_token_id: By default the backbone's, else the tokenizer's, which is added if there is none.
             sampler: ThresholdSampler or FixedCountSampler.
         """
         require(block_size >= 1, f"block_size must be at least 1, not {block_size}.")
         super().__init__(backbone, **kwargs)
+        if mask_token_id is None:
+            mask_token_id = self.stored_settings.get("mask_token_id")
         if mask_token_id is None:
             mask_token_id = ensure_mask_token(self.tokenizer, self.backbone.transformer)
         self.backbone.check_token_ids([mask_token_id], "mask_token_id")

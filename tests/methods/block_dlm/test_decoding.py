@@ -27,9 +27,12 @@ def uncached(model, prompt, sampler):
             return final[: final.index(model.tokenizer.eos_token_id) + 1], steps
         if len(final) == sampler.max_new_tokens:
             return final, steps
-        if None not in text:
+        if None not in text and canvas:
+            canvas_end = len(text) + canvas - (len(text) - origin) % canvas
+            text += [None] * min(size, canvas_end - len(text))
+        elif None not in text:
             text += [None] * (size - (len(text) - origin) % size)
-        ids = text + [None] * (len(prompt) + canvas - len(text) if canvas else 0)
+        ids = text + [None] * (canvas_end - len(text) if canvas else 0)
         block = torch.tensor([p // size if p < origin else 99 + (p - origin) // size for p in range(len(ids))])
         visible = (block[:, None] >= block) | bool(canvas)
         logits = masked_logits(plain, [model.mask_token_id if t is None else t for t in ids], visible)
@@ -66,7 +69,7 @@ CASES = {
     "from the prompt's end": ({}, ThresholdSampler(threshold=0.12, blocks_from_prompt_end=True)),
     "shift, from the prompt's end": ({"token_shift": True}, ThresholdSampler(blocks_from_prompt_end=True)),
     "bidirectional": ({"attention": Bidirectional(canvas=16)}, ThresholdSampler(threshold=0.12)),
-    "bidirectional, shift": ({"attention": Bidirectional(canvas=16), "token_shift": True}, FixedCountSampler()),
+    "bidirectional, shift": ({"attention": Bidirectional(canvas=6), "token_shift": True}, FixedCountSampler()),
     "a pad id that is in the prompt": ({"config": {"pad_token_id": PROMPTS[1][2]}}, ThresholdSampler(threshold=0.12)),
 }
 
@@ -82,9 +85,12 @@ def test_batched_equals_alone_equals_uncached(settings, sampler, monkeypatch):
 
 
 @pytest.mark.usefixtures("garbage_in_cache")
-def test_with_sampling_batched_equals_alone_equals_uncached():
+def test_with_sampling_batched_equals_alone_equals_uncached_whatever_the_pad_id():
     model = model_of(sampler=ThresholdSampler(threshold=0.1, temperature=0.9, top_p=0.9, seed=3, max_new_tokens=11))
     batched = answers(model.generate(PROMPTS))
+    for pad in (PROMPTS[0][1], model.tokenizer.eos_token_id, model.mask_token_id):
+        model.tokenizer.pad_token_id = model.backbone.transformer.config.pad_token_id = pad
+        assert answers(model.generate(PROMPTS)) == batched
     assert batched == [answers(model.generate([prompt]))[0] for prompt in PROMPTS]
     assert batched != answers(model.generate(PROMPTS, temperature=0))
 
@@ -129,6 +135,17 @@ def scripted(model, *steps):
 
     model.backbone.logits = logits
     return model
+
+
+def test_a_second_turn_is_fresh_after_an_eos_inside_a_block_with_tokens_to_its_right():
+    model, sure = model_of(sampler=ThresholdSampler(threshold=0.12, max_new_tokens=9)), 0.99
+    E, session, first = model.tokenizer.eos_token_id, model.session(), random_tokens(5)
+    scripted(model, [(5, sure), (6, sure), (7, sure)], [(8, sure), (E, sure), (9, sure), (10, sure)])
+    assert session.generate(first).token_ids == [5, 6, 7, 8, E]
+    del model.backbone.logits
+    second = [*first, 5, 6, 7, 8, E, *random_tokens(4)]
+    result = session.generate(second)
+    assert (answers([result]), result.stats.reused_tokens) == ([uncached(model, second, model.sampler)], 8)
 
 
 @pytest.mark.parametrize("mask_logit", [0.0, 50.0])

@@ -92,7 +92,7 @@ def test_a_blocks_clean_copy_and_all_after_it_change_its_logits_by_exactly_zero(
 
 
 @pytest.mark.parametrize("shift", [False, True])
-@pytest.mark.parametrize("attention", [NoisyPrefix(), Bidirectional(canvas=5)])
+@pytest.mark.parametrize("attention", [NoisyPrefix(), Bidirectional(canvas=10)])
 def test_the_ablated_patterns_are_one_noisy_sequence_under_their_mask(attention, shift):
     model = model_of(attention=attention, token_shift=shift)
     prompt, reply, bidirectional = random_tokens(6), answer(model, 8), isinstance(attention, Bidirectional)
@@ -150,7 +150,7 @@ def bound_by_orders(model, context, continuation):
     """The mean, over all orders of revealing each block, of the chain rule's log-likelihood."""
     plain, text, total = stock(model), context + continuation, 0.0
     if isinstance(model.attention, Bidirectional):
-        windows = [(0, len(context) + model.attention.canvas)]
+        windows = [(start, start + B) for start in range(len(context), len(text), model.attention.canvas)]
     else:
         windows = [(start, start + B) for start in range(len(context) // B * B, len(text), B)]
     for start, end in windows:
@@ -158,7 +158,9 @@ def bound_by_orders(model, context, continuation):
         for order in permutations(scored):
             ids = text[: scored.start] + [model.mask_token_id] * (end - scored.start)
             for position in order:
-                logits = masked_logits(plain, ids, block_causal(end, end - start))
+                logits = masked_logits(
+                    plain, ids, block_causal(end, end if isinstance(model.attention, Bidirectional) else B)
+                )
                 total += logits[position - model.token_shift].log_softmax(-1)[text[position]] / math.factorial(
                     len(order)
                 )
@@ -171,7 +173,7 @@ def bound_by_orders(model, context, continuation):
 def test_score_equals_the_mean_over_all_orders(attention, shift, monkeypatch):
     monkeypatch.setattr(module, "SCORING_PASS", 5 * B)
     model = model_of(attention=attention, token_shift=shift)
-    lengths = (3, 4, 1) if isinstance(attention, Bidirectional) else (9, 3, 1)
+    lengths = (9, 3, 1)
     contexts, continuations = (
         [random_tokens(6), random_tokens(6), random_tokens(8)],
         [answer(model, n) for n in lengths],
