@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from lit_dlm.methods.autoregressive import Autoregressive
     from lit_dlm.methods.block_dlm import BlockDLM
     from lit_dlm.methods.loading import load
+    from lit_dlm.methods.pdd import PDDStudent
+    from lit_dlm.methods.sigma import SigmaContinuous
     from lit_dlm.training.optimizer import AdamW
 
 __all__ = [
@@ -24,7 +26,9 @@ __all__ = [
     "DataModule",
     "Generation",
     "LoRA",
+    "PDDStudent",
     "Sampler",
+    "SigmaContinuous",
     "UserError",
     "load",
 ]
@@ -37,6 +41,8 @@ _HOMES = {
     "DataModule": "data.module",
     "Generation": "decoding.results",
     "LoRA": "backbone.lora",
+    "PDDStudent": "methods.pdd",
+    "SigmaContinuous": "methods.sigma",
     "Sampler": "decoding.sampler",
     "UserError": "errors",
     "load": "methods.loading",

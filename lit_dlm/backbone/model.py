@@ -48,8 +48,17 @@ class Backbone(nn.Module):
         self._updates = 0
 
     @property
+    def token_embeddings(self) -> Tensor:
+        """[V, H]"""
+        return self.transformer.get_input_embeddings().weight
+
+    @property
     def device(self) -> torch.device:
-        return self.transformer.get_input_embeddings().weight.device
+        return self.token_embeddings.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.token_embeddings.dtype
 
     @property
     def vocab_size(self) -> int:

@@ -75,5 +75,10 @@ class Batch:
         """Which of these documents of `whole` belong to this share."""
         return (document_index >= self.share.start) & (document_index < self.share.stop)
 
+    def part_of(self, count: int) -> slice:
+        """This share's part of `count` pieces of work that belong to no document."""
+        documents = max(1, len(self.whole.lengths))
+        return slice(count * self.share.start // documents, count * self.share.stop // documents)
+
     def generator(self, *purpose: int | str) -> torch.Generator:
         return seeded_generator(self.seed, *purpose)

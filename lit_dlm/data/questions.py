@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any
@@ -11,7 +12,7 @@ from lit_dlm.data.codec import Codec
 from lit_dlm.data.shapes import Content, Conversation, Exchange, Prediction, Text, located, recognise
 from lit_dlm.data.sources import Source
 from lit_dlm.data.tokenising import prediction_ids
-from lit_dlm.errors import require
+from lit_dlm.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ class Question:
     record: dict[str, Any]  # the row as it was read; can be written as JSON
     token_ids: list[int]  # the encoded prompt
     reference: str | None
+    pattern: re.Pattern[str] | None = None  # if given, the whole answer must match it
 
 
 def read_questions(source: Source, codec: Codec, context_length: int, limit: int | None) -> list[Question]:
@@ -37,9 +39,10 @@ def read_questions(source: Source, codec: Codec, context_length: int, limit: int
                 f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer in the "
                 f"model's context of {context_length:,}; shorten it",
             )
+            pattern = _pattern(row.record.get("answer_pattern"))
         # Parquet can hold dates and bytes, which JSON cannot.
         record = json.loads(json.dumps(row.record, default=str))
-        questions.append(Question(index, record, token_ids, reference))
+        questions.append(Question(index, record, token_ids, reference, pattern))
         shapes.append(shape)
     require(questions, f"{source.name} is empty; it needs at least one prompt")
     log.info(f"{source.name}: {len(questions):,} prompts, read as {' and '.join(dict.fromkeys(shapes))}.")
@@ -53,6 +56,13 @@ def question_from_document(index: int, document: Documents, codec: Codec) -> Que
     end = start + len(list(takewhile(bool, supervised[start:])))
     prompt = token_ids[:start]
     return Question(index, {"prompt": codec.decode(prompt)}, prompt, codec.decode(token_ids[start:end]))
+
+
+def _pattern(text: Any) -> re.Pattern[str] | None:
+    try:
+        return None if text is None else re.compile(str(text))
+    except re.error as error:
+        raise UserError(f"answer_pattern is not a regular expression: {error}") from error
 
 
 def _prompt_and_reference(content: Content, codec: Codec) -> tuple[list[int], str | None]:

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -92,10 +93,18 @@ class HubSource:
 
 class BuiltinSource:
     def __init__(self, name: str) -> None:
-        splits = {f"builtin:word_problems:{split}": split for split in word_problems.SPLIT_SIZES}
+        splits = {
+            f"builtin:{task}:{split}": (split, difficulty)
+            for task, difficulty in word_problems.TASKS.items()
+            for split in word_problems.SPLIT_SIZES
+        }
         require(name in splits, f"{name} is not built in; use one of {', '.join(splits)}")
         self.name = name
-        self._records = word_problems.generate(splits[name])
+        self._split = splits[name]
+
+    @cached_property
+    def _records(self) -> list[dict[str, str]]:
+        return word_problems.generate(*self._split)
 
     def rows(self, *, as_prompts: bool) -> Iterator[Row]:
         return _numbered(self._records, self.name)

@@ -29,6 +29,14 @@ CONCLUSIONS = (
     "{result} {objects} remain",
 )
 
+EQUATION = "{before} {sign} {change} = {after}"
+FREE_STEPS = (
+    EQUATION,
+    "{after} = {before} {sign} {change}",
+    "{name} {verb} {change} , so has {after}",
+    "{verb} {change} , {after} {objects} remain",
+)
+
 # The Qwen2 tokenizer class adds a token of this name to any vocabulary that lacks it.
 EOS = "<|endoftext|>"
 ROLE_TOKENS = ("<|system|>", "<|user|>", "<|assistant|>")
@@ -48,9 +56,15 @@ class Difficulty:
     max_change: int = 9
     step_counts: tuple[int, ...] = (2, 3, 4)
     conclusions: tuple[str, ...] = CONCLUSIONS
+    steps: tuple[str, ...] = (EQUATION,)  # each step takes one of these wordings
+    whole_answer: bool = False  # grade every word, and not the final number alone
 
 
 STANDARD = Difficulty()
+TASKS = {
+    "word_problems": STANDARD,
+    "word_problems_hard": Difficulty(step_counts=(2, 3), steps=FREE_STEPS, whole_answer=True),
+}
 
 
 def generate(split: str, difficulty: Difficulty = STANDARD) -> list[dict[str, str]]:
@@ -110,16 +124,27 @@ def _put_in_words(problem: tuple[int, ...], rng: random.Random, difficulty: Diff
     start, *changes = problem
     values = list(accumulate(problem))
     slots = {"name": _pick(rng, NAMES), "objects": _pick(rng, OBJECTS), "start": start, "result": values[-1]}
-    events = [f"{_pick(rng, GAINS if change > 0 else LOSSES)} {abs(change)}" for change in changes]
-    steps = [
-        f"{before} {'+' if change > 0 else '-'} {abs(change)} = {before + change}"
-        for before, change in zip(values, changes, strict=False)
+    verbs = [_pick(rng, GAINS if change > 0 else LOSSES) for change in changes]
+    events = [f"{verb} {abs(change)}" for verb, change in zip(verbs, changes, strict=True)]
+    # The parts of the answer, each in all its wordings.
+    parts = [
+        [
+            step.format(
+                before=before, after=before + change, change=abs(change), sign="+-"[change < 0], verb=verb, **slots
+            )
+            for step in difficulty.steps
+        ]
+        for before, change, verb in zip(values, changes, verbs, strict=False)
     ]
-    conclusion = _pick(rng, difficulty.conclusions).format(**slots)
-    return {
+    parts.append([f"{conclusion.format(**slots)} #### {values[-1]}" for conclusion in difficulty.conclusions])
+    row = {
         "question": QUESTION.format(events=" , ".join(events), **slots),
-        "answer": f"{' , '.join(steps)} , {conclusion} #### {values[-1]}",
+        "answer": " , ".join(_pick(rng, wordings) if len(wordings) > 1 else wordings[0] for wordings in parts),
     }
+    if difficulty.whole_answer:
+        # Of the task's characters, only the plus needs escaping.
+        row["answer_pattern"] = " , ".join(f"({'|'.join(wordings)})" for wordings in parts).replace("+", r"\+")
+    return row
 
 
 def _pick(rng: random.Random, options: Sequence[T]) -> T:

@@ -52,7 +52,12 @@ class Sampler:
         """[n, V] → [n] tokens. Row i takes one number from `generators[i]`, whatever the other rows are."""
         if self.temperature == 0:
             return logits.argmax(-1)
-        uniform = torch.stack([torch.rand(1, generator=generator) for generator in generators])
-        cumulative = self.probabilities(logits).cumsum(-1)
-        # 1 − u is in (0, 1], so the first sum to reach it is never that of an impossible token.
-        return torch.searchsorted(cumulative, (1 - uniform.to(logits.device)) * cumulative[:, -1:])[:, 0]
+        return draw(self.probabilities(logits), generators)
+
+
+def draw(weights: Tensor, generators: list[torch.Generator]) -> Tensor:
+    """[n, V] → [n] tokens, in proportion to the weights."""
+    uniform = torch.stack([torch.rand(1, generator=generator) for generator in generators])
+    cumulative = weights.cumsum(-1)
+    # 1 − u is in (0, 1], so the first sum to reach it is never that of an impossible token.
+    return torch.searchsorted(cumulative, (1 - uniform.to(weights.device)) * cumulative[:, -1:])[:, 0]

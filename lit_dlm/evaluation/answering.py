@@ -27,7 +27,9 @@ class Answering:
         seconds = time.perf_counter() - started
         assert expected.index == question.index
         stats = generation.stats
-        if question.reference is not None:
+        if question.pattern is not None:
+            self._ratios.update({"accuracy": (bool(question.pattern.fullmatch(generation.text.strip())), 1)})
+        elif question.reference is not None:
             self._ratios.update({"accuracy": (is_correct(generation.text, question.reference), 1)})
         self._ratios.update(
             {

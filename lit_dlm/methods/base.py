@@ -178,14 +178,13 @@ class Method(TrainerHooks):
 
     def save(self, folder: str | Path) -> None:
         """Write the portable model that `lit_dlm.load` reads."""
-        own = {name: value for name, value in self.state_dict().items() if not name.startswith(formats.BACKBONE_PREFIX)}
         formats.save_model(
             Path(folder),
             method=self.settings(),
             step=self.global_step,
             backbone=self.backbone,
             tokenizer=self.tokenizer,
-            method_weights=own,
+            method_weights=self._own_weights(),
         )
 
     def settings(self) -> dict[str, Any]:
@@ -208,6 +207,27 @@ class Method(TrainerHooks):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[formats.CHECKPOINT_KEY] = formats.checkpoint_entry(self.settings(), self.backbone, self.tokenizer)
+
+    def restore_own_weights(self, prefix: str = "") -> None:
+        """Load the weights outside the backbone, of those whose names start so, from the model that it came from."""
+        wanted = {name: value for name, value in self._own_weights().items() if name.startswith(prefix)}
+        stored, self.stored_weights = self.stored_weights, {}
+        faults = {
+            "missing": wanted.keys() - stored.keys(),
+            "unexpected": stored.keys() - wanted.keys(),
+            "mismatched": {name for name in wanted.keys() & stored.keys() if wanted[name].shape != stored[name].shape},
+        }
+        for kind, names in faults.items():
+            require(
+                not names,
+                f"{self.backbone_name} has {len(names)} {kind} weights, such as {', '.join(sorted(names)[:3])}.",
+            )
+        self.load_state_dict(stored, strict=False)
+
+    def _own_weights(self) -> dict[str, Tensor]:
+        return {
+            name: value for name, value in self.state_dict().items() if not name.startswith(formats.BACKBONE_PREFIX)
+        }
 
     def _sampler_with(self, sampler: Sampler | None, settings: Mapping[str, Any]) -> Sampler:
         sampler = sampler or self.sampler

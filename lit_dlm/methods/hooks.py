@@ -55,6 +55,11 @@ class TrainerHooks(LightningModule, ABC):
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
     @property
+    def progress(self) -> float:
+        """The share of the run's steps that are done, and 0 outside a run."""
+        return self.global_step / self.trainer.max_steps if self._trainer and self.trainer.max_steps > 0 else 0.0
+
+    @property
     def decoding_seed(self) -> int:
         return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.sampler.seed is None else self.sampler.seed
 

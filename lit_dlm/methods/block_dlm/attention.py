@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.data.answers import Answers
+from lit_dlm.data.blocks import Answers, cut_blocks
 from lit_dlm.errors import require
-from lit_dlm.methods.block_dlm.blocks import Blocks
+from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.decoding import BlockStepper, CanvasStepper, Denoiser
 from lit_dlm.methods.block_dlm.samplers import BlockSampler
 
@@ -18,7 +18,7 @@ class Attention(ABC):
     """What a noisy token sees."""
 
     @abstractmethod
-    def cut(self, answers: Answers, block_size: int) -> Blocks: ...
+    def cut(self, answers: Answers, block_size: int) -> MaskedBlocks: ...
 
     def stepper(self, backbone: Backbone, sampler: BlockSampler, denoiser: Denoiser) -> BlockStepper:
         return BlockStepper(backbone, sampler, denoiser)
@@ -28,16 +28,16 @@ class Attention(ABC):
 class CleanPrefix(Attention):
     """A noisy block sees itself and the clean blocks before it, just as in decoding."""
 
-    def cut(self, answers: Answers, block_size: int) -> Blocks:
-        return Blocks.on_grid(answers, block_size)
+    def cut(self, answers: Answers, block_size: int) -> MaskedBlocks:
+        return MaskedBlocks.after_clean_prefix(cut_blocks(answers, block_size))
 
 
 @dataclass(frozen=True)
 class NoisyPrefix(Attention):
     """In training, a noisy block sees the earlier blocks of its answer in their noisy form."""
 
-    def cut(self, answers: Answers, block_size: int) -> Blocks:
-        blocks = Blocks.on_grid(answers, block_size)
+    def cut(self, answers: Answers, block_size: int) -> MaskedBlocks:
+        blocks = MaskedBlocks.after_clean_prefix(cut_blocks(answers, block_size))
         return replace(blocks, noisy_prefix=blocks.start - blocks.answer_start // block_size * block_size)
 
 
@@ -55,8 +55,8 @@ class Bidirectional(Attention):
     def __post_init__(self) -> None:
         require(self.canvas >= 1, f"attention.canvas must be at least 1, not {self.canvas}.")
 
-    def cut(self, answers: Answers, block_size: int) -> Blocks:
-        canvases = Blocks.on_grid(answers, self.canvas, from_answer_start=True)
+    def cut(self, answers: Answers, block_size: int) -> MaskedBlocks:
+        canvases = MaskedBlocks.after_clean_prefix(cut_blocks(answers, self.canvas, from_answer_start=True))
         # Each copy holds all that precedes its canvas, as fixed text.
         return replace(
             canvases,

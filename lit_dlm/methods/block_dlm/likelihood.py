@@ -2,13 +2,13 @@
 
 import torch
 
-from lit_dlm.methods.block_dlm.blocks import Blocks
+from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.masking import Masks, all_masks, bound_masks
 from lit_dlm.seeds import seeded_generator
 from lit_dlm.training.noise import gumbel, stratified_uniform
 
 
-def likelihood_draws(blocks: Blocks, *, draws: int, seed: int) -> tuple[Blocks, Masks]:
+def likelihood_draws(blocks: MaskedBlocks, *, draws: int, seed: int) -> tuple[MaskedBlocks, Masks]:
     """Each block, repeated for each of its masks: all there are if that is no more work, else `draws` of them.
 
     The n-th block of any continuation gets the same draws, so that candidates differ by more than their noise.

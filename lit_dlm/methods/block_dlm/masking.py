@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_dlm.errors import require
-from lit_dlm.methods.block_dlm.blocks import Blocks
+from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 
 MIN_NOISE = 0.001
 
@@ -63,7 +63,7 @@ class RightmostMasking(Masking):
         return place
 
 
-def training_masks(masking: Masking, blocks: Blocks, t: Tensor, gumbel: Tensor) -> Masks:
+def training_masks(masking: Masking, blocks: MaskedBlocks, t: Tensor, gumbel: Tensor) -> Masks:
     """k = round(t n) of each block's n scored positions, with weight 1 / t. t is [M], gumbel [M, W]."""
     width = gumbel.shape[1]
     place = torch.arange(width, dtype=gumbel.dtype) / blocks.size[:, None]
@@ -71,7 +71,7 @@ def training_masks(masking: Masking, blocks: Blocks, t: Tensor, gumbel: Tensor) 
     return Masks(_top(priority, blocks.scored(width), (t * blocks.scored_count).round()), 1 / t)
 
 
-def bound_masks(blocks: Blocks, uniform: Tensor, gumbel: Tensor) -> Masks:
+def bound_masks(blocks: MaskedBlocks, uniform: Tensor, gumbel: Tensor) -> Masks:
     """The unbiased estimator of the bound: k uniform on 1 … n, any k positions, with weight n / k."""
     count = blocks.scored_count
     k = (uniform * count).floor() + 1

@@ -5,15 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import CachedLayout, KVCache
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.data.answers import find_answers
 from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.data.blocks import find_answers
 from lit_dlm.errors import require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.block_dlm.attention import Attention, CleanPrefix
-from lit_dlm.methods.block_dlm.blocks import Blocks
+from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.decoding import BlockStepper, Denoiser
 from lit_dlm.methods.block_dlm.likelihood import likelihood_draws
 from lit_dlm.methods.block_dlm.mask_token import ensure_mask_token
@@ -27,9 +26,8 @@ from lit_dlm.methods.block_dlm.masking import (
 )
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, ThresholdSampler
 from lit_dlm.methods.block_dlm.streams import Streams, lay_out_streams
+from lit_dlm.training.clean_stream import SCORING_PASS, CachedCleanStream
 from lit_dlm.training.noise import gumbel, stratified_uniform
-
-SCORING_PASS = 2048  # noisy tokens in one pass of `score`
 
 
 class BlockDLM(Method):
@@ -104,7 +102,7 @@ class BlockDLM(Method):
     ) -> Tensor:
         """Minus the bound, block by block. The clean stream stays in a cache, so the context is read once."""
         require(draws >= 1, f"draws must be at least 1, not {draws}.")
-        cache, cached, totals = KVCache(slots=1, capacity=0), 0, []
+        cache, totals = CachedCleanStream(self.backbone), []
         for continuation in continuations:
             document = Documents.from_lists(
                 [context + continuation], [[False] * len(context) + [True] * len(continuation)]
@@ -113,32 +111,26 @@ class BlockDLM(Method):
             total = torch.zeros((), device=self.backbone.device)
             for chunk in torch.arange(len(blocks)).split(max(1, SCORING_PASS // blocks.max_width)):
                 streams = self._streams(document, blocks[chunk], masks.masked[chunk])
-                first = max(0, min(cached, int(blocks.start[chunk[0]])) - self.token_shift)
-                length = len(streams.token_ids)
-                cache.reserve(length)
-                layout = CachedLayout.over(
-                    cache, streams.layout[first:], torch.arange(first, length), [0], [length - first]
-                )
-                hidden = self.backbone(streams.token_ids[first:], layout, streams.outputs - first)
+                cache.keep(int(blocks.start[chunk[0]]) - self.token_shift)
+                hidden = cache(streams.token_ids, streams.layout, streams.outputs, streams.clean_length)
                 total -= self._weigh(hidden, streams, masks.weight[chunk])
-                cached = streams.clean_length
             totals.append(total)
         return torch.stack(totals)
 
     def embedding_layout(self, documents: Documents) -> Layout:
         return Layout.bidirectional(documents.positions, documents.lengths)
 
-    def _cut(self, documents: Documents) -> Blocks:
+    def _cut(self, documents: Documents) -> MaskedBlocks:
         answers = find_answers(documents, self.codec.stop_token_ids, skip_first_token=self.token_shift)
         return self.attention.cut(answers, self.block_size)
 
-    def _draw(self, batch: Batch, blocks: Blocks) -> tuple[Tensor, Tensor, Tensor]:
+    def _draw(self, batch: Batch, blocks: MaskedBlocks) -> tuple[Tensor, Tensor, Tensor]:
         """Which blocks are this share's, and their draws: a level, stratified over the step, and Gumbel noise."""
         generator, mine = batch.generator("masks"), batch.owns(blocks.document)
         uniform = stratified_uniform(len(blocks), generator)
         return mine, uniform[mine], gumbel((len(blocks), blocks.max_width), generator)[mine]
 
-    def _streams(self, documents: Documents, blocks: Blocks, masked: Tensor) -> Streams:
+    def _streams(self, documents: Documents, blocks: MaskedBlocks, masked: Tensor) -> Streams:
         return lay_out_streams(
             documents,
             blocks,
@@ -148,7 +140,7 @@ class BlockDLM(Method):
             token_shift=self.token_shift,
         )
 
-    def _weighted_loss(self, documents: Documents, blocks: Blocks, masks: Masks) -> Tensor:
+    def _weighted_loss(self, documents: Documents, blocks: MaskedBlocks, masks: Masks) -> Tensor:
         streams = self._streams(documents, blocks, masks.masked)
         return self._weigh(self.backbone(streams.token_ids, streams.layout, streams.outputs), streams, masks.weight)
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.data.batch import Documents
-from lit_dlm.methods.block_dlm.blocks import Blocks
+from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
+from lit_dlm.training.clean_stream import clean_stream
 
 
 class Streams(NamedTuple):
@@ -21,29 +22,20 @@ class Streams(NamedTuple):
 
 def lay_out_streams(
     documents: Documents,
-    blocks: Blocks,
+    blocks: MaskedBlocks,
     masked: Tensor,
     *,
     block_size: int,
     mask_token_id: int,
     token_shift: bool,
 ) -> Streams:
-    """`masked` is [M, W]. The clean stream holds only as much of each document as some block sees."""
+    """`masked` is [M, W]."""
     seen = blocks.start - blocks.noisy_prefix
-    lengths = torch.zeros_like(documents.lengths).scatter_reduce(0, blocks.document, seen, "amax")
-    clean_starts = lengths.cumsum(0) - lengths
-    document = torch.repeat_interleave(lengths)
-    clean_positions = torch.arange(len(document)) - clean_starts[document]
-    block_ends = (clean_positions // block_size + 1) * block_size
-    clean = Layout.one_range(clean_positions, clean_starts[document], clean_starts[document] + block_ends)
-    clean_ids = documents.token_ids[documents.starts[document] + clean_positions]
+    clean_ids, clean, clean_starts = clean_stream(documents, blocks.document, seen, block_size)
 
     block, column = (torch.arange(masked.shape[1]) < blocks.width[:, None]).nonzero(as_tuple=True)
     positions = blocks.start[block] + column
-    # Past its end an answer repeats its last token, which is the EOS of the fill.
-    truth = documents.token_ids[
-        documents.starts[blocks.document[block]] + positions.minimum(blocks.answer_end[block] - 1)
-    ]
+    truth = blocks.token_ids(documents, masked.shape[1])[block, column]
     is_masked = masked[block, column]
     noisy_ids = truth.masked_fill(is_masked | (positions >= blocks.scored_end[block]), mask_token_id)
     prefix_start = clean_starts[blocks.document]

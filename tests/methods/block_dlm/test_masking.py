@@ -6,16 +6,18 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from lit_dlm.data.answers import Answers
+from lit_dlm.data.blocks import Answers, cut_blocks
 from lit_dlm.methods.block_dlm import RightmostMasking, TiltedMasking, UniformMasking
-from lit_dlm.methods.block_dlm.blocks import Blocks
+from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.masking import bound_masks, training_masks
 from lit_dlm.training.noise import gumbel, stratified_uniform
 
 
 def blocks_of(count, size, answer_start=0):
     zero = torch.zeros(count, dtype=torch.int64)
-    return Blocks.on_grid(Answers(torch.arange(count), zero + answer_start, zero + size, zero.bool()), size)
+    return MaskedBlocks.after_clean_prefix(
+        cut_blocks(Answers(torch.arange(count), zero + answer_start, zero + size, zero.bool()), size)
+    )
 
 
 def draw(masking, count, size, t, answer_start=0):

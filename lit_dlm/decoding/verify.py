@@ -1,0 +1,41 @@
+"""Checking drafted tokens against the model that they stand in for, so that its output does not change."""
+
+import torch
+from torch import Tensor
+
+from lit_dlm.decoding.sampler import Sampler, draw
+
+NO_DRAFT = -1  # fills a row that has fewer drafts than others
+
+
+def verify(
+    sampler: Sampler, logits: Tensor, drafts: Tensor, generators: list[torch.Generator], proposal: Tensor | None = None
+) -> list[list[int]]:
+    """Each row's accepted drafts, and then one token of the model's own.
+
+    Greedy decoding accepts the drafts that are the argmax. Sampling accepts y with probability min(1, p(y) / q(y)),
+    and after a rejection draws from max(p − q, 0).
+
+    Args:
+        logits: [R, K + 1, V], the model's before each draft and after the last.
+        drafts: [R, K].
+        proposal: [R, K, V], the q that the drafts were drawn from. Without it they count as certain.
+    """
+    rows, count = drafts.shape
+    if sampler.temperature == 0:
+        best = logits.argmax(-1)
+        accepted = (drafts == best[:, :-1]).cumprod(-1).sum(-1, keepdim=True)
+        own = best.gather(1, accepted)
+    else:
+        p = sampler.probabilities(logits.flatten(0, 1)).view_as(logits)
+        chosen, present = drafts.clamp(min=0)[..., None], (drafts != NO_DRAFT)[..., None]
+        q = torch.zeros_like(p)
+        q[:, :-1] = (torch.zeros_like(p[:, :-1]).scatter(-1, chosen, 1) if proposal is None else proposal) * present
+        uniform = torch.stack([torch.rand(count, generator=generator) for generator in generators]).to(p.device)
+        passes = present & (uniform[..., None] * q.gather(-1, chosen) < p.gather(-1, chosen))
+        accepted = passes.cumprod(1).sum(1)
+        at = (torch.arange(rows, device=p.device), accepted[:, 0])
+        residual = (p[at] - q[at]).clamp(min=0)
+        # If p and q differ by rounding alone, nothing may be left.
+        own = draw(residual.where(residual.sum(-1, keepdim=True) > 0, p[at]), generators)[:, None]
+    return [[*tokens[:taken], last] for taken, last, *tokens in torch.cat([accepted, own, drafts], dim=1).tolist()]

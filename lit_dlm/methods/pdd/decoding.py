@@ -1,0 +1,44 @@
+"""The student's decoding step: one pass for each segment, and one to read out."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lit_dlm.backbone.model import Backbone
+from lit_dlm.methods.pdd.heads import ResidualHeads, roll_out
+from lit_dlm.methods.sigma.decoding import WindowStepper
+from lit_dlm.methods.sigma.denoiser import Denoiser
+from lit_dlm.methods.sigma.samplers import WindowSampler
+from lit_dlm.methods.sigma.schedule import alpha
+from lit_dlm.methods.sigma.window import Window
+
+
+@dataclass(frozen=True)
+class StudentSampler(WindowSampler):
+    """Decodes with the steps, guidance and score temperature that the student was distilled for."""
+
+
+class StudentStepper(WindowStepper):
+    def __init__(
+        self,
+        backbone: Backbone,
+        sampler: StudentSampler,
+        denoiser: Denoiser,
+        block_size: int,
+        heads: ResidualHeads,
+        score_temperature: float,
+    ) -> None:
+        segments, nodes = heads.first.shape[:2]
+        super().__init__(backbone, sampler, denoiser, block_size, denoiser.geometry.schedule.grid(segments))
+        self.heads, self.score_temperature = heads, score_temperature
+        self.interval = (self.levels[0] - self.levels[1]) / nodes
+
+    def denoise(self, window: Window, steps: int) -> tuple[Tensor, None]:
+        z = window.noise()
+        for segment in range(steps):
+            gamma = self.grid[segment]
+            [hidden] = window.read(self.denoiser.inputs(z, gamma)[None])
+            estimates = self.heads(segment, hidden, self.denoiser.mean(hidden, z, gamma))
+            y = roll_out(z / alpha(gamma), estimates, self.interval, self.score_temperature)[:, -1]
+            z = alpha(self.grid[segment + 1]) * y
+        return z, None

@@ -1,0 +1,204 @@
+"""The few-step student of a Sigma model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_dlm.backbone.lora import LoRA, adapters_off
+from lit_dlm.backbone.losses import kl_divergence
+from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.data.blocks import Blocks
+from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
+from lit_dlm.errors import UserError, require
+from lit_dlm.evaluation.metrics import Fraction
+from lit_dlm.methods.pdd.decoding import StudentSampler, StudentStepper
+from lit_dlm.methods.pdd.heads import ResidualHeads, roll_out
+from lit_dlm.methods.sigma.continuous import ContinuousModel
+from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
+from lit_dlm.methods.sigma.schedule import alpha
+from lit_dlm.methods.sigma.steering import guide
+from lit_dlm.methods.sigma.streams import Hidden, read_streams
+from lit_dlm.training.noise import normal_by_document, stratified_uniform
+
+
+class PDDStudent(ContinuousModel):
+    """Distils a Sigma model's guided fine-grid sampling into a few passes. `backbone` names the teacher."""
+
+    def __init__(
+        self,
+        backbone: str,
+        *,
+        steps: int = 4,
+        guidance: float = 4.0,
+        score_temperature: float = 0.4,
+        fine_steps: int = 32,
+        nodes: int = 8,
+        head_size: int = 256,
+        trajectory_weight: float = 5.0,
+        readout_weight: float = 0.1,
+        ar_weight: float = 0.3,
+        head_learning_rate: float = 1e-3,
+        lora: LoRA | None = LoRA(rank=128),
+        block_size: int | None = None,
+        sampler: Sampler = StudentSampler(),
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            steps: M, the passes over a block before its readout.
+            guidance: The teacher's w, which the student learns and does not apply again.
+            score_temperature: τ, applied at each fine node.
+            fine_steps: G, the intervals of the fine grid. Each has a head.
+            nodes: P, the most nodes of a segment at which the teacher is asked.
+            head_size: The hidden size of a head.
+            trajectory_weight: For the squared distance to the teacher's guided estimates.
+            readout_weight: For KL(teacher ‖ student) at the readout.
+            ar_weight: For KL(teacher ‖ student) on the next token.
+            head_learning_rate: For the heads. The adapters have the optimiser's own.
+            lora: The adapters, which are all that trains of the backbone.
+            block_size: By default the teacher's.
+            sampler: StudentSampler, or a plain Sampler for autoregressive decoding.
+        """
+        for name, count in {"steps": steps, "fine_steps": fine_steps, "nodes": nodes, "head_size": head_size}.items():
+            require(count >= 1, f"{name} must be at least 1, not {count}.")
+        require(fine_steps % steps == 0, f"fine_steps ({fine_steps}) must be a multiple of steps ({steps}).")
+        require(
+            min(score_temperature, head_learning_rate) > 0, "score_temperature and head_learning_rate must be positive."
+        )
+        require(min(guidance, trajectory_weight, readout_weight, ar_weight) >= 0, "No weight may be negative.")
+        require(block_size is None or block_size >= 1, f"block_size must be at least 1, not {block_size}.")
+        super().__init__(backbone, lora=lora, **kwargs)
+        # A saved student has its adapters merged into the weights, so its teacher is gone.
+        self.has_teacher = "fine_steps" not in self.stored_settings
+        embeddings = self.stored_weights.get("denoiser.geometry.embeddings")
+        if embeddings is None:
+            raise UserError(f"{backbone} has no geometry: PDDStudent's backbone must be a trained SigmaContinuous.")
+        self.steps = steps
+        self.guidance = guidance
+        self.score_temperature = score_temperature
+        self.fine_steps = fine_steps
+        self.nodes = nodes
+        self.head_size = head_size
+        self.trajectory_weight = trajectory_weight
+        self.readout_weight = readout_weight
+        self.ar_weight = ar_weight
+        self.head_learning_rate = head_learning_rate
+        self.block_size = block_size or self.stored_settings["block_size"]
+        self.sampler = sampler
+        latent_size, width = embeddings.shape[1], self.backbone.token_embeddings.shape[1]
+        self.denoiser = Denoiser(self.backbone.token_embeddings, latent_size, endpoints=(0, 1))
+        self.heads = ResidualHeads(steps, fine_steps // steps, width, head_size, latent_size)
+        self.restore_own_weights("denoiser." if self.has_teacher else "")
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(".lora_" in name or name.startswith("heads."))
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        blocks, (totals, _) = self.cut(batch.whole), self._distil(batch)
+        scored, targets = int(blocks.scored_count.sum()), len(batch.whole.next_token_targets)
+        losses = {name: total / max(1, targets if name == "ar_kl" else scored) for name, total in totals.items()}
+        return {"loss": self._combine(losses), **losses}
+
+    def measures(self, batch: Batch) -> dict[str, Fraction]:
+        totals, scored = self._distil(batch)
+        targets = len(batch.local.next_token_targets)
+        return {name: (total, targets if name == "ar_kl" else scored) for name, total in totals.items()}
+
+    def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
+        return {"loss": self._combine(measures)}
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [
+            *self.optimizer.groups("adapters", self.backbone.parameters()),
+            *self.optimizer.groups(
+                "heads", self.heads.parameters(), learning_rate=self.head_learning_rate, decay=False
+            ),
+        ]
+
+    def stepper(self, sampler: Sampler) -> Stepper:
+        if type(sampler) is Sampler:
+            return NextTokenStepper(self.backbone, sampler)
+        if not isinstance(sampler, StudentSampler):
+            raise UserError(f"A PDD student cannot decode with a {type(sampler).__name__}: use StudentSampler.")
+        return StudentStepper(
+            self.backbone, sampler, self.denoiser, self.block_size, self.heads, self.score_temperature
+        )
+
+    def _combine(self, losses: dict[str, Any]) -> Any:
+        return (
+            self.trajectory_weight * losses["trajectory"]
+            + self.readout_weight * losses["readout_kl"]
+            + self.ar_weight * losses["ar_kl"]
+        )
+
+    def _distil(self, batch: Batch) -> tuple[dict[str, Tensor], int]:
+        """This share's sums of the three terms, and its number of scored tokens."""
+        require(self.has_teacher, f"{self.backbone_name} is a saved student, without the teacher that its loss needs.")
+        blocks, documents, denoiser = self.cut(batch.whole), batch.local, self.denoiser
+        mine, own = self.own_blocks(batch, blocks)
+        count, span, device = len(own), self.fine_steps // self.steps, self.backbone.device
+        generator, grid = batch.generator("nodes"), denoiser.geometry.schedule.grid(self.fine_steps)
+        segment = (stratified_uniform(len(blocks), generator)[mine] * self.steps).long()
+        nodes = torch.rand(len(blocks), span, generator=generator)[mine].argsort(-1)[:, : self.nodes]
+        noise = normal_by_document(batch, blocks.document[mine], (2, self.block_size, denoiser.latent_size), "latents")
+
+        # The student reads each block at its segment's start, and at the readout.
+        gamma = grid[torch.stack([segment * span, torch.full_like(segment, self.fine_steps)], dim=1)][..., None, None]
+        z = torch.stack([self.noised(documents, own, gamma[:, copy], noise[:, copy]) for copy in (0, 1)], dim=1)
+        student = self._read(documents, own, z, gamma)
+        estimates = self._estimates(
+            segment, student.noisy[:, 0], denoiser.mean(student.noisy[:, 0], z[:, 0], gamma[:, 0])
+        )
+
+        # The teacher reads the states that the student visits, with and without the prefix, and the same readout.
+        with torch.no_grad(), adapters_off(self.backbone):
+            visited = roll_out(
+                z[:, 0] / alpha(gamma[:, 0]), estimates, float(grid[0] - grid[1]), self.score_temperature
+            )
+            chosen, asked = (torch.arange(count)[:, None], nodes), nodes.shape[1]
+            levels = grid[segment[:, None] * span + nodes][..., None, None]
+            branches = 1 if self.guidance == 1 else 2
+            states = torch.cat([alpha(levels) * visited[chosen]] * branches + [z[:, 1:]], dim=1)
+            levels = torch.cat([levels] * branches + [gamma[:, 1:]], dim=1)
+            conditional = torch.tensor([True] * asked + [False] * asked * (branches - 1) + [True])
+            teacher = self._read(documents, own, states, levels, conditional)
+            means = denoiser.mean(teacher.noisy[:, :-1], states[:, :-1], levels[:, :-1])
+            target = guide(means[:, :asked], means[:, -asked:], self.guidance)
+
+        scored = own.scored(self.block_size).to(device)
+        table, readout = denoiser.geometry.table(), evidence(z[:, 1], gamma[:, 1])[scored]
+        width = student.noisy.shape[-1]
+
+        def readout_logits(rows: Tensor) -> Tensor:
+            return denoiser.logits(rows[:, :width], rows[:, width:], table)
+
+        taught, learnt = (
+            torch.cat([side.noisy[:, -1][scored].float(), readout], dim=-1) for side in (teacher, student)
+        )
+        head, size = self.backbone.logits, self.backbone.vocab_size
+        return {
+            "trajectory": (estimates[chosen] - target).square().sum(-1).mean(1)[scored].sum(),
+            "readout_kl": kl_divergence(readout_logits, taught, readout_logits, learnt, vocab_size=size).sum(),
+            "ar_kl": kl_divergence(head, teacher.next_token, head, student.next_token, vocab_size=size).sum(),
+        }, int(own.scored_count.sum())
+
+    def _read(
+        self, documents: Documents, blocks: Blocks, z: Tensor, gamma: Tensor, conditional: Tensor | None = None
+    ) -> Hidden:
+        """One pass over C copies of each block. z is [M, C, B, d], and `conditional` [C]."""
+        count, copies = z.shape[:2]
+        hidden = read_streams(
+            self.backbone,
+            documents,
+            blocks[torch.arange(count).repeat_interleave(copies)],
+            self.denoiser.inputs(z, gamma).flatten(0, 1),
+            conditional=None if conditional is None else conditional.repeat(count),
+            next_token=True,
+        )
+        return hidden._replace(noisy=hidden.noisy.unflatten(0, (count, copies)))
+
+    def _estimates(self, segment: Tensor, hidden: Tensor, anchor: Tensor) -> Tensor:
+        """Each block's estimates from the heads of its own segment, as [M, nodes, B, d]."""
+        parts = [self.heads(index, hidden[segment == index], anchor[segment == index]) for index in range(self.steps)]
+        return torch.cat(parts)[segment.argsort(stable=True).argsort()]

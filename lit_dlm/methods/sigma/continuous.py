@@ -1,0 +1,121 @@
+"""What Sigma and its student have in common: the denoiser, its bound, and scoring by it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.data.blocks import Blocks, cut_blocks, find_answers
+from lit_dlm.errors import require
+from lit_dlm.methods.base import Method
+from lit_dlm.methods.sigma.bound import Terms, diffusion_term, prior_term
+from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
+from lit_dlm.methods.sigma.schedule import alpha, precise, sigma
+from lit_dlm.methods.sigma.streams import read_streams
+from lit_dlm.seeds import seeded_generator
+from lit_dlm.training.clean_stream import SCORING_PASS, CachedCleanStream
+from lit_dlm.training.noise import stratified_uniform
+
+
+class Draws(NamedTuple):
+    """M noisy blocks, and all that is random about them."""
+
+    blocks: Blocks
+    t: Tensor  # [M]
+    noise: Tensor  # [M, B, d]
+    conditional: Tensor  # [M] bool: it sees the text before it
+    self_conditioned: Tensor  # [M] bool
+
+
+class ContinuousModel(Method):
+    block_size: int
+    denoiser: Denoiser
+
+    @property
+    def takes_own_estimate(self) -> bool:
+        """Whether the model was trained with self-conditioning."""
+        return False
+
+    def cut(self, documents: Documents) -> Blocks:
+        return cut_blocks(find_answers(documents, self.codec.stop_token_ids), self.block_size, from_answer_start=True)
+
+    def own_blocks(self, batch: Batch, blocks: Blocks) -> tuple[Tensor, Blocks]:
+        """Which of the step's blocks are this share's, and those blocks as they lie in `batch.local`."""
+        mine = batch.owns(blocks.document)
+        return mine, replace(blocks[mine], document=blocks.document[mine] - batch.share.start)
+
+    def noised(self, documents: Documents, blocks: Blocks, gamma: Tensor, noise: Tensor) -> Tensor:
+        """z = α e_x + σ ε, as [M, B, d]. Where a block has no token to score, z is noise alone."""
+        device = self.backbone.device
+        token_ids, scored = blocks.token_ids(documents, self.block_size), blocks.scored(self.block_size)
+        signal = self.denoiser.geometry.table()[token_ids.to(device)] * scored[..., None].to(device)
+        return alpha(gamma) * signal + sigma(gamma) * noise.to(device)
+
+    def prior(self) -> Tensor:
+        gamma_1 = precise(self.denoiser.geometry.schedule.endpoints[1], self.backbone.device)
+        return prior_term(gamma_1, self.denoiser.latent_size)
+
+    def terms(
+        self, documents: Documents, draws: Draws, *, next_token: bool = False, cache: CachedCleanStream | None = None
+    ) -> tuple[Terms, Tensor]:
+        """The bound's terms for each block, and the clean states that `next_token` asks for."""
+        blocks, denoiser, device = draws.blocks, self.denoiser, self.backbone.device
+        levels = denoiser.geometry.schedule(draws.t)
+        gamma = levels.gamma[:, None, None]
+        z = self.noised(documents, blocks, gamma, draws.noise)
+        estimate = torch.zeros_like(z)
+        if self.takes_own_estimate:
+            # Also when no block is chosen, so that all ranks make the same number of passes.
+            chosen = draws.self_conditioned
+            with torch.no_grad():
+                inputs = denoiser.inputs(z[chosen], gamma[chosen])
+                first = read_streams(self.backbone, documents, blocks[chosen], inputs, cache=cache).noisy
+                estimate[chosen] = denoiser.mean(first, z[chosen], gamma[chosen]).to(z.dtype)
+        inputs = denoiser.inputs(z, gamma, estimate)
+        hidden = read_streams(
+            self.backbone, documents, blocks, inputs, conditional=draws.conditional, next_token=next_token, cache=cache
+        )
+        block, column = (index.to(device) for index in blocks.scored(self.block_size).nonzero(as_tuple=True))
+        targets = blocks.token_ids(documents, self.block_size).to(device)[block, column]
+        errors = denoiser.errors(hidden.noisy[block, column], evidence(z, gamma)[block, column], targets)
+        sums = z.new_zeros(*z.shape[:2], 2).index_put((block, column), errors.to(z.dtype)).sum(1)
+        return Terms(sums[:, 0], diffusion_term(levels, sums[:, 1]), levels), hidden.next_token
+
+    def likelihood_draws(self, blocks: Blocks, t: Tensor, noise: Tensor) -> Draws:
+        """As a bound needs them: every block sees its prefix, and gets all the help the model can take."""
+        everywhere = torch.ones(len(blocks), dtype=torch.bool)
+        return Draws(blocks, t, noise, conditional=everywhere, self_conditioned=everywhere)
+
+    def log_likelihoods(  # type: ignore[override]
+        self,
+        context: list[int],
+        continuations: list[list[int]],
+        *,
+        draws: int = 128,
+        reconstruction_draws: int = 8,
+        seed: int = 0,
+    ) -> Tensor:
+        """−(prior + mean reconstruction + mean diffusion). The n-th block of any continuation gets the same draws."""
+        require(min(draws, reconstruction_draws) >= 1, "draws and reconstruction_draws must be at least 1.")
+        cache, totals, count = CachedCleanStream(self.backbone), [], reconstruction_draws + draws
+        for continuation in continuations:
+            document = Documents.from_lists(
+                [context + continuation], [[False] * len(context) + [True] * len(continuation)]
+            )
+            blocks = self.cut(document).for_likelihood()
+            total = self.prior() * len(continuation)
+            cache.keep(len(context))
+            for index in range(len(blocks)):
+                generator = seeded_generator(seed, "score", index)
+                t = torch.cat([torch.zeros(reconstruction_draws), stratified_uniform(draws, generator)])
+                noise = torch.randn(count, self.block_size, self.denoiser.latent_size, generator=generator)
+                parts = []
+                for chunk in torch.arange(count).split(max(1, SCORING_PASS // self.block_size)):
+                    copies = self.likelihood_draws(blocks[torch.full_like(chunk, index)], t[chunk], noise[chunk])
+                    parts.append(torch.stack(self.terms(document, copies, cache=cache)[0][:2]))
+                cross_entropy, diffusion = torch.cat(parts, dim=1)
+                total = total + cross_entropy[:reconstruction_draws].mean() + diffusion[reconstruction_draws:].mean()
+            totals.append(-total)
+        return torch.stack(totals)

@@ -1,0 +1,95 @@
+"""What Sigma adds to a backbone: the geometry, and the ways into and out of the noisy stream.
+
+All of it stays in fp32 or better, under any precision setting: in bf16, 6 − 0.01 is 6.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_dlm.backbone.linear import Linear
+from lit_dlm.backbone.losses import map_chunks
+from lit_dlm.methods.sigma.schedule import Schedule, alpha, sigma
+
+FREQUENCIES = 32
+
+
+class Geometry(nn.Module):
+    """Where the tokens lie on the unit sphere, and how they are noised."""
+
+    def __init__(self, vocab_size: int, latent_size: int, endpoints: tuple[float, float]) -> None:
+        super().__init__()
+        self.embeddings = nn.Parameter(F.normalize(torch.randn(vocab_size, latent_size), dim=-1))
+        self.schedule = Schedule(*endpoints)
+
+    def table(self) -> Tensor:
+        """E, [V, d]."""
+        return F.normalize(self.embeddings, dim=-1)
+
+
+class Denoiser(nn.Module):
+    """Shapes: z is [..., d], and γ broadcasts against it."""
+
+    def __init__(self, token_embeddings: Tensor, latent_size: int, endpoints: tuple[float, float]) -> None:
+        super().__init__()
+        vocab_size, width = token_embeddings.shape
+        self.vocab_size, self.latent_size = vocab_size, latent_size
+        self.geometry = Geometry(vocab_size, latent_size, endpoints)
+        self.from_latent = nn.Linear(latent_size, width, bias=False)
+        self.from_estimate = nn.Linear(latent_size, width, bias=False)
+        self.from_level = nn.Linear(2 * FREQUENCIES, width, bias=False)
+        self.head = Linear(width, vocab_size, bias=False)
+        # The backbone then meets inputs of the size that it is used to.
+        nn.init.normal_(self.from_latent.weight, std=float(token_embeddings.detach().std()) / math.sqrt(latent_size))
+        for layer in (self.from_estimate, self.from_level, self.head):
+            nn.init.zeros_(layer.weight)
+
+    def inputs(self, z: Tensor, gamma: Tensor, estimate: Tensor | None = None) -> Tensor:
+        """W_z z / √(α²/d + σ²) + W_sc √d e_sc + W_γ [sin ωγ, cos ωγ], as [..., H]."""
+        angles = gamma * torch.linspace(-5, 5, FREQUENCIES, dtype=gamma.dtype, device=gamma.device).exp()
+        scaled = z / (alpha(gamma) ** 2 / self.latent_size + sigma(gamma) ** 2).sqrt()
+        estimate = torch.zeros_like(z) if estimate is None else estimate
+        with torch.autocast(z.device.type, enabled=False):
+            return (
+                self.from_latent(scaled.float())
+                + self.from_estimate(math.sqrt(self.latent_size) * estimate.float())
+                + self.from_level(torch.cat([angles.sin(), angles.cos()], dim=-1).float())
+            )
+
+    def logits(self, hidden: Tensor, evidence: Tensor, table: Tensor) -> Tensor:
+        """W_diff h + (α/σ²) z Eᵀ, as [n, V]. The second term is the exact log-likelihood of z under each token."""
+        with torch.autocast(hidden.device.type, enabled=False):
+            return torch.addmm(self.head(hidden.float()), evidence, table.T)
+
+    def mean(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
+        """ê = softmax(logits) E, in the shape of z."""
+        table = self.geometry.table()
+
+        def of_chunk(hidden: Tensor, evidence: Tensor) -> Tensor:
+            return expected_embedding(self.logits(hidden, evidence, table), table)
+
+        rows = hidden.flatten(0, -2), evidence(z, gamma).flatten(0, -2)
+        return map_chunks(of_chunk, *rows, width=self.vocab_size).view_as(z)
+
+    def errors(self, hidden: Tensor, evidence: Tensor, targets: Tensor) -> Tensor:
+        """[n, 2]: the cross-entropy of the logits, and ‖ê − e_x‖²."""
+        table = self.geometry.table()
+
+        def of_chunk(hidden: Tensor, evidence: Tensor, targets: Tensor, truth: Tensor) -> Tensor:
+            logits = self.logits(hidden, evidence, table)
+            distance = (expected_embedding(logits, table) - truth).square().sum(-1)
+            return torch.stack([F.cross_entropy(logits, targets, reduction="none"), distance], dim=-1)
+
+        return map_chunks(of_chunk, hidden, evidence, targets, table[targets], width=self.vocab_size)
+
+
+def evidence(z: Tensor, gamma: Tensor) -> Tensor:
+    """(α/σ²) z, the latent's side of the output prior."""
+    return (alpha(gamma) / sigma(gamma) ** 2 * z).float()
+
+
+def expected_embedding(logits: Tensor, table: Tensor) -> Tensor:
+    with torch.autocast(logits.device.type, enabled=False):
+        return logits.softmax(-1) @ table

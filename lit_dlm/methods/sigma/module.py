@@ -1,0 +1,211 @@
+"""The continuous block diffusion model."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_dlm.data.batch import Batch
+from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
+from lit_dlm.errors import require
+from lit_dlm.evaluation.metrics import Fraction, perplexity
+from lit_dlm.methods.sigma.bound import route_gradients
+from lit_dlm.methods.sigma.continuous import ContinuousModel, Draws
+from lit_dlm.methods.sigma.decoding import DiffusionStepper, SpeculativeStepper
+from lit_dlm.methods.sigma.denoiser import Denoiser
+from lit_dlm.methods.sigma.diagnostics import describe_geometry
+from lit_dlm.methods.sigma.samplers import DiffusionSampler, SpeculativeSampler
+from lit_dlm.methods.sigma.susreg import SUSReg
+from lit_dlm.seeds import seeded_generator
+from lit_dlm.training.noise import normal_by_document, stratified_uniform
+
+RECONSTRUCTION_SHARE = 0.1
+# One backward pass cannot tell the extra cross-entropy's gradient from the bound's. So with that option, this share
+# of the diffusion blocks goes without it and alone trains the schedule. Both sides are reweighted to stay unbiased.
+SCHEDULE_SHARE = 0.25
+
+
+class SigmaContinuous(ContinuousModel):
+    """Continuous diffusion over learned token embeddings, block by block, after Sigma. It stays an AR model too."""
+
+    def __init__(
+        self,
+        backbone: str,
+        *,
+        block_size: int | None = None,
+        latent_size: int | None = None,
+        initial_endpoints: tuple[float, float] = (-3.0, 6.0),
+        diffusion_weight: float = 1.0,
+        late_diffusion_weight: float = 0.3,
+        late_from: float = 2 / 3,
+        self_conditioning: float = 0.25,
+        prefix_dropout: float = 0.1,
+        cross_entropy_weight: float = 0.0,
+        susreg: SUSReg = SUSReg(),
+        freeze_geometry: bool | None = None,
+        geometry_learning_rate: float = 1e-2,
+        input_learning_rate: float = 1e-4,
+        head_learning_rate: float = 1e-3,
+        sampler: Sampler = DiffusionSampler(),
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            block_size: Tokens in a block. By default 32, or the backbone's if that is a Sigma.
+            latent_size: d, the size of the embeddings that are noised. By default 16, or the backbone's.
+            initial_endpoints: Where γ₀ and γ₁ start. A short run with a large vocabulary needs γ₀ near −5.
+            diffusion_weight: The weight of the bound beside the autoregressive loss.
+            late_diffusion_weight: That weight after `late_from` of the steps.
+            late_from: A share of the run.
+            self_conditioning: The share of documents that get the model's own first estimate as an input.
+            prefix_dropout: The share of blocks that see no prefix, which trains the second branch of guidance.
+                Plain text can do without: there, each document's first block has none.
+            cross_entropy_weight: Plain cross-entropy at every noise level. Not in the paper; it speeds up short runs.
+            susreg: The regulariser of the embeddings.
+            freeze_geometry: Keep the embeddings and the schedule as they are. By default only when the backbone is
+                a Sigma already, as in the paper's fine-tuning.
+            geometry_learning_rate: For the embeddings and the schedule, which have no weight decay.
+            input_learning_rate: For the noisy stream's input projections. Too high a rate drowns z in their noise.
+            head_learning_rate: For the diffusion head.
+            sampler: DiffusionSampler, SpeculativeSampler, or a plain Sampler for autoregressive decoding.
+        """
+        shares = {"late_from": late_from, "self_conditioning": self_conditioning, "prefix_dropout": prefix_dropout}
+        for name, share in shares.items():
+            require(0 <= share <= 1, f"{name} must be between 0 and 1, not {share}.")
+        require(
+            min(diffusion_weight, late_diffusion_weight, cross_entropy_weight) >= 0, "No loss weight may be negative."
+        )
+        require(
+            min(geometry_learning_rate, input_learning_rate, head_learning_rate) > 0,
+            "Every learning rate must be positive.",
+        )
+        require(
+            initial_endpoints[0] < initial_endpoints[1], f"initial_endpoints must rise, unlike {initial_endpoints}."
+        )
+        require(block_size is None or block_size >= 1, f"block_size must be at least 1, not {block_size}.")
+        require(latent_size is None or latent_size >= 2, f"latent_size must be at least 2, not {latent_size}.")
+        super().__init__(backbone, **kwargs)
+        stored = self.stored_settings if "latent_size" in self.stored_settings else {}
+        self.block_size = block_size or stored.get("block_size", 32)
+        self.latent_size = latent_size or stored.get("latent_size", 16)
+        self.initial_endpoints = (initial_endpoints[0], initial_endpoints[1])
+        self.diffusion_weight = diffusion_weight
+        self.late_diffusion_weight = late_diffusion_weight
+        self.late_from = late_from
+        self.self_conditioning = self_conditioning
+        self.prefix_dropout = prefix_dropout
+        self.cross_entropy_weight = cross_entropy_weight
+        self.susreg = susreg
+        self.freeze_geometry = bool(stored) if freeze_geometry is None else freeze_geometry
+        self.geometry_learning_rate = geometry_learning_rate
+        self.input_learning_rate = input_learning_rate
+        self.head_learning_rate = head_learning_rate
+        self.sampler = sampler
+        self.denoiser = Denoiser(self.backbone.token_embeddings, self.latent_size, self.initial_endpoints)
+        if stored:
+            self.restore_own_weights()
+        self.denoiser.geometry.requires_grad_(not self.freeze_geometry)
+
+    @property
+    def takes_own_estimate(self) -> bool:
+        return self.self_conditioning > 0
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """L_ar + w_diff L_BD + λ s(E), where each block takes one branch of the bound."""
+        blocks, documents = self.cut(batch.whole), batch.local
+        mine, own = self.own_blocks(batch, blocks)
+        generator = batch.generator("blocks")
+        # One stratified number decides the branch, and then the time.
+        uniform = stratified_uniform(len(blocks), generator)[mine]
+        reconstructs = uniform < RECONSTRUCTION_SHARE
+        t = ((uniform - RECONSTRUCTION_SHARE) / (1 - RECONSTRUCTION_SHARE)).clamp(min=0)
+        dropout, side = torch.rand(2, len(blocks), generator=generator)[:, mine]
+        conditional = dropout >= self.prefix_dropout
+        by_document = torch.rand(len(batch.whole.lengths), generator=generator)[blocks.document[mine]]
+        noise = normal_by_document(batch, blocks.document[mine], (self.block_size, self.latent_size), "latents")
+        draws = Draws(own, t, noise, conditional, self_conditioned=conditional & (by_document < self.self_conditioning))
+        terms, clean = self.terms(documents, draws, next_token=True)
+
+        def weights(values: Tensor) -> Tensor:
+            return values.float().to(terms.diffusion)
+
+        reconstruction, diffusion = (
+            weights(reconstructs) / RECONSTRUCTION_SHARE,
+            weights(~reconstructs) / (1 - RECONSTRUCTION_SHARE),
+        )
+        share = SCHEDULE_SHARE if self.cross_entropy_weight else 1.0
+        for_schedule = weights(reconstructs) + weights(~reconstructs & (side < share)) / share
+        route_gradients(
+            terms.levels, terms.diffusion * weights(~reconstructs) / weights(own.scored_count), for_schedule
+        )
+
+        scored = max(1, int(blocks.scored_count.sum()))
+        bound = (
+            self.prior() * own.scored_count.sum() + reconstruction @ terms.cross_entropy + diffusion @ terms.diffusion
+        )
+        next_token = self.backbone.cross_entropy(clean, documents.token_ids[documents.next_token_targets])
+        losses = {"ar": next_token.sum() / max(1, len(batch.whole.next_token_targets)), "diffusion": bound / scored}
+        weight = self.diffusion_weight if self.progress < self.late_from else self.late_diffusion_weight
+        total = losses["ar"] + weight * losses["diffusion"]
+        if self.cross_entropy_weight:
+            losses["cross_entropy"] = (diffusion * weights(side >= share) / (1 - share)) @ terms.cross_entropy / scored
+            total = total + self.cross_entropy_weight * losses["cross_entropy"]
+        if self.susreg.weight and not self.freeze_geometry:
+            part = batch.part_of(self.susreg.directions)
+            losses["susreg"] = self.susreg.statistic(self.denoiser.geometry.table(), batch.generator("susreg"), part)
+            total = total + self.susreg.weight * losses["susreg"]
+        return {name: loss.float() for name, loss in {"loss": total, **losses}.items()}
+
+    def measures(self, batch: Batch) -> dict[str, Fraction]:
+        """Every block takes both branches, and the fill is left out."""
+        blocks, documents = self.cut(batch.whole).for_likelihood(), batch.local
+        mine, own = self.own_blocks(batch, blocks)
+        t = stratified_uniform(len(blocks), batch.generator("blocks"))[mine]
+        noise = normal_by_document(batch, blocks.document[mine], (2, self.block_size, self.latent_size), "latents")
+        twice = own[torch.arange(len(own)).repeat_interleave(2)]
+        draws = self.likelihood_draws(
+            twice, torch.stack([torch.zeros_like(t), t], dim=1).flatten(), noise.flatten(0, 1)
+        )
+        terms, clean = self.terms(documents, draws, next_token=True)
+        count = int(own.scored_count.sum())
+        parts = {
+            "prior": self.prior() * count,
+            "reconstruction": terms.cross_entropy[0::2].sum(),
+            "diffusion": terms.diffusion[1::2].sum(),
+        }
+        next_token = self.backbone.cross_entropy(clean, documents.token_ids[documents.next_token_targets])
+        return {
+            "bound": (sum(parts.values()), count),
+            **{name: (total, count) for name, total in parts.items()},
+            "ar_loss": (next_token.sum(), len(next_token)),
+        }
+
+    def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
+        geometry = self.denoiser.geometry
+        return {
+            "perplexity_bound": perplexity(measures["bound"]),
+            "ar_perplexity": perplexity(measures["ar_loss"]),
+            "susreg": float(self.susreg.statistic(geometry.table(), seeded_generator("susreg"))),
+            **describe_geometry(geometry),
+        }
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        inputs = [p for name, p in self.denoiser.named_parameters() if name.startswith("from_")]
+        geometry = self.denoiser.geometry.parameters()
+        return [
+            *self.optimizer.groups("backbone", self.backbone.parameters()),
+            *self.optimizer.groups("inputs", inputs, learning_rate=self.input_learning_rate),
+            *self.optimizer.groups("head", self.denoiser.head.parameters(), learning_rate=self.head_learning_rate),
+            *self.optimizer.groups("geometry", geometry, learning_rate=self.geometry_learning_rate, decay=False),
+        ]
+
+    def stepper(self, sampler: Sampler) -> Stepper:
+        if type(sampler) is Sampler:
+            return NextTokenStepper(self.backbone, sampler)
+        require(isinstance(sampler, DiffusionSampler), f"Sigma cannot decode with a {type(sampler).__name__}.")
+        assert isinstance(sampler, DiffusionSampler)
+        sampler = replace(sampler, self_conditioning=sampler.self_conditioning and self.takes_own_estimate)
+        stepper = SpeculativeStepper if isinstance(sampler, SpeculativeSampler) else DiffusionStepper
+        return stepper(self.backbone, sampler, self.denoiser, self.block_size)

@@ -1,0 +1,76 @@
+"""The settings of Sigma's diffusion and self-speculation. A plain `Sampler` decodes it autoregressively."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.errors import require
+from lit_dlm.methods.sigma.solvers import DDIM, Solver
+
+
+@dataclass(frozen=True)
+class WindowSampler(Sampler):
+    """Decodes a block of latents at a time. Temperature, top-k and top-p apply to its readout.
+
+    Args:
+        commit: Keep only this many of a block's tokens, and draw the rest again. By default all.
+    """
+
+    commit: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.commit is None or self.commit >= 1, f"commit must be at least 1, not {self.commit}.")
+
+
+@dataclass(frozen=True)
+class DiffusionSampler(WindowSampler):
+    """Denoises each block in `steps` passes, and reads it out in one more.
+
+    Args:
+        steps: N.
+        solver: DDIM, DDPM, DPMSolver or DEIS.
+        grid: Steps that are even in `gamma`, or in the time of the `learned` schedule.
+        guidance: w. At 1 there is no second branch.
+        score_temperature: τ.
+        self_conditioning: Feed each pass the estimate of the one before, if the model was trained to take it.
+        guide_in: An ablation: mix the branches' `logits` in place of their `embeddings`.
+        guide_against: An ablation: a second branch that keeps the prefix, and has only `no_self_conditioning`.
+        logit_temperature: An ablation: divide the logits by this before their mean embedding is taken.
+    """
+
+    steps: int = 16
+    solver: Solver = DDIM()
+    grid: Literal["gamma", "learned"] = "gamma"
+    guidance: float = 3.0
+    score_temperature: float = 0.4
+    self_conditioning: bool = True
+    guide_in: Literal["embeddings", "logits"] = "embeddings"
+    guide_against: Literal["no_prefix", "no_self_conditioning"] = "no_prefix"
+    logit_temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.steps >= 1, f"steps must be at least 1, not {self.steps}.")
+        require(isinstance(self.solver, Solver), f"solver must be a Solver such as DDIM(), not {self.solver!r}.")
+        require(self.guidance >= 0, f"guidance must be 0 or more, not {self.guidance}.")
+        for name in ("score_temperature", "logit_temperature"):
+            require(getattr(self, name) > 0, f"{name} must be positive, not {getattr(self, name)}.")
+        for name, choices in (
+            ("grid", ("gamma", "learned")),
+            ("guide_in", ("embeddings", "logits")),
+            ("guide_against", ("no_prefix", "no_self_conditioning")),
+        ):
+            require(
+                getattr(self, name) in choices, f"{name} must be {' or '.join(choices)}, not {getattr(self, name)}."
+            )
+
+
+@dataclass(frozen=True)
+class SpeculativeSampler(DiffusionSampler):
+    """The last of `steps` passes drafts a block and the causal stream verifies it, so the output is that of a
+    plain `Sampler`. Temperature, top-k and top-p are the causal stream's, and `commit` limits the draft."""
+
+    steps: int = 2
+    guidance: float = 1.0
+    score_temperature: float = 1.0
