@@ -9,11 +9,12 @@ from torch.utils.checkpoint import checkpoint
 
 Head = Callable[[Tensor], Tensor]  # hidden states [n, H] → logits [n, V]
 
-LOGITS_PER_CHUNK = 2**24  # 64 MB in fp32
+# 64 MB in fp32. glibc keeps blocks under 32 MB on its heap, where hundreds of them fragment it by gigabytes.
+LOGITS_PER_CHUNK = 2**24
 
 
 def map_chunks(function: Callable[..., Tensor], *rows: Tensor, width: int) -> Tensor:
-    """`function(*rows)`, for a function that treats each row alone and makes `width` temporaries for it.
+    """`function(*rows)`, for a function that treats each row alone and makes tensors `width` wide for it.
 
     Each chunk's temporaries are dropped at once and recomputed in the backward pass.
     """

@@ -54,7 +54,7 @@ class SUSReg:
                 angles = (directions @ table.T)[:, None] * frequencies[:, None]
                 return ((angles.cos().mean(-1) - target).square() + angles.sin().mean(-1).square()) @ weights
 
-        return map_chunks(of_chunk, directions, width=4 * NODES * vocab_size).sum() * vocab_size / self.directions
+        return map_chunks(of_chunk, directions, width=NODES * vocab_size).sum() * vocab_size / self.directions
 
 
 def sphere_characteristic(u: Tensor, dimension: int) -> Tensor:

@@ -36,7 +36,7 @@ def test_uniform_points_have_the_same_expected_statistic_at_any_size(vocab_size,
 
 
 def test_the_chunked_statistic_and_its_gradient_are_the_plain_integrals(monkeypatch):
-    monkeypatch.setattr(losses, "LOGITS_PER_CHUNK", 2000)
+    monkeypatch.setattr(losses, "LOGITS_PER_CHUNK", 500)
     table = sphere(20).abs().requires_grad_()
     directions = torch.nn.functional.normalize(torch.randn(7, 16, generator=torch.Generator().manual_seed(0)), dim=-1)
     u = torch.linspace(-5, 5, 17)
