@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lit_dlm.data.batch import Batch, Documents
 
@@ -49,6 +49,21 @@ def masked_logits(plain, token_ids, visible, positions=None):
     mask = torch.zeros(visible.shape).masked_fill(~visible, -1e30)[None, None]
     positions = torch.arange(len(token_ids)) if positions is None else positions
     return plain(torch.tensor([token_ids]), attention_mask=mask, position_ids=positions[None]).logits[0]
+
+
+@torch.no_grad()
+def sequence_law(plain, prompt, length, *, temperature, top_k, top_p=1.0):
+    """The probability of every continuation, under transformers' own warpers."""
+    law = {(): 1.0}
+    for _ in range(length):
+        longer = {}
+        for start, p in law.items():
+            logits = plain(torch.tensor([[*prompt, *start]])).logits[:, -1].double()
+            for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)):
+                logits = warper(None, logits)
+            longer |= {(*start, token): p * q for token, q in enumerate(logits.softmax(-1)[0].tolist()) if q}
+        law = longer
+    return law
 
 
 def block_causal(length, block_size):

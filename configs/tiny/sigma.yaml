@@ -9,7 +9,7 @@ model:
       weight: 0.05
       directions: 64
     geometry_learning_rate: 2.0e-2
-    input_learning_rate: 5.0e-4
+    input_learning_rate: 1.0e-3
     head_learning_rate: 1.0e-2
     optimizer:
       learning_rate: 3.0e-3
@@ -27,5 +27,5 @@ data:
   batch_size: 32
 trainer:
   accelerator: cpu
-  max_steps: 1800
-  val_check_interval: 600
+  max_steps: 1500
+  val_check_interval: 500

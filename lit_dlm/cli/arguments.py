@@ -41,8 +41,14 @@ class Arguments:
             folders = [(file.get("trainer") or {}).get("default_root_dir") for file in files]
             folders += _extract(rest, "--trainer.default_root_dir")[0]
             stored, name = _stored_layer(command, name, [Path(folder).resolve() for folder in folders if folder])
-            trusted = any(value.lower() == "true" for value in _extract(rest, "--trust_classes")[0])
-            check_classes(stored, trust_classes=trusted)
+            check_classes(
+                stored, trust_classes=any(flag.lower() == "true" for flag in _extract(rest, "--trust_classes")[0])
+            )
+            methods = [file["model"].get("class_path") for file in files if isinstance(file.get("model"), dict)]
+            methods = [method for method in methods + _extract(rest, "--model")[0] if method]
+            if name and methods and methods[-1].rpartition(".")[2] != stored["model"]["class_path"].rpartition(".")[2]:
+                # Another method takes the weights, and has no use for the settings.
+                stored["model"] = {"class_path": methods[-1], "init_args": {"backbone": name}}
             layers.insert(0, json.dumps(stored))
         return cls([command, *(part for layer in layers for part in ("--config", layer)), *rest], configs, name)
 

@@ -27,7 +27,7 @@ from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import is_fast_in_bf16
 from lit_dlm.training.run_folder import RunFolder
-from lit_dlm.training.steps import check_trainer
+from lit_dlm.training.steps import check_precision, check_trainer
 
 log = logging.getLogger(__name__)
 
@@ -186,6 +186,7 @@ class CLI(LightningCLI):
         fit_in_run_folder(self)
 
     def validate(self, **_: Any) -> None:
+        check_precision(self.trainer)
         trainer = self.make_trainer([], logger=self._chosen_logger())
         with explain_out_of_memory("validating", "data.batch_size or data.max_length"):
             trainer.validate(self.model, self.datamodule, verbose=False)

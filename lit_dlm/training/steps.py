@@ -20,10 +20,7 @@ def check_trainer(trainer: Trainer) -> None:
         "trainer.max_steps and max_epochs must be at least 1.",
     )
     require(trainer.accumulate_grad_batches >= 1, "trainer.accumulate_grad_batches must be at least 1.")
-    require(
-        trainer.precision in ("32-true", "bf16-mixed", "16-mixed"),
-        f"trainer.precision {trainer.precision} does not keep the weights in fp32: use 32-true or bf16-mixed.",
-    )
+    check_precision(trainer)
     require((trainer.gradient_clip_val or 0) >= 0, "trainer.gradient_clip_val must be 0 (off) or more.")
     interval = trainer.val_check_interval
     require(
@@ -34,6 +31,13 @@ def check_trainer(trainer: Trainer) -> None:
         getattr(trainer, "fast_dev_run", False)
         or (trainer.limit_train_batches == 1 and isinstance(trainer.limit_train_batches, float)),
         "trainer.limit_train_batches and overfit_batches do not apply to an endless stream: set trainer.max_steps.",
+    )
+
+
+def check_precision(trainer: Trainer) -> None:
+    require(
+        trainer.precision in ("32-true", "bf16-mixed", "16-mixed"),
+        f"trainer.precision {trainer.precision} does not keep the weights in fp32: use 32-true or bf16-mixed.",
     )
 
 

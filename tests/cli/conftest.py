@@ -6,7 +6,7 @@ from tests.tiny import SIZES, write_rows
 
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
-    """A folder with a little data, `lab/ar.yaml`, and `lab/dlm.yaml`, which starts from its run."""
+    """A folder with a little data, and in `lab/` a config for each method, all starting from `ar.yaml`'s run."""
     monkeypatch.chdir(tmp_path)
     rows = [
         {"question": f"Ann has {a} pens , buys {b} .", "answer": f"#### {a + b}"} for a in range(6) for b in range(5)
@@ -21,6 +21,8 @@ def workspace(tmp_path, monkeypatch):
     models = {
         "ar": ("lit_dlm.Autoregressive", {"backbone": "builtin:qwen3", "config_overrides": SIZES}),
         "dlm": ("lit_dlm.BlockDLM", {"backbone": "lab/ar.yaml", "block_size": 4}),
+        "sigma": ("lit_dlm.SigmaContinuous", {"backbone": "lab/ar.yaml", "block_size": 4, "cross_entropy_weight": 1}),
+        "pdd": ("lit_dlm.PDDStudent", {"backbone": "lab/sigma.yaml", "steps": 2, "fine_steps": 4, "lora": {"rank": 2}}),
     }
     (tmp_path / "lab").mkdir()
     for name, (class_path, init_args) in models.items():

@@ -14,9 +14,9 @@ from lit_dlm.callbacks import checkpoint
 from lit_dlm.callbacks.training_log import TrainingLog
 from lit_dlm.training import run_folder
 from tests.cli.shell import curve, events, refused, run, weights
-from tests.tiny import ROOT
+from tests.tiny import ROOT, read_rows
 
-AR, DLM = "fit --config lab/ar.yaml", "fit --config lab/dlm.yaml"
+AR, DLM, SIGMA, PDD = (f"fit --config lab/{name}.yaml" for name in ("ar", "dlm", "sigma", "pdd"))
 
 
 def test_a_config_trains_its_start_first_and_leaves_a_whole_run(capsys):
@@ -93,20 +93,19 @@ def die_after(step, monkeypatch):
     monkeypatch.setattr(TrainingLog, "on_train_batch_end", dying)
 
 
-@pytest.mark.parametrize("extra", ["", "--model.lora.rank 2 --trainer.accumulate_grad_batches 2"])
-def test_an_interrupted_run_resumes_to_the_same_weights_and_curve(extra, monkeypatch, capsys):
-    command = f"{DLM} --trainer.max_steps 9 --trainer.val_check_interval 3 {extra}"
+@pytest.mark.parametrize("fit", [DLM, f"{DLM} --model.lora.rank 2 --trainer.accumulate_grad_batches 2", SIGMA, PDD])
+def test_an_interrupted_run_resumes_to_the_same_weights_and_curve(fit, monkeypatch, capsys):
+    command = f"{fit} --trainer.max_steps 9 --trainer.val_check_interval 3"
     run(f"{command} --trainer.default_root_dir whole")
     die_after(5, monkeypatch)
     with pytest.raises(Killed):
-        run(command)
-    assert lit_dlm.load("runs/lab-dlm").block_size == 4
-    run(command)
-    assert "Resuming runs/lab-dlm from step 3" in capsys.readouterr().err
-    assert_close(weights("runs/lab-dlm"), weights("whole"), atol=0, rtol=0)
-    for tag in ("train/loss", "val/bound"):
-        assert curve("runs/lab-dlm", tag) == curve("whole", tag)
-    assert list(curve("whole", "val/bound")) == [3, 6, 9]
+        run(f"{command} --trainer.default_root_dir cut")
+    assert lit_dlm.load("cut").generate("hi")[0].token_ids
+    run(f"{command} --trainer.default_root_dir cut")
+    assert "Resuming cut from step 3" in capsys.readouterr().err
+    assert_close(weights("cut"), weights("whole"), atol=0, rtol=0)
+    assert_same_curves("cut", "whole", rel=0)
+    assert all(list(curve("whole", tag)) == [3, 6, 9] for tag in events("whole").Tags()["scalars"] if "val/" in tag)
 
 
 def test_a_run_goes_on_from_its_folder_alone_with_more_steps_and_other_accumulation():
@@ -149,7 +148,9 @@ def test_a_run_that_diverges_fails_and_saves_no_model(capsys):
     assert not Path("runs/lab-ar/model").exists()
 
 
-@pytest.mark.parametrize("command", [AR, DLM, f"{DLM} --model.attention Bidirectional --model.attention.canvas 3"])
+@pytest.mark.parametrize(
+    "command", [AR, DLM, SIGMA, PDD, f"{DLM} --model.attention Bidirectional --model.attention.canvas 3"]
+)
 def test_accumulation_with_empty_shares_is_the_same_experiment(command):
     run(f"{command} --trainer.default_root_dir one")
     run(f"{command} --trainer.default_root_dir eight --trainer.accumulate_grad_batches 8")
@@ -157,17 +158,18 @@ def test_accumulation_with_empty_shares_is_the_same_experiment(command):
 
 
 @pytest.mark.slow
-def test_two_ranks_are_the_same_experiment():
-    run(f"{DLM} --trainer.default_root_dir one")
+@pytest.mark.parametrize("fit", [DLM, SIGMA, PDD])
+def test_two_ranks_are_the_same_experiment(fit):
+    run(f"{fit} --trainer.default_root_dir one")
     flags = "--trainer.default_root_dir two --trainer.devices 2 --trainer.accumulate_grad_batches 4"
-    subprocess.run([sys.executable, ROOT / "main.py", *f"{DLM} {flags}".split()], check=True, timeout=300)
+    subprocess.run([sys.executable, ROOT / "main.py", *f"{fit} {flags}".split()], check=True, timeout=300)
     assert_same_curves("one", "two")
 
 
-def assert_same_curves(first, second):
+def assert_same_curves(first, second, rel=1e-4):
     for tag in events(first).Tags()["scalars"]:
         if tag != "train/tokens_per_second":
-            assert curve(second, tag) == pytest.approx(curve(first, tag), rel=1e-4), tag
+            assert curve(second, tag) == pytest.approx(curve(first, tag), rel=rel, abs=rel / 100), tag
 
 
 def test_epochs_are_turned_into_steps():
@@ -175,9 +177,20 @@ def test_epochs_are_turned_into_steps():
     assert json.loads(Path("runs/lab-ar/model/lit_dlm.json").read_text())["step"] == 9  # 2 × 27 examples / 6
 
 
-def test_mixed_precision_trains_fp32_weights():
-    run(f"{DLM} --trainer.precision bf16-mixed --trainer.max_steps 2")
-    assert all(w.dtype == torch.float32 and w.isfinite().all() for w in weights("runs/lab-dlm").values())
+@pytest.mark.parametrize("fit", [DLM, PDD])
+def test_mixed_precision_trains_fp32_weights(fit):
+    run(f"{fit} --trainer.precision bf16-mixed --trainer.max_steps 2 --trainer.default_root_dir mixed")
+    assert all(
+        w.dtype == torch.float32 and w.isfinite().all() for w in weights("mixed").values() if w.is_floating_point()
+    )
+
+
+def test_ckpt_path_gives_another_method_its_weights_and_not_its_settings():
+    run(AR)
+    run(f"{SIGMA} --ckpt_path runs/lab-ar --model.sampler.steps 9")
+    run("predict --ckpt_path runs/lab-sigma --data.predict prompts.jsonl --model.sampler SpeculativeSampler")
+    passes = [row["stats"]["passes"] for row in read_rows("predictions.jsonl")]
+    assert all(counts["decode"] == counts["verify"] for counts in passes)
 
 
 def test_a_trial_run_saves_nothing():

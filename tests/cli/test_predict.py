@@ -90,6 +90,10 @@ def test_test_counts_the_right_answers_and_the_passes():
         ["test", "--ckpt_path=runs/lab-dlm", "--data.test=graded.jsonl", "--model.sampler.threshold=0"]
     ).figures
     assert figures["test/accuracy"] == pytest.approx(0.4)
+    write_rows(
+        Path("patterns.jsonl"), [{**rows[0]["input"], "answer_pattern": pattern} for pattern in ("(?s).*", "no")]
+    )
+    assert CLI(["test", "--ckpt_path=runs/lab-dlm", "--data.test=patterns.jsonl"]).figures["test/accuracy"] == 0.5
     tokens, passes = sum(len(row["token_ids"]) for row in rows), sum(row["stats"]["passes"]["decode"] for row in rows)
     assert figures["test/tpf"] == pytest.approx(tokens / passes)
 

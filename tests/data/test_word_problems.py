@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoTokenizer
 
+from lit_dlm.data import word_problems
 from lit_dlm.data.codec import Codec
 from lit_dlm.data.word_problems import LOSSES, build_tokenizer, generate
 
@@ -73,3 +74,18 @@ def test_the_tokenizer_survives_being_saved_beside_a_model(family, splits, codec
     for text in [row["question"] + row["answer"] for row in splits["val"]] + ["Größe\n 😀 123"]:
         assert loaded.encode_prompt(text) == codec.encode_prompt(text)
         assert loaded.decode(loaded.encode_prompt(text)) == text
+
+
+def test_the_hard_settings_pattern_takes_every_wording_and_no_mixture_of_them():
+    rows = word_problems.generate("val", word_problems.TASKS["word_problems_hard"])
+    assert all(re.fullmatch(row["answer_pattern"], row["answer"]) for row in rows)
+    hard = word_problems.TASKS["word_problems_hard"]
+    row = word_problems._put_in_words((7, 5, -3), type("First", (), {"random": lambda _: 0.0})(), hard)
+    assert row["question"] == "Ann has 7 pens , buys 5 , loses 3 . how many ?"
+    for answer, valid in [
+        ("12 = 7 + 5 , loses 3 , 9 pens remain , so Ann has 9 pens #### 9", True),
+        ("Ann buys 5 , so has 12 , 12 - 3 = 9 , 9 pens remain #### 9", True),
+        ("12 + 7 = 5 , 12 - 3 = 9 , 9 pens remain #### 9", False),
+        ("7 + 5 = 12 , 12 - 3 = 9 , that Ann has 9 pens #### 9", False),
+    ]:
+        assert bool(re.fullmatch(row["answer_pattern"], answer)) == valid

@@ -22,6 +22,8 @@ from lit_dlm.methods.sigma.steering import guide
 from lit_dlm.methods.sigma.streams import Hidden, read_streams
 from lit_dlm.training.noise import normal_by_document, stratified_uniform
 
+DISTILLED_SETTINGS = ("steps", "fine_steps", "guidance", "score_temperature", "head_size")
+
 
 class PDDStudent(ContinuousModel):
     """Distils a Sigma model's guided fine-grid sampling into a few passes. `backbone` names the teacher."""
@@ -87,6 +89,14 @@ class PDDStudent(ContinuousModel):
         self.head_learning_rate = head_learning_rate
         self.block_size = block_size or self.stored_settings["block_size"]
         self.sampler = sampler
+        if self.has_teacher:
+            self.warn_of_untrained_guidance(guidance, self.stored_settings["prefix_dropout"])
+        for name in () if self.has_teacher else DISTILLED_SETTINGS:
+            stored = self.stored_settings[name]
+            require(
+                getattr(self, name) == stored,
+                f"{backbone} was distilled with {name} {stored}, which cannot change now.",
+            )
         latent_size, width = embeddings.shape[1], self.backbone.token_embeddings.shape[1]
         self.denoiser = Denoiser(self.backbone.token_embeddings, latent_size, endpoints=(0, 1))
         self.heads = ResidualHeads(steps, fine_steps // steps, width, head_size, latent_size)

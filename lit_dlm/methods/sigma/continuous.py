@@ -1,5 +1,6 @@
 """What Sigma and its student have in common: the denoiser, its bound, and scoring by it."""
 
+import logging
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from lit_dlm.methods.sigma.streams import read_streams
 from lit_dlm.seeds import seeded_generator
 from lit_dlm.training.clean_stream import SCORING_PASS, CachedCleanStream
 from lit_dlm.training.noise import stratified_uniform
+
+log = logging.getLogger(__name__)
 
 
 class Draws(NamedTuple):
@@ -37,6 +40,13 @@ class ContinuousModel(Method):
     def takes_own_estimate(self) -> bool:
         """Whether the model was trained with self-conditioning."""
         return False
+
+    def warn_of_untrained_guidance(self, guidance: float, prefix_dropout: float) -> None:
+        if guidance != 1 and prefix_dropout == 0:
+            log.warning(
+                "Guidance needs a model that has seen blocks without a prefix. With prefix_dropout 0, only plain text "
+                "has such blocks: after training on chat data, set guidance to 1."
+            )
 
     def cut(self, documents: Documents) -> Blocks:
         return cut_blocks(find_answers(documents, self.codec.stop_token_ids), self.block_size, from_answer_start=True)

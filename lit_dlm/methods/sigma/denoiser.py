@@ -4,6 +4,8 @@ All of it stays in fp32 or better, under any precision setting: in bf16, 6 − 0
 """
 
 import math
+from collections.abc import Callable
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -46,8 +48,20 @@ class Denoiser(nn.Module):
         for layer in (self.from_estimate, self.from_level, self.head):
             nn.init.zeros_(layer.weight)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`model.to(torch.bfloat16)` may move these weights, but not round them."""
+
+        def unrounded(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
+
+        return super()._apply(unrounded, recurse)
+
     def inputs(self, z: Tensor, gamma: Tensor, estimate: Tensor | None = None) -> Tensor:
-        """W_z z / √(α²/d + σ²) + W_sc √d e_sc + W_γ [sin ωγ, cos ωγ], as [..., H]."""
+        """W_z z / √(α²/d + σ²) + W_sc √d e_sc + W_γ [sin ωγ, cos ωγ] / √32, as [..., H].
+
+        The features of γ have unit length. Unscaled, Adam grows their term until it drowns z.
+        """
         angles = gamma * torch.linspace(-5, 5, FREQUENCIES, dtype=gamma.dtype, device=gamma.device).exp()
         scaled = z / (alpha(gamma) ** 2 / self.latent_size + sigma(gamma) ** 2).sqrt()
         estimate = torch.zeros_like(z) if estimate is None else estimate
@@ -55,7 +69,7 @@ class Denoiser(nn.Module):
             return (
                 self.from_latent(scaled.float())
                 + self.from_estimate(math.sqrt(self.latent_size) * estimate.float())
-                + self.from_level(torch.cat([angles.sin(), angles.cos()], dim=-1).float())
+                + self.from_level(torch.cat([angles.sin(), angles.cos()], dim=-1).float() / math.sqrt(FREQUENCIES))
             )
 
     def logits(self, hidden: Tensor, evidence: Tensor, table: Tensor) -> Tensor:

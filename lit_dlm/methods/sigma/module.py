@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lit_dlm.data.batch import Batch
+from lit_dlm.data.blocks import Blocks
 from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
-from lit_dlm.errors import require
+from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.sigma.bound import route_gradients
 from lit_dlm.methods.sigma.continuous import ContinuousModel, Draws
@@ -62,7 +63,7 @@ class SigmaContinuous(ContinuousModel):
             self_conditioning: The share of documents that get the model's own first estimate as an input.
             prefix_dropout: The share of blocks that see no prefix, which trains the second branch of guidance.
                 Plain text can do without: there, each document's first block has none.
-            cross_entropy_weight: Plain cross-entropy at every noise level. Not in the paper; it speeds up short runs.
+            cross_entropy_weight: Plain cross-entropy, evenly over γ. Not in the paper; it speeds up short runs.
             susreg: The regulariser of the embeddings.
             freeze_geometry: Keep the embeddings and the schedule as they are. By default only when the backbone is
                 a Sigma already, as in the paper's fine-tuning.
@@ -115,48 +116,58 @@ class SigmaContinuous(ContinuousModel):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """L_ar + w_diff L_BD + λ s(E), where each block takes one branch of the bound."""
         blocks, documents = self.cut(batch.whole), batch.local
-        mine, own = self.own_blocks(batch, blocks)
-        generator = batch.generator("blocks")
-        # One stratified number decides the branch, and then the time.
-        uniform = stratified_uniform(len(blocks), generator)[mine]
-        reconstructs = uniform < RECONSTRUCTION_SHARE
-        t = ((uniform - RECONSTRUCTION_SHARE) / (1 - RECONSTRUCTION_SHARE)).clamp(min=0)
-        dropout, side = torch.rand(2, len(blocks), generator=generator)[:, mine]
-        conditional = dropout >= self.prefix_dropout
-        by_document = torch.rand(len(batch.whole.lengths), generator=generator)[blocks.document[mine]]
-        noise = normal_by_document(batch, blocks.document[mine], (self.block_size, self.latent_size), "latents")
-        draws = Draws(own, t, noise, conditional, self_conditioned=conditional & (by_document < self.self_conditioning))
+        draws, shapes_schedule = self._draw(batch, blocks)
         terms, clean = self.terms(documents, draws, next_token=True)
-
-        def weights(values: Tensor) -> Tensor:
-            return values.float().to(terms.diffusion)
-
-        reconstruction, diffusion = (
-            weights(reconstructs) / RECONSTRUCTION_SHARE,
-            weights(~reconstructs) / (1 - RECONSTRUCTION_SHARE),
-        )
-        share = SCHEDULE_SHARE if self.cross_entropy_weight else 1.0
-        for_schedule = weights(reconstructs) + weights(~reconstructs & (side < share)) / share
+        per_block = (draws.t == 0, draws.conditional, shapes_schedule, draws.blocks.scored_count)
+        reconstructs, conditional, shapes_schedule, tokens = (x.float().to(terms.diffusion) for x in per_block)
+        diffuses, share = 1 - reconstructs, self._schedule_share
         route_gradients(
-            terms.levels, terms.diffusion * weights(~reconstructs) / weights(own.scored_count), for_schedule
+            terms.levels,
+            diffusion=diffuses * conditional * terms.diffusion / tokens,
+            weight=reconstructs + diffuses * shapes_schedule / share,
         )
 
         scored = max(1, int(blocks.scored_count.sum()))
         bound = (
-            self.prior() * own.scored_count.sum() + reconstruction @ terms.cross_entropy + diffusion @ terms.diffusion
+            self.prior() * tokens.sum()
+            + reconstructs @ terms.cross_entropy / RECONSTRUCTION_SHARE
+            + diffuses @ terms.diffusion / (1 - RECONSTRUCTION_SHARE)
         )
         next_token = self.backbone.cross_entropy(clean, documents.token_ids[documents.next_token_targets])
-        losses = {"ar": next_token.sum() / max(1, len(batch.whole.next_token_targets)), "diffusion": bound / scored}
+        losses = {
+            "ar": next_token.sum() / max(1, len(batch.whole.next_token_targets)),
+            "block_diffusion": bound / scored,
+        }
         weight = self.diffusion_weight if self.progress < self.late_from else self.late_diffusion_weight
-        total = losses["ar"] + weight * losses["diffusion"]
+        total = losses["ar"] + weight * losses["block_diffusion"]
         if self.cross_entropy_weight:
-            losses["cross_entropy"] = (diffusion * weights(side >= share) / (1 - share)) @ terms.cross_entropy / scored
+            # f′ spreads it evenly over γ: the learned schedule dwells on low noise, where the context hardly matters.
+            chosen = diffuses * conditional * (1 - shapes_schedule) * terms.levels.shape_slope.detach()
+            losses["cross_entropy"] = chosen @ terms.cross_entropy / ((1 - RECONSTRUCTION_SHARE) * (1 - share) * scored)
             total = total + self.cross_entropy_weight * losses["cross_entropy"]
         if self.susreg.weight and not self.freeze_geometry:
             part = batch.part_of(self.susreg.directions)
             losses["susreg"] = self.susreg.statistic(self.denoiser.geometry.table(), batch.generator("susreg"), part)
             total = total + self.susreg.weight * losses["susreg"]
         return {name: loss.float() for name, loss in {"loss": total, **losses}.items()}
+
+    @property
+    def _schedule_share(self) -> float:
+        return SCHEDULE_SHARE if self.cross_entropy_weight else 1.0
+
+    def _draw(self, batch: Batch, blocks: Blocks) -> tuple[Draws, Tensor]:
+        """This share's draws, in which t = 0 stands for reconstruction, and which blocks may train the schedule."""
+        mine, own = self.own_blocks(batch, blocks)
+        generator = batch.generator("blocks")
+        # One stratified number decides the branch, and then the time.
+        uniform = stratified_uniform(len(blocks), generator)[mine]
+        t = ((uniform - RECONSTRUCTION_SHARE) / (1 - RECONSTRUCTION_SHARE)).clamp(min=0)
+        dropout, side = torch.rand(2, len(blocks), generator=generator)[:, mine]
+        conditional = dropout >= self.prefix_dropout
+        by_document = torch.rand(len(batch.whole.lengths), generator=generator)[blocks.document[mine]]
+        noise = normal_by_document(batch, blocks.document[mine], (self.block_size, self.latent_size), "latents")
+        draws = Draws(own, t, noise, conditional, self_conditioned=conditional & (by_document < self.self_conditioning))
+        return draws, side < self._schedule_share
 
     def measures(self, batch: Batch) -> dict[str, Fraction]:
         """Every block takes both branches, and the fill is left out."""
@@ -204,8 +215,12 @@ class SigmaContinuous(ContinuousModel):
     def stepper(self, sampler: Sampler) -> Stepper:
         if type(sampler) is Sampler:
             return NextTokenStepper(self.backbone, sampler)
-        require(isinstance(sampler, DiffusionSampler), f"Sigma cannot decode with a {type(sampler).__name__}.")
-        assert isinstance(sampler, DiffusionSampler)
+        stepper = DiffusionStepper
+        if isinstance(sampler, SpeculativeSampler):
+            stepper, sampler = SpeculativeStepper, sampler.as_diffusion()
+        if not isinstance(sampler, DiffusionSampler):
+            raise UserError(f"Sigma cannot decode with a {type(sampler).__name__}.")
+        if sampler.guide_against == "no_prefix":
+            self.warn_of_untrained_guidance(sampler.guidance, self.prefix_dropout)
         sampler = replace(sampler, self_conditioning=sampler.self_conditioning and self.takes_own_estimate)
-        stepper = SpeculativeStepper if isinstance(sampler, SpeculativeSampler) else DiffusionStepper
         return stepper(self.backbone, sampler, self.denoiser, self.block_size)

@@ -1,6 +1,7 @@
 """The settings of Sigma's diffusion and self-speculation. A plain `Sampler` decodes it autoregressively."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from lit_dlm.decoding.sampler import Sampler
@@ -53,7 +54,7 @@ class DiffusionSampler(WindowSampler):
         super().__post_init__()
         require(self.steps >= 1, f"steps must be at least 1, not {self.steps}.")
         require(isinstance(self.solver, Solver), f"solver must be a Solver such as DDIM(), not {self.solver!r}.")
-        require(self.guidance >= 0, f"guidance must be 0 or more, not {self.guidance}.")
+        require(0 <= self.guidance < math.inf, f"guidance must be finite and 0 or more, not {self.guidance}.")
         for name in ("score_temperature", "logit_temperature"):
             require(getattr(self, name) > 0, f"{name} must be positive, not {getattr(self, name)}.")
         for name, choices in (
@@ -67,10 +68,30 @@ class DiffusionSampler(WindowSampler):
 
 
 @dataclass(frozen=True)
-class SpeculativeSampler(DiffusionSampler):
-    """The last of `steps` passes drafts a block and the causal stream verifies it, so the output is that of a
-    plain `Sampler`. Temperature, top-k and top-p are the causal stream's, and `commit` limits the draft."""
+class SpeculativeSampler(Sampler):
+    """A few DDIM passes draft a block and the causal stream verifies it, so the output is a plain `Sampler`'s.
 
-    steps: int = 2
-    guidance: float = 1.0
-    score_temperature: float = 1.0
+    Its settings have names of their own, so that it inherits none of a `DiffusionSampler` that it replaces.
+
+    Args:
+        draft_steps: Denoising passes in a round. The last one drafts, and there is no readout.
+        draft_guidance: w, for all but the last.
+        draft_score_temperature: τ, likewise.
+    """
+
+    draft_steps: int = 1
+    draft_guidance: float = 1.0
+    draft_score_temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.as_diffusion()
+
+    def as_diffusion(self) -> DiffusionSampler:
+        shared = {field.name: getattr(self, field.name) for field in fields(Sampler)}
+        return DiffusionSampler(
+            **shared,
+            steps=self.draft_steps,
+            guidance=self.draft_guidance,
+            score_temperature=self.draft_score_temperature,
+        )

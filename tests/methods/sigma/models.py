@@ -40,7 +40,7 @@ def dense_logits(model, plain, prefix, z, gamma, estimate=None, conditional=True
     alpha2, sigma2 = torch.sigmoid(-gamma), torch.sigmoid(gamma)
     angles = torch.linspace(-5, 5, 32, dtype=torch.float64).exp() * gamma
     inputs = (z / (alpha2 / d + sigma2).sqrt()).float() @ denoiser.from_latent.weight.T
-    inputs += torch.cat([angles.sin(), angles.cos()]).float() @ denoiser.from_level.weight.T
+    inputs += torch.cat([angles.sin(), angles.cos()]).float() @ denoiser.from_level.weight.T / math.sqrt(32)
     if estimate is not None:
         inputs += math.sqrt(d) * estimate.float() @ denoiser.from_estimate.weight.T
     length = len(prefix) + size

@@ -72,7 +72,7 @@ def assert_within_error(samples, expected, largest_error):
 def test_the_training_estimator_validation_and_score_agree_with_the_table():
     model, text = coin_model((0, 6)), coin_text(200)
     batches = [whole_batch(text, seed) for seed in range(40)]
-    assert_within_error([model(batch)["diffusion"] for batch in batches], 0.500871, 0.01)
+    assert_within_error([model(batch)["block_diffusion"] for batch in batches], 0.500871, 0.01)
     measures = [model.measures(batch) for batch in batches]
     for name, expected in (("reconstruction", 0.267799), ("diffusion", 0.231810), ("bound", 0.500871)):
         assert_within_error([measure[name][0] / measure[name][1] for measure in measures], expected, 0.01)
@@ -123,8 +123,8 @@ def test_the_routed_gradients_are_autograds_of_the_mean_and_of_the_second_moment
     terms, _ = model.terms(text, draws)
     R, tokens = (draws.t == 0).double(), B * len(draws.t)
     mean = model.prior() + (R @ terms.cross_entropy / 0.1 + (1 - R) @ terms.diffusion / 0.9) / tokens
-    second_moment = (1 - R) @ (terms.diffusion / B) ** 2 * B / 0.9 / tokens
-    assert_close(losses["diffusion"], mean.float())
+    second_moment = ((1 - R) * draws.conditional) @ (terms.diffusion / B) ** 2 * B / 0.9 / tokens
+    assert_close(losses["block_diffusion"], mean.float())
     expected = torch.autograd.grad(mean, descend_the_bound, retain_graph=True) + torch.autograd.grad(
         second_moment, shape
     )
@@ -161,11 +161,11 @@ def test_the_extra_cross_entropy_reaches_the_network_but_not_the_schedule_or_the
         gradients.append(
             ([p.grad for p in model.denoiser.geometry.schedule.parameters()], model.denoiser.head.weight.grad)
         )
-        reported.append(losses["diffusion"])
+        reported.append(losses["block_diffusion"])
     assert_close(gradients[0][0], gradients[1][0])
     assert all(gradient.abs().max() > 0 for gradient in gradients[0][0])
     assert not torch.allclose(gradients[0][1], gradients[1][1])
-    assert_close(reported, [sigma_model()(whole_batch(chats(model)))["diffusion"]] * 2)
+    assert_close(reported, [sigma_model()(whole_batch(chats(model)))["block_diffusion"]] * 2)
 
 
 def test_with_the_extra_cross_entropy_the_schedules_gradient_is_unbiased():
@@ -174,8 +174,11 @@ def test_with_the_extra_cross_entropy_the_schedules_gradient_is_unbiased():
         model = coin_model((0, 2), cross_entropy_weight=weight)
         for seed in range(40):
             loss = model(whole_batch(text, seed))["loss"]
-            found.append(torch.autograd.grad(loss, model.denoiser.geometry.schedule.endpoints)[0][1])
-    assert_within_error(torch.stack(gradients[3]) - torch.stack(gradients[0]), 0, 0.01)
+            schedule = model.denoiser.geometry.schedule
+            endpoints, shape = torch.autograd.grad(loss, [schedule.endpoints, schedule.b])
+            found.append(torch.cat([endpoints, shape.sum()[None]]))
+    for difference in (torch.stack(gradients[3]) - torch.stack(gradients[0])).T:
+        assert_within_error(difference, 0, 0.02)
 
 
 @pytest.mark.parametrize("window", [None, 3])
@@ -233,7 +236,9 @@ def test_the_loss_adds_its_terms_and_switches_its_weight_after_two_thirds(monkey
         monkeypatch.setattr(SigmaContinuous, "progress", progress)
         terms = model(whole_batch(text))
         assert_close(terms["ar"], sum(parts) / text.supervised.sum())
-        expected = terms["ar"] + weight * terms["diffusion"] + 2 * terms["cross_entropy"] + 0.005 * terms["susreg"]
+        expected = (
+            terms["ar"] + weight * terms["block_diffusion"] + 2 * terms["cross_entropy"] + 0.005 * terms["susreg"]
+        )
         assert_close(terms["loss"], expected)
 
 

@@ -1,11 +1,13 @@
 """Sampling against the paper's algorithm, one branch at a time, with no cache or batch, on stock transformers."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
+from scipy.stats import chisquare
 from torch.testing import assert_close
 
 from lit_dlm import Sampler, UserError
@@ -13,7 +15,7 @@ from lit_dlm.decoding.row import make_requests
 from lit_dlm.methods.sigma import DDIM, DDPM, DEIS, DiffusionSampler, DPMSolver, SpeculativeSampler
 from lit_dlm.methods.sigma.solvers import Point
 from tests.methods.sigma.models import B, dense_logits, sigma_model, unit_embeddings
-from tests.tiny import random_tokens, stock
+from tests.tiny import random_tokens, sequence_law, stock
 
 PROMPTS = [random_tokens(length) for length in (3, 8, 1)]
 BASE = DiffusionSampler(steps=3, guidance=2, score_temperature=0.9, max_new_tokens=7, seed=0)
@@ -109,7 +111,9 @@ def greedy(model, prompt, count):
 
 @pytest.mark.parametrize("config", [None, {"sliding_window": 5}])
 @pytest.mark.parametrize(
-    "sampler", [Sampler(), SpeculativeSampler(steps=1), SpeculativeSampler(steps=3, guidance=2, commit=3)], ids=repr
+    "sampler",
+    [Sampler(), SpeculativeSampler(draft_steps=1), SpeculativeSampler(draft_steps=3, draft_guidance=2)],
+    ids=repr,
 )
 def test_autoregressive_mode_and_self_speculation_give_the_tokens_of_transformers(sampler, config):
     model = sigma_model("mistral", config)
@@ -123,9 +127,20 @@ def test_self_speculation_keeps_right_drafts_and_counts_both_kinds_of_pass():
     wrong = [*truth[5:7], (truth[7] + 1) % 250, truth[8]]
     drafts = iter([truth[:4], wrong, truth[8:12]])
     model.denoiser.logits = lambda *_, **__: torch.eye(model.backbone.vocab_size)[next(drafts)]
-    [result] = model.generate([prompt], sampler=SpeculativeSampler(steps=1, max_new_tokens=13))
+    [result] = model.generate([prompt], sampler=SpeculativeSampler(draft_steps=1, max_new_tokens=13))
     assert result.token_ids == truth
     assert (result.stats.passes, result.stats.tpf) == ({"prefill": 1, "decode": 3, "verify": 3}, 13 / 6)
+
+
+def test_sampled_self_speculation_has_the_law_of_the_causal_stream():
+    model, prompt = sigma_model(), random_tokens(3)
+    sampler = SpeculativeSampler(temperature=1.5, top_k=2, max_new_tokens=3, seed=0)
+    seen = Counter(
+        tuple(result.token_ids) for result in model.generate([prompt] * 600, sampler=sampler, batch_size=100)
+    )
+    law = sequence_law(stock(model), prompt, 3, temperature=1.5, top_k=2)
+    assert set(seen) <= set(law)
+    assert chisquare([seen[key] for key in law], [600 * p for p in law.values()]).pvalue > 0.01
 
 
 @pytest.mark.parametrize(

@@ -73,3 +73,22 @@ def test_a_model_with_missing_geometry_is_an_error(tmp_path):
     file.unlink()
     with pytest.raises(UserError, match="9 missing weights"):
         lit_dlm.load(tmp_path / "model")
+
+
+def test_autocast_and_a_cast_of_the_model_change_nothing_outside_the_backbone():
+    model, z, hidden, targets = sigma_model(), torch.randn(5, 16).double(), torch.randn(5, 32), torch.arange(5)
+    denoiser, gamma = model.denoiser, torch.tensor(1.0).double()
+
+    def outputs():
+        susreg = model.susreg.statistic(denoiser.geometry.table(), torch.Generator().manual_seed(0))
+        return (
+            denoiser.inputs(z, gamma, z),
+            denoiser.mean(hidden, z, gamma),
+            denoiser.errors(hidden, z.float(), targets),
+            susreg,
+        )
+
+    expected = outputs()
+    model.to(torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(outputs(), expected, atol=0, rtol=0)
