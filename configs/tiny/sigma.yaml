@@ -4,6 +4,7 @@ model:
   init_args:
     backbone: configs/tiny/autoregressive.yaml
     block_size: 8
+    prefix_dropout: 0.0  # guidance gains nothing here, and blocks without a prefix would make half of the loss
     cross_entropy_weight: 3.0  # not in the paper: see sigma_paper_loss.yaml
     susreg:
       weight: 0.05
@@ -27,5 +28,5 @@ data:
   batch_size: 32
 trainer:
   accelerator: cpu
-  max_steps: 1500
-  val_check_interval: 500
+  max_steps: 2400
+  val_check_interval: 800

@@ -4,6 +4,7 @@ model:
   init_args:
     backbone: configs/tiny/autoregressive.yaml
     block_size: 8
+    prefix_dropout: 0.0  # guidance gains nothing here, and blocks without a prefix would make half of the loss
     susreg:
       weight: 0.05
       directions: 64
@@ -26,5 +27,5 @@ data:
   batch_size: 32
 trainer:
   accelerator: cpu
-  max_steps: 5000
+  max_steps: 6000
   val_check_interval: 1000

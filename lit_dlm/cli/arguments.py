@@ -32,39 +32,52 @@ class Arguments:
         names, rest = _extract(rest, "--config", "-c")
         configs = [locate_config(name) for name in names]
         files = [read_config(path) for path in configs]
-        named = [file.get("ckpt_path") for file in files] + _extract(rest, "--ckpt_path")[0]
+        name = _last([file.get("ckpt_path") for file in files] + _extract(rest, "--ckpt_path")[0])
         layers = [str(path) for path in configs]
-        name = next((str(name) for name in reversed(named) if name), None)
         if name is not None:
             backbones = _extract(rest, "--model.backbone", "--model.init_args.backbone")[0]
             require(not backbones, "--ckpt_path and --model.backbone both name the weights: give one of them.")
-            folders = [(file.get("trainer") or {}).get("default_root_dir") for file in files]
-            folders += _extract(rest, "--trainer.default_root_dir")[0]
-            stored, name = _stored_layer(command, name, [Path(folder).resolve() for folder in folders if folder])
-            check_classes(
-                stored, trust_classes=any(flag.lower() == "true" for flag in _extract(rest, "--trust_classes")[0])
-            )
-            methods = [file["model"].get("class_path") for file in files if isinstance(file.get("model"), dict)]
-            methods = [method for method in methods + _extract(rest, "--model")[0] if method]
-            if name and methods and methods[-1].rpartition(".")[2] != stored["model"]["class_path"].rpartition(".")[2]:
-                # Another method takes the weights, and has no use for the settings.
-                stored["model"] = {"class_path": methods[-1], "init_args": {"backbone": name}}
+            method = _last([_at(file, "model", "class_path") for file in files] + _extract(rest, "--model")[0])
+            folders = [_at(file, "trainer", "default_root_dir") for file in files]
+            folder = _last(folders + _extract(rest, "--trainer.default_root_dir")[0])
+            trusted = (_last(_extract(rest, "--trust_classes")[0]) or "").lower() == "true"
+            stored, name = _stored_layer(command, name, method, folder, trusted)
             layers.insert(0, json.dumps(stored))
         return cls([command, *(part for layer in layers for part in ("--config", layer)), *rest], configs, name)
 
 
-def _stored_layer(command: str, name: str, output_folders: list[Path]) -> tuple[dict[str, Any], str | None]:
-    """The settings that --ckpt_path brings, and its name again unless it is a run to continue."""
+def _stored_layer(
+    command: str, name: str, method: str | None, folder: str | None, trusted: bool
+) -> tuple[dict[str, Any], str | None]:
+    """The settings that --ckpt_path brings, and its name again unless it is a run to continue.
+
+    `method` and `folder` are the model's class and the run's folder, if the user has named them.
+    """
     run = _run_folder_of(name)
     config = read_config(run / CONFIG_FILE) if run else {"data": {}}
     if command != "fit" or run is None:
         data = {key: value for key, value in config["data"].items() if key in INHERITED_DATA.get(command, ())}
-        return {"model": stored_config(name), "data": data}, name
-    if Path(name) in (run, run / formats.LAST_CHECKPOINT) and output_folders[-1:] in ([], [run.resolve()]):
+        config = {"model": stored_config(name), "data": data}
+    check_classes(config, trust_classes=trusted)
+    same_method = method is None or method.rpartition(".")[2] == config["model"]["class_path"].rpartition(".")[2]
+    if not same_method:
+        config["model"] = {"class_path": method, "init_args": {"backbone": name}}
+    if command != "fit" or run is None:
+        return config, name
+    same_folder = folder is None or Path(folder).resolve() == run.resolve()
+    if same_method and same_folder and Path(name) in (run, run / formats.LAST_CHECKPOINT):
         config["trainer"]["default_root_dir"] = str(run)
         return config, None
     config["trainer"]["default_root_dir"] = config["model"]["init_args"]["config_overrides"] = None
     return config, name
+
+
+def _at(config: dict[str, Any], section: str, key: str) -> Any:
+    return config[section].get(key) if isinstance(config.get(section), dict) else None
+
+
+def _last(values: list[Any]) -> str | None:
+    return next((str(value) for value in reversed(values) if value), None)
 
 
 def _extract(args: list[str], *flags: str) -> tuple[list[str], list[str]]:
