@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lit_dlm.errors import UserError
     from lit_dlm.methods.autoregressive import Autoregressive
     from lit_dlm.methods.block_dlm import BlockDLM
+    from lit_dlm.methods.dlite import DLiteDrafter
     from lit_dlm.methods.loading import load
     from lit_dlm.methods.pdd import PDDStudent
     from lit_dlm.methods.sigma import SigmaContinuous
@@ -23,6 +24,7 @@ __all__ = [
     "AdamW",
     "Autoregressive",
     "BlockDLM",
+    "DLiteDrafter",
     "DataModule",
     "Generation",
     "LoRA",
@@ -38,6 +40,7 @@ _HOMES = {
     "AdamW": "training.optimizer",
     "Autoregressive": "methods.autoregressive",
     "BlockDLM": "methods.block_dlm",
+    "DLiteDrafter": "methods.dlite",
     "DataModule": "data.module",
     "Generation": "decoding.results",
     "LoRA": "backbone.lora",

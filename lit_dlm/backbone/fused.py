@@ -4,7 +4,7 @@ Adapters and norm weights are folded into the projections, Q, K and V are one ma
 and the matrices are packed. This takes a second copy of the weights. Tests hold it equal to the plain model.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,19 +39,23 @@ class FusedDecoder:
         self.norm_weight = weights["model.norm.weight"]
         self.head = PackedLinear(weights["lm_head.weight"])
 
-    def __call__(self, hidden: Tensor, layout: Layout, outputs: Tensor | None) -> Tensor:
-        """Embeddings [N, H] → final hidden states of the rows `outputs`."""
+    def __call__(self, hidden: Tensor, layout: Layout, outputs: Tensor | None, layers: Sequence[int] | None) -> Tensor:
+        """As `Backbone.forward`, from embeddings."""
         cos, sin = (table[0, :, None] for table in self.rotary(hidden, layout.positions[None]))
         half = sin.shape[-1] // 2
         signed_sin = torch.cat([-sin[..., :half], sin[..., half:]], dim=-1)
         query_scale = self._query_scale(layout.positions)
+        tapped, inner = [], (layers or ())[:-1]
         for layer in self.layers:
             attended = layer.attend(hidden, layout, cos, signed_sin, query_scale)
             if layer is self.layers[-1] and outputs is not None:
                 # The other rows were needed only for their keys.
                 hidden, attended = hidden[outputs], attended[outputs]
             hidden = layer.finish(hidden, attended)
-        return _normalise(hidden, self.config.rms_norm_eps) * self.norm_weight
+            if layer.index in inner:
+                tapped.append(hidden if outputs is None else hidden[outputs])
+        hidden = _normalise(hidden, self.config.rms_norm_eps) * self.norm_weight
+        return hidden if layers is None else torch.stack([*tapped, hidden], dim=1)
 
     def _query_scale(self, positions: Tensor) -> Tensor | None:
         """Ministral 3 sharpens attention beyond the length it was first trained at."""

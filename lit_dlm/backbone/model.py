@@ -1,7 +1,7 @@
 """The backbone: tokens and a layout in, hidden states out."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -75,8 +75,13 @@ class Backbone(nn.Module):
         table = self.transformer.get_input_embeddings()
         return table(token_ids.to(table.weight.device))
 
-    def forward(self, inputs: Tensor, layout: Layout, outputs: Tensor | None = None) -> Tensor:
-        """Token ids [N] or embeddings [N, H] → final hidden states of the rows `outputs`, by default all."""
+    def forward(
+        self, inputs: Tensor, layout: Layout, outputs: Tensor | None = None, *, layers: Sequence[int] | None = None
+    ) -> Tensor:
+        """Token ids [N] or embeddings [N, H] → final hidden states of the rows `outputs`, by default all.
+
+        With `layers`, which rise and end with the last, their outputs as [n, layers, H]. The last is after the norm.
+        """
         embeddings = inputs if inputs.is_floating_point() else self.embed(inputs)
         if len(embeddings) == 0:
             # A rank with no documents still has to take part in the gradients' reduction.
@@ -87,16 +92,18 @@ class Backbone(nn.Module):
         layout.positions = layout.positions.clamp(max=self.context_length - 1)
         outputs = None if outputs is None else outputs.to(embeddings.device)
         if self._fused is not None:
-            return self._fused(embeddings, layout, outputs)
+            return self._fused(embeddings, layout, outputs, layers)
         if torch.is_grad_enabled():
             self.expect_update()
-        hidden = self.transformer.base_model(
-            inputs_embeds=embeddings[None],
-            position_ids=layout.positions[None],
-            use_cache=False,
-            span_layout=layout,
-        ).last_hidden_state[0]
-        return hidden if outputs is None else hidden[outputs]
+        model, tapped = self.transformer.base_model, list[Tensor]()
+        with ExitStack() as hooks:
+            for layer in (layers or ())[:-1]:
+                hooks.enter_context(model.layers[layer].register_forward_hook(lambda _, __, out: tapped.append(out[0])))
+            hidden = model(
+                inputs_embeds=embeddings[None], position_ids=layout.positions[None], use_cache=False, span_layout=layout
+            ).last_hidden_state[0]
+        wanted = [states if outputs is None else states[outputs] for states in (*tapped, hidden)]
+        return wanted[-1] if layers is None else torch.stack(wanted, dim=1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self.transformer.get_output_embeddings() if self._fused is None else self._fused.head

@@ -142,6 +142,7 @@ class CLI(LightningCLI):
         if self.subcommand == "fit":
             check_trainer(self.trainer)
             self.datamodule.load_training_data()
+            self.model.prepare_for(self.datamodule)
 
     def _rehearse(self, key: str, config: str, untrained: Method) -> None:
         """Set up on the earlier run's untrained model, so that a mistake here costs no training there."""

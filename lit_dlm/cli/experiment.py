@@ -9,8 +9,8 @@ from lit_dlm.data.module import DataModule
 from lit_dlm.methods.base import Method
 
 TRAINER_SETTINGS = ("gradient_clip_val", "gradient_clip_algorithm", "callbacks")
-# The backbone's name is here because its weights are fingerprinted.
-FREE_MODEL_SETTINGS = ("backbone", "activation_checkpointing", "attention_backend")
+# The models' names are here because their weights are fingerprinted.
+FREE_MODEL_SETTINGS = ("backbone", "target", "feature_cache_gb", "activation_checkpointing", "attention_backend")
 
 
 def training_experiment(config: Mapping[str, Any], model: Method, data: DataModule, precision: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -23,6 +24,7 @@ from lit_dlm.errors import require
 log = logging.getLogger(__name__)
 
 VALIDATION_PROMPTS = 4
+EXAMPLES_PER_PIECE = 1024
 
 
 class _Attachment(NamedTuple):
@@ -116,6 +118,12 @@ class DataModule(LightningDataModule):
     @property
     def train_examples(self) -> int:
         return len(self._split("train"))
+
+    def train_documents(self) -> Iterator[Documents]:
+        """All of the training data, a piece at a time."""
+        examples = self._split("train")
+        for first in range(0, len(examples), EXAMPLES_PER_PIECE):
+            yield examples.gather(np.arange(first, min(first + EXAMPLES_PER_PIECE, len(examples))))[0]
 
     def val_documents(self) -> Documents:
         examples = self._split("val")

@@ -77,7 +77,7 @@ class Loop:
                 running[slot] = Row(
                     request,
                     slot=slot,
-                    reused=common - common % self.stepper.granularity,
+                    reused=self.stepper.reuse(slot, common, len(request.token_ids)),
                     limit=self._limit(request),
                     sampler=self.stepper.sampler,
                     codec=self.codec,

@@ -1,9 +1,30 @@
 """What a generation returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
+
+
+@dataclass
+class Speculation:
+    """The rounds of one answer whose drafts came from one source. τ is `tokens / rounds`.
+
+    Attributes:
+        rounds: Verifications.
+        tokens: What they added to the answer.
+        proposed: By position in the draft, how often there was a token.
+        accepted: By position, how often it stood.
+        draft_time: Seconds, for the whole batch.
+        verify_time: Likewise.
+    """
+
+    rounds: int = 0
+    tokens: int = 0
+    proposed: list[int] = field(default_factory=list)
+    accepted: list[int] = field(default_factory=list)
+    draft_time: float = 0.0
+    verify_time: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -19,6 +40,7 @@ class Stats:
         tpf: Tokens per forward, `new_tokens / forwards`. Autoregressive decoding gives exactly 1.
         time_to_first_token: Seconds from entering the batch to the first final token.
         decode_time: Seconds from there to the last token.
+        speculation: By the source of the drafts, for a drafter.
     """
 
     prompt_tokens: int
@@ -29,6 +51,7 @@ class Stats:
     tpf: float
     time_to_first_token: float
     decode_time: float
+    speculation: dict[str, Speculation]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lit_dlm.data.codec import Codec
-from lit_dlm.decoding.results import FinishReason, Generation, Stats
+from lit_dlm.decoding.results import FinishReason, Generation, Speculation, Stats
 from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.seeds import derive_seed
 
@@ -44,6 +44,7 @@ class Row:
         self._reused, self._stop_strings, self._codec = reused, sampler.stop_strings, codec
         # A token is at least a byte. The extra ones absorb what a tokenizer does at the start of a text.
         self._tail = max((len(stop.encode()) + 4 for stop in self._stop_strings), default=0)
+        self._speculation: dict[str, Speculation] = {}
         self._started = time.perf_counter()
         self._first_token_at = self._last_token_at = self._started
 
@@ -68,6 +69,20 @@ class Row:
             if self.finish_reason:
                 return
 
+    def commit_round(
+        self, source: str, drafted: int, token_ids: Sequence[int], *, draft_time: float, verify_time: float
+    ) -> None:
+        """`extend` by a verification's accepted drafts and its own token, and count the round."""
+        before, record = len(self.tokens), self._speculation.setdefault(source, Speculation())
+        self.extend(token_ids)
+        record.rounds += 1
+        record.tokens += len(self.tokens) - before
+        record.draft_time += draft_time
+        record.verify_time += verify_time
+        for counts, count in ((record.proposed, drafted), (record.accepted, len(token_ids) - 1)):
+            counts += [0] * (drafted - len(counts))
+            counts[:count] = [seen + 1 for seen in counts[:count]]
+
     def result(self) -> Generation:
         assert self.finish_reason is not None
         token_ids = self.tokens[self.prompt_length :]
@@ -82,6 +97,7 @@ class Row:
             tpf=len(token_ids) / self.forwards,
             time_to_first_token=self._first_token_at - self._started,
             decode_time=self._last_token_at - self._first_token_at,
+            speculation=self._speculation,
         )
         return Generation(text[:end], token_ids, self.finish_reason, stats)
 

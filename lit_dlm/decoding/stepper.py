@@ -35,6 +35,10 @@ class Stepper(ABC):
         """How much of a finished row's cache is what a prefill of the same tokens would have written."""
         return min(row.cached, len(row.tokens))
 
+    def reuse(self, slot: int, common: int, prompt_length: int) -> int:
+        """How many of the `common` tokens that a slot holds already its next prompt can skip."""
+        return common - common % self.granularity
+
     def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
         """Cache each row up to its stop."""
         self._cache_chunks(cache, rows, stops, outputs=[])

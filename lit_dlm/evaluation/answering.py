@@ -39,6 +39,16 @@ class Answering:
                 "cut_off": (generation.finish_reason == "length", 1),
             }
         )
+        for source, record in stats.speculation.items():
+            by_position = enumerate(zip(record.accepted, record.proposed, strict=True), 1)
+            self._ratios.update(
+                {
+                    f"{source}/tau": (record.tokens, record.rounds),
+                    f"{source}/draft_ms": (1000 * record.draft_time, record.rounds),
+                    f"{source}/verify_ms": (1000 * record.verify_time, record.rounds),
+                    **{f"{source}/accepted_at_{position}": counts for position, counts in by_position},
+                }
+            )
         return generation
 
     def figures(self) -> dict[str, float]:

@@ -38,6 +38,11 @@ class Method(TrainerHooks):
     A subclass keeps each argument of its `__init__` in an attribute of the same name, which is how it is saved.
     """
 
+    #: The fingerprint of the backbone, if a saved model only refers to it.
+    refers_to: str | None = None
+    #: How the names of weights start that only training needs.
+    unsaved: tuple[str, ...] = ()
+
     def __init__(
         self,
         backbone: str,
@@ -69,6 +74,7 @@ class Method(TrainerHooks):
             "attention_backend triton needs a CUDA device: use auto.",
         )
         source = open_source(backbone)
+        require(not source.refers_to, f"{backbone} holds no language model of its own: name its target.")
         transformer = source.transformer(config_overrides or {})
         self.tokenizer = source.tokenizer()
         self.stored_weights = source.method_weights()
@@ -80,7 +86,7 @@ class Method(TrainerHooks):
             activation_checkpointing=activation_checkpointing,
         )
         stored = self.stored_settings = source.method["init_args"] if source.method else {}
-        self.backbone_name = str(backbone)
+        self.backbone_name: str | None = str(backbone)
         self.optimizer = optimizer
         self.lora = lora
         self.chat_template_kwargs = (
@@ -185,6 +191,7 @@ class Method(TrainerHooks):
             backbone=self.backbone,
             tokenizer=self.tokenizer,
             method_weights=self._own_weights(),
+            refers_to=self.refers_to,
         )
 
     def settings(self) -> dict[str, Any]:
@@ -206,12 +213,15 @@ class Method(TrainerHooks):
         return Loop(self.stepper(sampler), self.codec, batch_size)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[formats.CHECKPOINT_KEY] = formats.checkpoint_entry(self.settings(), self.backbone, self.tokenizer)
+        checkpoint[formats.CHECKPOINT_KEY] = formats.checkpoint_entry(
+            self.settings(), self.backbone, self.tokenizer, self.refers_to
+        )
 
     def restore_own_weights(self, prefix: str = "") -> None:
         """Load the weights outside the backbone, of those whose names start so, from the model that it came from."""
         wanted = {name: value for name, value in self._own_weights().items() if name.startswith(prefix)}
-        stored, self.stored_weights = self.stored_weights, {}
+        stored = {name: value for name, value in self.stored_weights.items() if not name.startswith(self.unsaved)}
+        self.stored_weights = {}
         faults = {
             "missing": wanted.keys() - stored.keys(),
             "unexpected": stored.keys() - wanted.keys(),
@@ -226,7 +236,7 @@ class Method(TrainerHooks):
 
     def _own_weights(self) -> dict[str, Tensor]:
         return {
-            name: value for name, value in self.state_dict().items() if not name.startswith(formats.BACKBONE_PREFIX)
+            name: value for name, value in self.state_dict().items() if not name.startswith((formats.BACKBONE_PREFIX, *self.unsaved))
         }
 
     def _sampler_with(self, sampler: Sampler | None, settings: Mapping[str, Any]) -> Sampler:

@@ -43,6 +43,13 @@ class TrainerHooks(LightningModule, ABC):
         """What else to log at the end of a validation."""
         return {}
 
+    def prepare_for(self, data: DataModule) -> None:
+        """Whatever has to be checked or made from the training data. It may be called more than once."""
+
+    def schedule_position(self) -> tuple[int, int]:
+        """The step and the length of the learning rate's schedule."""
+        return self.global_step, self.trainer.max_steps
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         return self.optimizer.groups("backbone", self.parameters())
 
@@ -65,6 +72,10 @@ class TrainerHooks(LightningModule, ABC):
 
     # fit
 
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.prepare_for(self.data)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         check_trainer(self.trainer)
         # Under fp16 a fused step would unscale the gradients itself, after we have clipped them.
@@ -79,7 +90,7 @@ class TrainerHooks(LightningModule, ABC):
         self.train()
 
     def training_step(self, batch: Batch) -> dict[str, Any]:
-        self.optimizer.set_rates(self.trainer.optimizers[0], self.global_step, self.trainer.max_steps)
+        self.optimizer.set_rates(self.trainer.optimizers[0], *self.schedule_position())
         terms = self(batch)
         # Lightning and DDP average over the shares, which should add up.
         shares = self.trainer.world_size * self.trainer.accumulate_grad_batches

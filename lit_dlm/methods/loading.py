@@ -46,9 +46,10 @@ def load(
 
 def stored_config(name: str | Path) -> dict[str, Any]:
     """The `model` section of a config that opens this model."""
-    method = open_source(name).method or {"class_path": PLAIN_MODEL, "init_args": {}}
+    source = open_source(name)
+    method = source.method or {"class_path": PLAIN_MODEL, "init_args": {}}
     # The overrides are in the saved config, and the adapters in the saved weights.
-    spent = {key: None for key in ("config_overrides", "lora") if key in method["init_args"]}
+    spent = {key: None for key in ("config_overrides", "lora") if key in method["init_args"] and not source.refers_to}
     return {**method, "init_args": {**method["init_args"], **spent, "backbone": str(name)}}
 
 

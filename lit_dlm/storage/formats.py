@@ -32,29 +32,34 @@ def save_model(
     backbone: Backbone,
     tokenizer: PreTrainedTokenizerBase,
     method_weights: dict[str, Tensor],
+    refers_to: str | None,
 ) -> None:
-    """A transformers folder with adapters merged, plus the method's settings and any weights of its own."""
+    """A transformers folder with adapters merged, plus the method's settings and any weights of its own.
+
+    A backbone that the model only refers to, by this fingerprint, is left out.
+    """
     require(
         not folder.exists()
         or (folder.is_dir() and ((folder / DESCRIPTION_FILE).exists() or not any(folder.iterdir()))),
         f"{folder} exists and is not a saved model, so it will not be replaced: name another folder.",
     )
     with replacing(folder) as partial:
-        backbone.transformer.save_pretrained(partial, state_dict=backbone.plain_weights())
-        _write_description(partial, tokenizer, method=method, step=step)
+        if refers_to is None:
+            backbone.transformer.save_pretrained(partial, state_dict=backbone.plain_weights())
+        _write_description(partial, tokenizer, method=method, step=step, refers_to=refers_to)
         if method_weights:
             save_file(method_weights, partial / METHOD_WEIGHTS_FILE)
 
 
 def checkpoint_entry(
-    method: Mapping[str, Any], backbone: Backbone, tokenizer: PreTrainedTokenizerBase
+    method: Mapping[str, Any], backbone: Backbone, tokenizer: PreTrainedTokenizerBase, refers_to: str | None
 ) -> dict[str, Any]:
     """All of a `model/` folder but the weights, as plain values, so that a checkpoint loads on its own."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         backbone.transformer.config.save_pretrained(folder)
         backbone.transformer.generation_config.save_pretrained(folder)
-        _write_description(folder, tokenizer, method=method)
+        _write_description(folder, tokenizer, method=method, refers_to=refers_to)
         # Latin-1 maps bytes to characters one to one, and `weights_only` loading takes strings.
         files = {
             path.relative_to(folder).as_posix(): path.read_bytes().decode("latin-1")

@@ -34,7 +34,7 @@ def open_source(name: str | Path) -> "Source":
         return Builtin(name)
     if path.is_file():
         return Checkpoint(name, path)
-    if (path / "config.json").is_file():
+    if (path / "config.json").is_file() or (path / formats.DESCRIPTION_FILE).is_file():
         return Pretrained(name, str(path))
     model, checkpoint = path / formats.MODEL_FOLDER, path / formats.LAST_CHECKPOINT
     if model.is_dir() and not _is_ahead(checkpoint, formats.saved_step(model)):
@@ -53,6 +53,8 @@ class Source:
         self.name = name
         #: The `class_path` and `init_args` that the model was saved with, if lit_dlm saved it.
         self.method: dict[str, Any] | None = None
+        #: The fingerprint of a backbone that the model needs and does not hold.
+        self.refers_to: str | None = None
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         raise NotImplementedError
@@ -83,15 +85,18 @@ class Pretrained(Source):
         super().__init__(name)
         self.location = location
         try:
-            cached_file(location, "config.json")
+            description = self._optional_file(formats.DESCRIPTION_FILE)
+            if description is None:
+                cached_file(location, "config.json")
         except (OSError, ValueError) as error:
             raise UserError(
                 f"Unknown model {name!r}: there is no such folder, and the Hugging Face Hub did not serve it "
                 f"({first_line(error)})"
             ) from error
-        with self._reading():
-            if description := self._optional_file(formats.DESCRIPTION_FILE):
-                self.method = _stored_method(Path(description).read_text(encoding="utf-8"), name)
+        if description is not None:
+            with self._reading():
+                stored = _parse_description(Path(description).read_text(encoding="utf-8"), name)
+            self.method, self.refers_to = stored["method"], stored.get("refers_to")
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with self._reading():
@@ -175,11 +180,11 @@ def _is_ahead(checkpoint: Path, step: int) -> bool:
         return False
 
 
-def _stored_method(text: str, name: str) -> dict[str, Any]:
+def _parse_description(text: str, name: str) -> dict[str, Any]:
     description = json.loads(text)
     version = description.get("format_version")
     require(
         version == formats.FORMAT_VERSION,
         f"{name} has format version {version}, and this lit-dlm reads version {formats.FORMAT_VERSION}: upgrade it.",
     )
-    return description["method"]
+    return description

@@ -21,7 +21,14 @@ CASES = {
         lambda p, q, _: (p * (p / q).log()).sum(-1),
     ),
     "L1": (
-        lambda head, teacher, hidden, _: losses.l1_distance(head, teacher, head, hidden, vocab_size=V),
+        lambda head, teacher, hidden, _: losses.l1_distance(
+            head,
+            teacher,
+            (teacher @ head.weight.detach().T + head.bias.detach()).logsumexp(-1),
+            head,
+            hidden,
+            vocab_size=V,
+        ),
         lambda p, q, _: (p - q).abs().sum(-1),
     ),
 }

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
@@ -11,6 +10,7 @@ from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.decoding.stepper import NextTokenStepper
 from lit_dlm.errors import require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
+from lit_dlm.methods import next_token
 from lit_dlm.methods.base import Method
 
 
@@ -43,18 +43,7 @@ class Autoregressive(Method):
         return NextTokenStepper(self.backbone, sampler)
 
     def log_likelihoods(self, context: list[int], continuations: list[list[int]]) -> Tensor:  # type: ignore[override]
-        """One pass, in which each continuation sees the one copy of the context and then itself."""
-        branches = [[context[-1], *continuation[:-1]] for continuation in continuations]
-        tails = Documents.from_lists(branches, [[False] * len(branch) for branch in branches])
-        shared = len(context) - 1
-        index = shared + torch.arange(len(tails.token_ids))
-        fork = torch.full_like(index, shared)
-        ranges = torch.stack([torch.zeros_like(index), fork, index - tails.positions, index + 1], dim=-1)
-        layout = Layout.concatenate(Layout.causal(torch.arange(shared)), Layout(fork + tails.positions, ranges, fork))
-        token_ids = torch.cat([torch.tensor(context)[:-1], tails.token_ids])
-        targets = torch.tensor([token for continuation in continuations for token in continuation])
-        losses = self.backbone.cross_entropy(self.backbone(token_ids, layout, index), targets)
-        return -torch.stack([part.sum() for part in losses.split(tails.lengths.tolist())])
+        return next_token.log_likelihoods(self.backbone, context, continuations)
 
     def _token_losses(self, documents: Documents) -> Tensor:
         targets = documents.next_token_targets

@@ -1,0 +1,100 @@
+"""Attention over a window of history: in training for all rounds of a batch, in decoding from a bounded cache."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lit_dlm.backbone.cache import KVCache
+from lit_dlm.methods.dlite.layers import Attend
+from lit_dlm.methods.dlite.network import DraftNetwork
+from lit_dlm_kernels import Backend, Spans, span_attention
+
+
+def history_in_batch(
+    network: DraftNetwork, features: Tensor, positions: Tensor, anchors: Tensor, backend: Backend
+) -> list[Attend]:
+    """The keys are the batch's N positions, and then each round's own. `anchors` [A] are indices among the N."""
+    queries = len(network.placeholders) + 1
+    own = network.slot_count + queries
+    start, end = network.visible_history(positions[anchors])
+    origin, first = anchors - positions[anchors], len(positions) + own * torch.arange(len(anchors))
+    ranges = torch.stack([origin + start, origin + end, first, first + own], dim=-1).repeat_interleave(queries, dim=0)
+    spans = Spans(ranges[None].to(features.device), len(positions) + own * len(anchors))
+
+    def attend(past: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        flat = [q.flatten(0, 1), torch.cat([past[0], k.flatten(0, 1)]), torch.cat([past[1], v.flatten(0, 1)])]
+        q_row, k_row, v_row = (x.transpose(0, 1)[None] for x in flat)
+        return span_attention(q_row, k_row, v_row, spans, backend=backend)[0].transpose(0, 1).reshape_as(q)
+
+    return [partial(attend, past) for past in network.history(features, positions)]
+
+
+class HistoryCache:
+    """The draft's keys for each slot's last `window` positions.
+
+    It is linear, with room for two windows, and is compacted when full: a ring would need a third range.
+    """
+
+    def __init__(self, network: DraftNetwork, backend: Backend) -> None:
+        self.network, self.backend, self.window = network, backend, network.window
+        self.own = network.slot_count + len(network.placeholders) + 1
+        self.cache = KVCache(0, 0)
+        self.first: dict[int, int] = {}  # by slot, the position that is stored at index 0
+
+    def fit_to(self, target: KVCache) -> None:
+        if self.cache.slots != target.slots:
+            self.cache = KVCache(target.slots, 0)
+        self.cache.reserve(min(2 * self.window, target.capacity) + self.own)
+
+    def reuse(self, slot: int, common: int, prompt_length: int) -> int:
+        """How much of a common prefix need not be read again: the window must not have a gap."""
+        needed = max(0, prompt_length - self.window)
+        if common <= needed or self.first[slot] > needed:
+            self.first[slot] = needed
+            return min(common, needed)
+        return common
+
+    def append(self, slots: Sequence[int], spans: Sequence[range], features: Tensor) -> None:
+        """Store features [N, layers, H], which are those of each slot's span of positions in turn."""
+        owners, positions, kept, seen = [], [], [], 0
+        for slot, span in zip(slots, spans, strict=True):
+            if span.stop - self.first[slot] > self.cache.capacity - self.own:
+                self._compact(slot, span.stop - self.window)
+            wanted = range(max(span.start, self.first[slot]), span.stop)
+            seen += len(span)
+            owners += [(slot, position - self.first[slot]) for position in wanted]
+            positions += wanted
+            kept += range(seen - len(wanted), seen)
+        if kept:
+            slot_index, index = torch.tensor(owners, device=features.device).T
+            for layer, (k, v) in enumerate(self.network.history(features[kept], torch.tensor(positions))):
+                self.cache.write(layer, slot_index, index, k, v)
+
+    def attends(self, slots: Sequence[int], anchors: Tensor, device: torch.device) -> list[Attend]:
+        """For one round in each of these slots. Its own keys go to the scratch space after its history."""
+        first = torch.tensor([self.first[slot] for slot in slots])
+        start, end = self.network.visible_history(anchors)
+        ranges = torch.stack([start, end, anchors, anchors + self.own], dim=-1) - first[:, None]
+        length = int(ranges.max())
+        spans = Spans(ranges[:, None].expand(-1, len(self.network.placeholders) + 1, -1).to(device), length)
+        slot_index = torch.tensor(slots, device=device)
+        index = (ranges[:, 2:3] + torch.arange(self.own)).flatten().to(device)
+        # A slice is a view, where a list of slots would copy their keys.
+        rows = slice(slots[0], slots[-1] + 1) if slots[-1] + 1 - slots[0] == len(slots) else slot_index
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            stored = self.cache.write(
+                layer, slot_index.repeat_interleave(self.own), index, k.flatten(0, 1), v.flatten(0, 1)
+            )
+            keys, values = stored[:, rows, :, :length]
+            return span_attention(q.transpose(1, 2), keys, values, spans, backend=self.backend).transpose(1, 2)
+
+        return [partial(attend, layer) for layer in range(len(self.network.layers))]
+
+    def _compact(self, slot: int, first: int) -> None:
+        shift = first - self.first[slot]
+        for stored in self.cache.layers.values():
+            stored[:, slot] = stored[:, slot].roll(-shift, dims=2)
+        self.first[slot] = first

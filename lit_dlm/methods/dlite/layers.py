@@ -1,0 +1,70 @@
+"""A Qwen3-style layer whose keys also come from states that it never updates."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_dlm.backbone.linear import Linear
+
+ROPE_THETA = 1e6
+
+#: q [A, Q, heads, D] and the round's own k, v [A, S + Q, kv_heads, D] → [A, Q, heads, D]
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Sizes(NamedTuple):
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    intermediate: int
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # [..., 1, D]
+    signed_sin: Tensor
+
+    @classmethod
+    def at(cls, positions: Tensor, head_dim: int) -> "Rotation":
+        frequencies = ROPE_THETA ** -(torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
+        angles = positions[..., None, None] * frequencies
+        return cls(torch.cat([angles.cos()] * 2, dim=-1), torch.cat([-angles.sin(), angles.sin()], dim=-1))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Rotates the tokens of x [..., T, heads, D], which are the last T of the positions."""
+        cos, sin = (table[..., table.shape[-3] - x.shape[-3] :, :, :] for table in self)
+        return (x * cos + x.roll(x.shape[-1] // 2, dims=-1) * sin).to(x.dtype)
+
+
+class DraftLayer(nn.Module):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        width, self.head_dim = sizes.width, sizes.head_dim
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(width, eps=1e-6), nn.RMSNorm(width, eps=1e-6)
+        self.q_norm, self.k_norm = nn.RMSNorm(self.head_dim, eps=1e-6), nn.RMSNorm(self.head_dim, eps=1e-6)
+        self.q = Linear(width, sizes.heads * self.head_dim, bias=False)
+        self.kv = Linear(width, 2 * sizes.kv_heads * self.head_dim, bias=False)
+        self.out = Linear(sizes.heads * self.head_dim, width, bias=False)
+        self.gate_up = Linear(width, 2 * sizes.intermediate, bias=False)
+        self.down = Linear(sizes.intermediate, width, bias=False)
+
+    def keys_and_values(self, states: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor]:
+        k, v = self.kv(states).unflatten(-1, (-1, self.head_dim)).chunk(2, dim=-2)
+        return rotate(self.k_norm(k.float())).to(v.dtype), v
+
+    def forward(self, x: Tensor, slots: Tensor, rotate: Rotation, attend: Attend) -> Tensor:
+        """x is [A, Q, width], and slots [A, S, width]."""
+        normed = self.attention_norm(x)
+        k, v = self.keys_and_values(torch.cat([slots, normed], dim=1), rotate)
+        q = rotate(self.q_norm(self.q(normed).unflatten(-1, (-1, self.head_dim)).float())).to(v.dtype)
+        x = x + self.out(attend(q, k, v).flatten(2))
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
+        return x + self.down(F.silu(gate) * up)
+
+
+def attend_within_round(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Without history a round sees all of itself and nothing else, which takes no mask."""
+    return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), enable_gqa=True).transpose(1, 2)

@@ -1,0 +1,248 @@
+"""The history-free drafter."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.data.module import DataModule
+from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
+from lit_dlm.errors import UserError, require
+from lit_dlm.evaluation.metrics import Fraction
+from lit_dlm.methods.dlite.decoding import DraftSampler, DraftStepper
+from lit_dlm.methods.dlite.heads import Head, HeadSizes, SequentialHead
+from lit_dlm.methods.dlite.layers import Sizes
+from lit_dlm.methods.dlite.network import Composition, DraftNetwork, Taps
+from lit_dlm.methods.dlite.objectives import OUTSIDE, Predictions
+from lit_dlm.methods.dlite.recipes import Distillation, Recipe, Stage
+from lit_dlm.methods.dlite.rounds import Rounds, draw_rounds, possible_anchors
+from lit_dlm.methods.dlite.target_states import TargetReader, TargetStates
+from lit_dlm.methods.frozen import AroundFrozenModel
+from lit_dlm.training.optimizer import AdamW
+
+STABLE_CE_WEIGHT = 0.1
+STAGES: tuple[Stage, ...] = ("teacher", "warm_up", "stable")
+
+
+class DLiteDrafter(AroundFrozenModel):
+    """Drafts several tokens from a frozen target's hidden states. The target verifies them, so its output stays."""
+
+    vocabulary: Tensor  # [V′] the target's ids of the tokens that can be drafted
+    stages_reached: Tensor  # an index into STAGES, so that more steps on resume do not lead back to the teacher
+    unsaved = ("teacher.", "stages_reached")
+
+    def __init__(
+        self,
+        target: str,
+        *,
+        draft_length: int = 7,
+        feature_count: int = 12,
+        composition: Composition = "sequence",
+        history: int | Literal["all"] = 0,
+        layers: int = 5,
+        width: int | None = None,
+        head: Head = SequentialHead(),
+        vocabulary_size: int | None = None,
+        recipe: Recipe = Distillation(),
+        anchors: int = 512,
+        feature_cache_gb: float = 0.0,
+        optimizer: AdamW = AdamW(learning_rate=4e-4, min_lr_ratio=0.0, warmup_ratio=0.04, weight_decay=0.0),
+        sampler: Sampler = DraftSampler(),
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            target: The model to speed up.
+            draft_length: K.
+            feature_count: C, the target's layers that are read, evenly spaced from its first to its last.
+            composition: Each layer is a slot (`sequence`), all share one (`feature`), or there are `none`.
+            history: W, the positions before the anchor that the drafter also sees, or `all`. DLite has none.
+            layers: Of the drafter.
+            width: By default the target's. Another width adds projections.
+            head: SequentialHead, RefiningHead, ParallelHead or MarkovHead.
+            vocabulary_size: Draft only this many of the training data's most frequent tokens.
+            recipe: Distillation or SingleStage.
+            anchors: The most rounds to train on in a document.
+            feature_cache_gb: Memory in which to keep the target's states, so that later epochs need not run it.
+            optimizer: AdamW and its schedule, which starts again when the drafter takes over from a teacher.
+            sampler: DraftSampler, or a plain Sampler for the target alone.
+        """
+        counts = {"draft_length": draft_length, "feature_count": feature_count, "layers": layers, "anchors": anchors}
+        for name, count in {**counts, "width": width, "vocabulary_size": vocabulary_size}.items():
+            require(count is None or count >= 1, f"{name} must be at least 1, not {count}.")
+        require(history == "all" or int(history) >= 0, f"history must be 0 or more, or all, not {history}.")
+        require(
+            composition != "none" or history, "With composition none and no history, the drafter would see nothing."
+        )
+        super().__init__(target, optimizer=optimizer, **kwargs)
+        depth = self.backbone.transformer.config.num_hidden_layers
+        require(
+            composition == "none" or feature_count <= depth,
+            f"feature_count is {feature_count}, but the target has only {depth} layers: set it to {depth} or less.",
+        )
+        self.draft_length = draft_length
+        self.feature_count = feature_count
+        self.composition: Composition = composition
+        self.history = history
+        self.layers = layers
+        self.width = width
+        self.head = head
+        self.vocabulary_size = vocabulary_size
+        self.recipe = recipe
+        self.anchors = anchors
+        self.feature_cache_gb = feature_cache_gb
+        self.sampler = sampler
+        window = self.context_length if history == "all" else history
+        with_history = bool(window) or isinstance(recipe, Distillation)
+        self._taps = Taps.spread(depth, 0 if composition == "none" else feature_count, with_history=with_history)
+        self._reader = TargetReader(self.backbone, self._taps.layers, feature_cache_gb * 1e9)
+        size = min(vocabulary_size or self.backbone.vocab_size, self.backbone.vocab_size)
+        self.register_buffer("vocabulary", torch.arange(size))
+        self.register_buffer("stages_reached", torch.tensor(0))
+        self.drafter = self._network(window)
+        self.teacher: DraftNetwork | None = None
+        if self.backbone_name is not None:
+            self.restore_own_weights()
+
+    def prepare_for(self, data: DataModule) -> None:
+        counts, anchors = torch.zeros(self.backbone.vocab_size, dtype=torch.int64), 0
+        for documents in data.train_documents():
+            counts += documents.token_ids[documents.supervised].bincount(minlength=len(counts))
+            anchors += len(possible_anchors(documents))
+        require(anchors, f"{data.train} has nothing to draft: no answer in it has two tokens or more.")
+        if self.backbone_name is None:
+            self.vocabulary.copy_(counts.argsort(descending=True, stable=True)[: len(self.vocabulary)].sort().values)
+        if isinstance(self.recipe, Distillation) and self.teacher is None:
+            self.teacher = self._network(self.recipe.teacher_window)
+
+    @property
+    def stage(self) -> Stage:
+        stage = self.recipe.stage(self.global_step, self.trainer.max_steps if self._trainer else 0)
+        return STAGES[max(STAGES.index(stage), int(self.stages_reached))] if stage in STAGES else stage
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Each term is a mean over the step's labels, weighted by exp(−(i − 1)/4)."""
+        stage, (rounds, total_weight) = self.stage, self._rounds(batch)
+        documents, states = self._read(batch)
+        ours = self._predict(self.teacher if stage == "teacher" else self.drafter, documents, rounds, states)
+        if stage == "warm_up":
+            with torch.no_grad():
+                taught = self._predict(self.teacher, documents, rounds, states)
+            terms = {"kl": ours.kl_from(taught)}
+        elif stage == "stable":
+            terms = {"ce": ours.cross_entropy(), "l1": ours.l1_to_target()}
+        else:
+            terms = {"kl": ours.kl_from_target()} if stage == "kl" else {"ce": ours.cross_entropy()}
+        weights = (rounds.weights[ours.labelled] / total_weight).to(self.backbone.device)
+        losses = {name: (weights * term).sum() for name, term in terms.items()}
+        loss = STABLE_CE_WEIGHT * losses["ce"] + losses["l1"] if stage == "stable" else next(iter(losses.values()))
+        if self._trainer and self.trainer.world_size > 1:
+            # DDP waits for a gradient of every weight, whichever stage it belongs to.
+            loss = loss + 0 * sum(parameter.sum() for parameter in self._idle())
+        return {"loss": loss, "outside_vocabulary": (weights * (ours.labels == OUTSIDE)).sum()}
+
+    def measures(self, batch: Batch) -> dict[str, Fraction]:
+        """Of the teacher until it has handed over."""
+        (rounds, _), (documents, states) = self._rounds(batch), self._read(batch)
+        network = self.drafter if self.teacher is None or self.stages_reached else self.teacher
+        ours = self._predict(network, documents, rounds, states)
+        weights = rounds.weights[ours.labelled].to(self.backbone.device)
+        return {
+            "tau_at_random_anchors": ((1 + ours.accepted()).sum(), len(rounds.anchors)),
+            "ce": ((weights * ours.cross_entropy()).sum(), weights.sum()),
+            "l1": ((weights * ours.l1_to_target()).sum(), weights.sum()),
+            "outside_vocabulary": ((ours.labels == OUTSIDE).sum(), len(ours.labels)),
+        }
+
+    def stepper(self, sampler: Sampler) -> Stepper:
+        if type(sampler) is Sampler:
+            return NextTokenStepper(self.backbone, sampler)
+        if not isinstance(sampler, DraftSampler):
+            raise UserError(f"A drafter cannot decode with a {type(sampler).__name__}: use DraftSampler.")
+        return DraftStepper(self.backbone, sampler, self.drafter, self.vocabulary, self._frozen_head())
+
+    # The stages
+
+    def schedule_position(self) -> tuple[int, int]:
+        return self.recipe.schedule(self.global_step, self.trainer.max_steps)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self.teacher is None or self.stage == "teacher":
+            return
+        assert isinstance(self.recipe, Distillation)
+        if not self.stages_reached:
+            taught = self.teacher.state_dict()
+            wanted = [
+                name for name in self.drafter.state_dict() if self.recipe.start_from_teacher or name.startswith("head.")
+            ]
+            self.drafter.load_state_dict({name: taught[name] for name in wanted}, strict=False)
+        self.stages_reached.fill_(STAGES.index(self.stage))
+        for parameter in self.teacher.parameters():
+            self.trainer.optimizers[0].state.pop(parameter, None)
+            # DDP's buckets are fixed, so with several ranks the weights have to stay.
+            if self.stage == "stable" and self.trainer.world_size == 1:
+                parameter.data, parameter.grad = parameter.new_empty(0), None
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        for parameter in self._idle():
+            parameter.grad = None
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        for name, parameter in self.named_parameters():
+            if checkpoint["state_dict"].get(name, parameter).numel() == 0:
+                checkpoint["state_dict"][name] = parameter.detach()  # the teacher, which had been freed
+
+    def _idle(self) -> list[Tensor]:
+        """The weights that this stage does not train."""
+        if self.teacher is None:
+            return []
+        if self.stage == "teacher":
+            return list(self.drafter.parameters())
+        return [*self.teacher.parameters(), *(self.drafter.head.parameters() if self.stage == "warm_up" else ())]
+
+    # The parts
+
+    def _network(self, window: int) -> DraftNetwork:
+        config = self.backbone.transformer.config
+        target_width, heads = config.hidden_size, config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or target_width // heads
+        width = self.width or target_width
+        sizes = Sizes(width, heads, getattr(config, "num_key_value_heads", heads), head_dim, config.intermediate_size)
+        if width != target_width:
+            heads = max(1, width // head_dim)
+            sizes = Sizes(width, heads, heads, head_dim, config.intermediate_size * width // target_width)
+        return DraftNetwork(
+            target_width=target_width,
+            sizes=sizes,
+            depth=self.layers,
+            draft_length=self.draft_length,
+            taps=self._taps,
+            composition=self.composition,
+            window=window,
+            head=self.head.build(HeadSizes(width, target_width, self.backbone.vocab_size, len(self.vocabulary))),
+        )
+
+    def _frozen_head(self) -> Tensor:
+        weight = self.backbone.transformer.get_output_embeddings().weight
+        return weight if len(self.vocabulary) == len(weight) else weight[self.vocabulary]
+
+    def _rounds(self, batch: Batch) -> tuple[Rounds, float]:
+        """This share's rounds, as they lie in `batch.local`, and the weight of the whole step's."""
+        anchors, weights = draw_rounds(batch.whole, self.draft_length, self.anchors, batch.generator("anchors"))
+        mine = batch.owns(batch.whole.document_index[anchors])
+        skipped = int(batch.whole.lengths[: batch.share.start].sum())
+        return Rounds(anchors[mine] - skipped, weights[mine]), max(1.0, float(weights.sum()))
+
+    def _read(self, batch: Batch) -> tuple[Documents, TargetStates]:
+        # A share with no documents still runs the drafter, on no rounds, so that it takes part in the reduction.
+        documents = batch.local if len(batch.share) else Documents.from_lists([[0]], [[False]])
+        return documents, self._reader(documents)
+
+    def _predict(
+        self, network: DraftNetwork | None, documents: Documents, rounds: Rounds, states: TargetStates
+    ) -> Predictions:
+        assert network is not None
+        return Predictions(network, self.backbone, documents, rounds, states, self.vocabulary, self._frozen_head())

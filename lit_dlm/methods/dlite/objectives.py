@@ -1,0 +1,74 @@
+"""A network's predictions on a batch's rounds, and the losses on them."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_dlm.backbone.losses import cross_entropy, kl_divergence, l1_distance, map_chunks
+from lit_dlm.backbone.model import Backbone
+from lit_dlm.data.batch import Documents
+from lit_dlm.methods.dlite.history import history_in_batch
+from lit_dlm.methods.dlite.network import DraftNetwork
+from lit_dlm.methods.dlite.rounds import Rounds
+from lit_dlm.methods.dlite.target_states import TargetStates
+
+OUTSIDE = -100  # a label that the draft vocabulary lacks; torch's cross-entropy skips this one
+
+
+class Predictions:
+    """For the n labelled places of the rounds, with the true tokens fed to the head. Every loss is [n]."""
+
+    def __init__(
+        self,
+        network: DraftNetwork,
+        target: Backbone,
+        documents: Documents,
+        rounds: Rounds,
+        states: TargetStates,
+        vocabulary: Tensor,
+        frozen_head: Tensor,
+    ) -> None:
+        anchors, before, device = rounds.anchors, rounds.before_each_label(), target.device
+        inputs = states.features[anchors - 1], target.embed(documents.token_ids[anchors])
+        if network.window:
+            attends = history_in_batch(network, states.features, documents.positions, anchors, target.attention_backend)
+            hidden = network(*inputs, documents.positions[anchors], attends)
+        else:
+            hidden = network(*inputs)
+        self.labelled = rounds.weights > 0
+        self.features = network.head.forced(hidden, documents.token_ids[before].to(device))[self.labelled]
+        self.logits = partial(network.head.logits, frozen=frozen_head)
+        self.size = len(vocabulary)
+        self._states, self._rows, self._frozen_head = states, before[self.labelled].to(device), frozen_head
+        place = torch.full((target.vocab_size,), OUTSIDE, device=device)
+        place[vocabulary] = torch.arange(self.size, device=device)
+        self.labels = place[states.best[self._rows]]
+
+    def cross_entropy(self) -> Tensor:
+        """On the target's argmax, and 0 where that is outside the draft vocabulary."""
+        return cross_entropy(self.logits, self.features, self.labels, vocab_size=self.size)
+
+    def l1_to_target(self) -> Tensor:
+        """With the target's mass outside the draft vocabulary added."""
+        hidden, normaliser = self._states.features[self._rows, -1], self._states.log_normaliser[self._rows]
+        return l1_distance(self._target_logits, hidden, normaliser, self.logits, self.features, vocab_size=self.size)
+
+    def kl_from_target(self) -> Tensor:
+        """With the target renormalised over the draft vocabulary."""
+        hidden = self._states.features[self._rows, -1]
+        return kl_divergence(self._target_logits, hidden, self.logits, self.features, vocab_size=self.size)
+
+    def kl_from(self, teacher: "Predictions") -> Tensor:
+        return kl_divergence(teacher.logits, teacher.features, self.logits, self.features, vocab_size=self.size)
+
+    def accepted(self) -> Tensor:
+        """[A] how many of each round's greedy drafts would stand, if the text is the target's own."""
+        best = map_chunks(lambda features: self.logits(features).argmax(-1), self.features, width=self.size)
+        right = torch.zeros_like(self.labelled)
+        right[self.labelled] = (best == self.labels).cpu()
+        return right.cumprod(-1).sum(-1)
+
+    def _target_logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self._frozen_head)

@@ -1,0 +1,77 @@
+"""The stages of a drafter's training."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+from lit_dlm.errors import require
+
+#: teacher: CE of the teacher. warm_up: KL from the teacher. The others hold the drafter to the target.
+Stage = Literal["teacher", "warm_up", "stable", "ce", "kl"]
+
+
+@dataclass(frozen=True)
+class Recipe(ABC):
+    """Which loss trains what, and when."""
+
+    @abstractmethod
+    def stage(self, step: int, steps: int) -> Stage: ...
+
+    def schedule(self, step: int, steps: int) -> tuple[int, int]:
+        """The step and the length of the learning rate's schedule that is under way."""
+        return step, steps
+
+
+@dataclass(frozen=True)
+class Distillation(Recipe):
+    """The paper's three stages: a teacher with history, a warm-up on its distribution, and the stable loss.
+
+    Args:
+        teacher: The first stage's share of the steps.
+        warm_up: The second's.
+        stable: The third's.
+        teacher_window: The positions of history that the teacher sees.
+        start_from_teacher: The drafter starts from all of the teacher's weights, and not only from its head.
+    """
+
+    teacher: float = 8
+    warm_up: float = 2
+    stable: float = 6
+    teacher_window: int = 512
+    start_from_teacher: bool = True
+
+    def __post_init__(self) -> None:
+        require(self.teacher > 0 and self.warm_up >= 0 and self.stable >= 0, "The stages' shares must be positive.")
+        require(
+            self.warm_up + self.stable > 0, "recipe.warm_up and recipe.stable are both 0: the drafter would not train."
+        )
+        require(self.teacher_window >= 1, f"recipe.teacher_window must be at least 1, not {self.teacher_window}.")
+
+    def stage(self, step: int, steps: int) -> Stage:
+        if step < self._end_of(self.teacher, steps):
+            return "teacher"
+        return "warm_up" if step < self._end_of(self.teacher + self.warm_up, steps) else "stable"
+
+    def schedule(self, step: int, steps: int) -> tuple[int, int]:
+        handover = self._end_of(self.teacher, steps)
+        return (step, handover) if step < handover else (step - handover, steps - handover)
+
+    def _end_of(self, share: float, steps: int) -> int:
+        return int(steps * share / (self.teacher + self.warm_up + self.stable))
+
+
+@dataclass(frozen=True)
+class SingleStage(Recipe):
+    """No teacher: one loss against the target.
+
+    Args:
+        loss: `ce` on its argmax, `kl` from its distribution, or `stable`, which is 0.1 CE + L1.
+    """
+
+    loss: Literal["ce", "kl", "stable"] = "ce"
+
+    def __post_init__(self) -> None:
+        require(self.loss in ("ce", "kl", "stable"), f"recipe.loss must be ce, kl or stable, not {self.loss}.")
+
+    def stage(self, step: int, steps: int) -> Stage:
+        return self.loss

@@ -1,0 +1,39 @@
+"""The drafting rounds that a batch is trained on."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_dlm.data.batch import Documents
+
+DECAY = 4.0
+
+
+class Rounds(NamedTuple):
+    anchors: Tensor  # [A] indices of tokens
+    weights: Tensor  # [A, K] exp(−(i − 1)/4), and 0 from the first label that is not supervised
+
+    def before_each_label(self) -> Tensor:
+        """[A, K] the indices a … a + K − 1. Where there is no label, the anchor's."""
+        return self.anchors[:, None] + torch.arange(self.weights.shape[1]) * (self.weights > 0)
+
+
+def possible_anchors(documents: Documents) -> Tensor:
+    """Supervised tokens with a token before them and a supervised one after."""
+    is_target = documents.supervised & (documents.positions > 0)
+    return (is_target[:-1] & is_target[1:]).nonzero()[:, 0]
+
+
+def draw_rounds(documents: Documents, draft_length: int, most: int, generator: torch.Generator) -> Rounds:
+    """Up to `most` random anchors in each document."""
+    candidates = possible_anchors(documents)
+    document = documents.document_index[candidates]
+    shuffled = (document + torch.rand(len(candidates), generator=generator, dtype=torch.float64)).argsort()
+    rank = torch.arange(len(candidates)) - torch.searchsorted(document, document)
+    anchors = candidates[shuffled[rank < most]].sort().values
+    is_target = torch.cat(
+        [documents.supervised & (documents.positions > 0), torch.zeros(draft_length, dtype=torch.bool)]
+    )
+    labelled = is_target[anchors[:, None] + torch.arange(1, draft_length + 1)].cumprod(-1)
+    return Rounds(anchors, labelled * torch.exp(-torch.arange(draft_length) / DECAY))

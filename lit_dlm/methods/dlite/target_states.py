@@ -1,0 +1,57 @@
+"""What the frozen target computes on training text."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.losses import map_chunks
+from lit_dlm.backbone.model import Backbone
+from lit_dlm.data.batch import Documents
+
+
+class TargetStates(NamedTuple):
+    features: Tensor  # [N, layers, H]; the last layer is after the final norm
+    best: Tensor  # [N] the argmax for the next token, where this one is supervised
+    log_normaliser: Tensor  # [N] of those logits
+
+
+class TargetReader:
+    """Runs the target on the fly, and remembers the first documents that fit into `cache_bytes`."""
+
+    def __init__(self, target: Backbone, layers: Sequence[int], cache_bytes: float) -> None:
+        self._target, self._layers, self._room = target, layers, cache_bytes
+        self._cache: dict[bytes, TargetStates] = {}
+
+    def __call__(self, documents: Documents) -> TargetStates:
+        lengths = documents.lengths.tolist()
+        texts = list(zip(documents.token_ids.split(lengths), documents.supervised.split(lengths), strict=True))
+        keys = [token_ids.numpy().tobytes() + supervised.numpy().tobytes() for token_ids, supervised in texts]
+        found = {key: self._cache[key] for key in keys if key in self._cache}
+        if new := {key: text for key, text in zip(keys, texts, strict=True) if key not in found}:
+            token_ids, supervised = zip(*new.values(), strict=True)
+            sizes = [len(part) for part in token_ids]
+            states = self._read(Documents(torch.cat(token_ids), torch.cat(supervised), torch.tensor(sizes)))
+            for key, *parts in zip(new, *(tensor.split(sizes) for tensor in states), strict=True):
+                found[key] = TargetStates(*parts)
+                if (size := sum(part.nbytes for part in parts)) <= self._room:
+                    self._cache[key] = TargetStates(*(part.to("cpu", copy=True) for part in parts))
+                    self._room -= size
+        # Concatenating also takes the tensors out of inference mode.
+        columns = zip(*(found[key] for key in keys), strict=True)
+        return TargetStates(*(torch.cat([part.to(self._target.device) for part in parts]) for parts in columns))
+
+    def _read(self, documents: Documents) -> TargetStates:
+        target = self._target
+
+        def of_chunk(hidden: Tensor) -> Tensor:
+            logits = target.logits(hidden)
+            return torch.stack([logits.argmax(-1).float(), logits.logsumexp(-1)], dim=-1)
+
+        with target.inference():
+            features = target(documents.token_ids, Layout.causal(documents.positions), layers=self._layers)
+            summary, wanted = features.new_zeros(len(features), 2, dtype=torch.float32), documents.supervised
+            summary[wanted] = map_chunks(of_chunk, features[wanted, -1], width=target.vocab_size)
+            return TargetStates(features, summary[:, 0].long(), summary[:, 1])

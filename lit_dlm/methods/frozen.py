@@ -1,0 +1,61 @@
+"""A method that trains weights of its own around a frozen model, which it names and does not store."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lit_dlm.errors import UserError, require
+from lit_dlm.methods import next_token
+from lit_dlm.methods.base import Method
+from lit_dlm.storage import formats
+from lit_dlm.storage.fingerprint import fingerprint_weights
+from lit_dlm.storage.sources import open_source
+
+
+class AroundFrozenModel(Method):
+    """`self.backbone` is the frozen target. `score` and `embed` are the target's."""
+
+    def __init__(self, target: str, *, backbone: str | None = None, **kwargs: Any) -> None:
+        """
+        Args:
+            target: The frozen model. A saved one remembers it; name it again if it has moved.
+            backbone: A saved model of this method to start from.
+        """
+        require(kwargs.get("lora") is None, "The target is frozen, so lora does not apply.")
+        saved = None if backbone is None else open_source(backbone)
+        if saved is not None:
+            require(saved.refers_to, f"{backbone} was not trained for a target. If it is the target, set model.target.")
+            target = _find(target, saved.name)
+        super().__init__(target, **kwargs)
+        self.backbone.requires_grad_(False)
+        self.target, self.backbone_name = str(target), backbone and str(backbone)
+        self.refers_to = fingerprint_weights(self.backbone.transformer.state_dict())
+        self.stored_weights = {} if saved is None else saved.method_weights()
+        self.start_fingerprint = self.refers_to + fingerprint_weights(self.stored_weights)
+        if saved is not None:
+            require(saved.refers_to == self.refers_to, f"{backbone} was trained for another target than {target}.")
+
+    def log_likelihoods(self, context: list[int], continuations: list[list[int]]) -> Tensor:  # type: ignore[override]
+        return next_token.log_likelihoods(self.backbone, context, continuations)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        state = checkpoint["state_dict"]
+        checkpoint["state_dict"] = {name: state[name] for name in state if not name.startswith(formats.BACKBONE_PREFIX)}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        checkpoint["state_dict"] |= self.backbone.state_dict(prefix="backbone.")
+
+
+def _find(target: str, saved: str) -> str:
+    """A relative path is also looked for above the saved model, so that a copied folder of runs still loads."""
+    for folder in (Path(), *Path(saved).resolve().parents):
+        if (folder / target).exists():
+            return str(folder / target)
+    try:
+        open_source(target)
+    except UserError as error:
+        raise UserError(f"{saved} needs its target. If that has moved, set model.target. {error}") from error
+    return target
