@@ -33,7 +33,9 @@ def accuracy(model: Method, split: str, **settings: Any) -> float:
     questions = data.prompts("test")
     answers = model.generate([question.token_ids for question in questions], batch_size=128, **settings)
     logging.disable(logging.NOTSET)
-    return statistics.mean(bool(q.pattern and q.pattern.fullmatch(a.text.strip())) for q, a in zip(questions, answers, strict=True))
+    return statistics.mean(
+        bool(q.pattern and q.pattern.fullmatch(a.text.strip())) for q, a in zip(questions, answers, strict=True)
+    )
 
 
 def tune(teacher: Method, file: Path) -> dict[str, dict[str, Any]]:

@@ -13,6 +13,7 @@ from lightning import Callback, LightningModule, Trainer
 from lit_dlm.data.questions import Question
 from lit_dlm.decoding.results import Generation
 from lit_dlm.errors import require
+from lit_dlm.evaluation.replay import Replay
 from lit_dlm.storage.locks import exclusive
 
 
@@ -42,13 +43,13 @@ class PredictionWriter(Callback):
         return min(done, len(questions))
 
     def on_predict_batch_end(  # type: ignore[override]
-        self, trainer: Trainer, module: LightningModule, generation: Generation, question: Question, *_: Any
+        self, trainer: Trainer, module: LightningModule, answer: Generation | Replay, question: Question, *_: Any
     ) -> None:
         record = {
             "index": question.index,
             "input": question.record,
             "prompt_token_ids": question.token_ids,
-            **asdict(generation),
+            **asdict(answer),
             "fingerprint": self.fingerprint,
         }
         # A lone surrogate in the input has no UTF-8 form. This handler writes it as its JSON escape.

@@ -199,20 +199,26 @@ class CLI(LightningCLI):
 
     def predict(self, **_: Any) -> None:
         questions, output = self.datamodule.prompts("predict"), Path(self.settings.output)
-        writer = PredictionWriter(output, prediction_fingerprint(self.model, self.precision()))
+        writer = PredictionWriter(output, prediction_fingerprint(self.model, self.precision(), self.datamodule.replay))
         with writer.locked():
             done = self.datamodule.skip_predictions = writer.resume(questions)
             if done:
                 log.info(f"{output} answers {done:,} of the {len(questions):,} prompts already.")
             if done < len(questions):
                 self._decoding_trainer([writer]).predict(self.model, self.datamodule, return_predictions=False)
+                _print(self.model.decoding_figures())
         log.info(f"The answers are in {output}.")
 
     def _report(self) -> None:
         self.figures = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
-        if self.trainer.is_global_zero and log.isEnabledFor(logging.INFO):
-            for name, value in self.figures.items():
-                print(f"{name:<28}{value:.6g}")
+        if self.trainer.is_global_zero:
+            _print(self.figures)
+
+
+def _print(figures: dict[str, float]) -> None:
+    if log.isEnabledFor(logging.INFO):
+        for name, value in figures.items():
+            print(f"{name:<39} {value:.6g}")
 
 
 def _own_cause(error: BaseException | None) -> UserError | None:

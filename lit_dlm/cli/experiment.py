@@ -24,8 +24,13 @@ def training_experiment(config: Mapping[str, Any], model: Method, data: DataModu
     }
 
 
-def prediction_fingerprint(model: Method, precision: str) -> str:
-    described = {**_model_settings(model, "optimizer"), "seed": model.decoding_seed, "precision": precision}
+def prediction_fingerprint(model: Method, precision: str, replay: bool) -> str:
+    described = {
+        **_model_settings(model, "optimizer"),
+        "seed": model.decoding_seed,
+        "precision": precision,
+        "replay": replay,
+    }
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -49,6 +49,7 @@ class DataModule(LightningDataModule):
             `predict`, the prompts that are decoded together.
         val_size: The most rows to hold out when there is no `val`. Never more than a tenth are.
         limit: Use only this many leading rows of `test` and `predict`.
+        replay: In `test` and `predict`, answer every turn of each conversation, one after the other.
         overlong: What to do with a chat example that is longer than `max_length`.
         num_workers: Processes that fetch training batches. The stream is the same for any number.
         cache_dir: Where tokens are cached. By default $LIT_DLM_CACHE, or else ~/.cache/lit_dlm.
@@ -64,6 +65,7 @@ class DataModule(LightningDataModule):
         batch_size: int = 8,
         val_size: int = 256,
         limit: int | None = None,
+        replay: bool = False,
         overlong: Literal["error", "truncate", "skip"] = "error",
         num_workers: int = 0,
         cache_dir: str | None = None,
@@ -80,6 +82,7 @@ class DataModule(LightningDataModule):
         self.batch_size = batch_size
         self.val_size = val_size
         self.limit = limit
+        self.replay = replay
         self.overlong = overlong
         self.num_workers = num_workers
         self.cache_dir = cache_dir
@@ -139,7 +142,7 @@ class DataModule(LightningDataModule):
                 documents = [examples.gather(example)[0].select(range(1)) for example in leading[:, None]]
                 questions = [question_from_document(*numbered, codec) for numbered in enumerate(documents)]
             else:
-                questions = read_questions(self._source(split), codec, context_length, self.limit)
+                questions = read_questions(self._source(split), codec, context_length, self.limit, replay=self.replay)
             self._prompts[split] = questions
         return self._prompts[split]
 

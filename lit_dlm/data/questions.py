@@ -3,12 +3,14 @@
 import json
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from lit_dlm.data.batch import Documents
 from lit_dlm.data.codec import Codec
+from lit_dlm.data.messages import Message, Tools
 from lit_dlm.data.shapes import Content, Conversation, Exchange, Prediction, Text, located, recognise
 from lit_dlm.data.sources import Source
 from lit_dlm.data.tokenising import prediction_ids
@@ -19,6 +21,14 @@ log = logging.getLogger(__name__)
 PLAIN_TEXT_PROMPT_LENGTH = 8
 
 
+class Turn(NamedTuple):
+    """One answer of a conversation that is played back."""
+
+    messages: list[Message]  # since the last answer
+    recorded: Message | None  # what later turns see in place of the model's own answer
+    tools: Tools | None
+
+
 @dataclass(frozen=True)
 class Question:
     index: int  # the row's number in its source, from 0
@@ -26,23 +36,29 @@ class Question:
     token_ids: list[int]  # the encoded prompt
     reference: str | None
     pattern: re.Pattern[str] | None = None  # if given, the whole answer must match it
+    turns: Sequence[Turn] = ()  # for a replay
 
 
-def read_questions(source: Source, codec: Codec, context_length: int, limit: int | None) -> list[Question]:
+def read_questions(
+    source: Source, codec: Codec, context_length: int, limit: int | None, *, replay: bool = False
+) -> list[Question]:
     questions, shapes = [], []
     for index, row in enumerate(islice(source.rows(as_prompts=True), limit)):
         with located(row):
             shape, content = recognise(row.record, as_prompts=True)
+            turns = _turns(content) if replay else []
+            if replay:
+                shape, content = "conversations", Conversation(turns[0].messages, turns[0].tools)
             token_ids, reference = _prompt_and_reference(content, codec)
             require(
-                len(token_ids) < context_length,
+                replay or len(token_ids) < context_length,
                 f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer in the "
                 f"model's context of {context_length:,}; shorten it",
             )
             pattern = _pattern(row.record.get("answer_pattern"))
         # Parquet can hold dates and bytes, which JSON cannot.
         record = json.loads(json.dumps(row.record, default=str))
-        questions.append(Question(index, record, token_ids, reference, pattern))
+        questions.append(Question(index, record, token_ids, reference, pattern, turns))
         shapes.append(shape)
     require(questions, f"{source.name} is empty; it needs at least one prompt")
     log.info(f"{source.name}: {len(questions):,} prompts, read as {' and '.join(dict.fromkeys(shapes))}.")
@@ -56,6 +72,27 @@ def question_from_document(index: int, document: Documents, codec: Codec) -> Que
     end = start + len(list(takewhile(bool, supervised[start:])))
     prompt = token_ids[:start]
     return Question(index, {"prompt": codec.decode(prompt)}, prompt, codec.decode(token_ids[start:end]))
+
+
+def _turns(content: Content) -> list[Turn]:
+    if isinstance(content, Exchange):
+        prompts = (content.prompt, *content.follow_ups)
+        return [Turn([{"role": "user", "content": prompt}], None, content.tools) for prompt in prompts]
+    if not isinstance(content, Conversation):
+        raise UserError("data.replay needs conversations: rows with `messages`, `turns` or `prompt`")
+    turns: list[Turn] = []
+    pending: list[Message] = []
+    for message in content.messages:
+        # An assistant's opening, or the second of two of its messages, answers nothing.
+        if message["role"] == "assistant" and pending and pending[-1]["role"] != "assistant":
+            turns.append(Turn(pending, message, content.tools))
+            pending = []
+        else:
+            pending.append(message)
+    if pending and pending[-1]["role"] != "assistant":
+        turns.append(Turn(pending, None, content.tools))
+    require(turns, "the conversation has no turn to answer")
+    return turns
 
 
 def _pattern(text: Any) -> re.Pattern[str] | None:

@@ -26,6 +26,7 @@ class Exchange:
     prompt: str
     answer: str | None
     tools: Tools | None
+    follow_ups: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def _content(shape: tuple[str, ...], fields: dict[str, Any]) -> Content:
         return Conversation(standard_messages(fields["messages"]), tools)
     if shape == ("turns",):
         require(isinstance(fields["turns"], list) and fields["turns"], "`turns` must be a list of prompts")
-        return Exchange(as_text(fields["turns"][0], "turns"), None, tools)
+        first, *later = (as_text(turn, "turns") for turn in fields["turns"])
+        return Exchange(first, None, tools, tuple(later))
     prompt, *answer = (as_text(fields[name], name) for name in shape)
     return Exchange(prompt, answer[0] if answer else None, tools)

@@ -10,7 +10,7 @@ from lit_dlm.decoding.loop import Loop
 from lit_dlm.decoding.results import Generation
 from lit_dlm.decoding.row import make_requests
 from lit_dlm.evaluation.answers import is_correct
-from lit_dlm.evaluation.metrics import Ratios
+from lit_dlm.evaluation.metrics import Fraction, Ratios
 
 
 class Answering:
@@ -26,30 +26,29 @@ class Answering:
         expected, generation = next(self._answers)
         seconds = time.perf_counter() - started
         assert expected.index == question.index
-        stats = generation.stats
         if question.pattern is not None:
             self._ratios.update({"accuracy": (bool(question.pattern.fullmatch(generation.text.strip())), 1)})
         elif question.reference is not None:
             self._ratios.update({"accuracy": (is_correct(generation.text, question.reference), 1)})
-        self._ratios.update(
-            {
-                "tpf": (stats.new_tokens, stats.forwards),
-                "tokens_per_second": (stats.new_tokens, seconds),
-                "new_tokens": (stats.new_tokens, 1),
-                "cut_off": (generation.finish_reason == "length", 1),
-            }
-        )
-        for source, record in stats.speculation.items():
-            by_position = enumerate(zip(record.accepted, record.proposed, strict=True), 1)
-            self._ratios.update(
-                {
-                    f"{source}/tau": (record.tokens, record.rounds),
-                    f"{source}/draft_ms": (1000 * record.draft_time, record.rounds),
-                    f"{source}/verify_ms": (1000 * record.verify_time, record.rounds),
-                    **{f"{source}/accepted_at_{position}": counts for position, counts in by_position},
-                }
-            )
+        self._ratios.update(costs(generation, seconds))
         return generation
 
     def figures(self) -> dict[str, float]:
         return self._ratios.compute()
+
+
+def costs(generation: Generation, seconds: float) -> dict[str, Fraction]:
+    stats = generation.stats
+    fractions: dict[str, Fraction] = {
+        "tpf": (stats.new_tokens, stats.forwards),
+        "tokens_per_second": (stats.new_tokens, seconds),
+        "new_tokens": (stats.new_tokens, 1),
+        "cut_off": (generation.finish_reason == "length", 1),
+    }
+    for source, record in stats.speculation.items():
+        fractions[f"{source}/tau"] = record.tokens, record.rounds
+        fractions[f"{source}/draft_ms"] = 1000 * record.draft_time, record.rounds
+        fractions[f"{source}/verify_ms"] = 1000 * record.verify_time, record.rounds
+        for position, counts in enumerate(zip(record.accepted, record.proposed, strict=True), 1):
+            fractions[f"{source}/accepted_at_{position}"] = counts
+    return fractions

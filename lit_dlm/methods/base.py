@@ -236,7 +236,9 @@ class Method(TrainerHooks):
 
     def _own_weights(self) -> dict[str, Tensor]:
         return {
-            name: value for name, value in self.state_dict().items() if not name.startswith((formats.BACKBONE_PREFIX, *self.unsaved))
+            name: value
+            for name, value in self.state_dict().items()
+            if not name.startswith((formats.BACKBONE_PREFIX, *self.unsaved))
         }
 
     def _sampler_with(self, sampler: Sampler | None, settings: Mapping[str, Any]) -> Sampler:

@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from dataclasses import fields
 from typing import Any, Literal
 
 import torch
@@ -18,6 +19,7 @@ from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.errors import require
 from lit_dlm.evaluation.answering import Answering
 from lit_dlm.evaluation.metrics import Fraction, Ratios
+from lit_dlm.evaluation.replay import Replay, Replaying
 from lit_dlm.training.optimizer import AdamW
 from lit_dlm.training.steps import align_progress, check_trainer, planned_steps
 
@@ -27,6 +29,8 @@ class TrainerHooks(LightningModule, ABC):
     optimizer: AdamW
     sampler: Sampler
     gradient_norm: Tensor  # of the last step, before clipping
+    #: Whether a plain `Sampler` decodes the model, one token at a time.
+    has_autoregressive_mode = True
 
     @abstractmethod
     def forward(self, batch: Batch) -> dict[str, Tensor]:
@@ -144,16 +148,24 @@ class TrainerHooks(LightningModule, ABC):
         self._answering.answer(question)
 
     def on_test_epoch_end(self) -> None:
-        self._log_figures("test", self._answering.figures())
+        self._log_figures("test", self.decoding_figures())
 
     def on_predict_start(self) -> None:
         self._answering = self._answer("predict", self.trainer.num_predict_batches[0], self.data.skip_predictions)
 
-    def predict_step(self, question: Question) -> Generation:
+    def predict_step(self, question: Question) -> Generation | Replay:
         return self._answering.answer(question)
 
-    def _answer(self, split: Literal["test", "predict"], count: float, skip: int) -> Answering:
+    def decoding_figures(self) -> dict[str, float]:
+        """Of the last `test` or `predict`."""
+        return self._answering.figures()
+
+    def _answer(self, split: Literal["test", "predict"], count: float, skip: int) -> Answering | Replaying:
         require(self.trainer.world_size == 1, f"{split} runs on one device: set trainer.devices to 1.")
+        if self.data.replay:
+            plain = Sampler(**{field.name: getattr(self.sampler, field.name) for field in fields(Sampler)})
+            baseline = self.loop(plain, 1) if self.has_autoregressive_mode and self.sampler != plain else None
+            return Replaying(self.loop(self.sampler, 1), baseline, seed=self.decoding_seed)
         questions = self.data.prompts(split)[: skip + int(count)]
         loop = self.loop(self.sampler, min(self.data.batch_size, int(count)))
         return Answering(loop, questions, seed=self.decoding_seed, skip=skip)

@@ -23,6 +23,10 @@ def workspace(tmp_path, monkeypatch):
         "dlm": ("lit_dlm.BlockDLM", {"backbone": "lab/ar.yaml", "block_size": 4}),
         "sigma": ("lit_dlm.SigmaContinuous", {"backbone": "lab/ar.yaml", "block_size": 4, "cross_entropy_weight": 1}),
         "pdd": ("lit_dlm.PDDStudent", {"backbone": "lab/sigma.yaml", "steps": 2, "fine_steps": 4, "lora": {"rank": 2}}),
+        "dlite": (
+            "lit_dlm.DLiteDrafter",
+            {"target": "lab/ar.yaml", "feature_count": 2, "layers": 1, "head": {"rank": 8}},
+        ),
     }
     (tmp_path / "lab").mkdir()
     for name, (class_path, init_args) in models.items():

@@ -16,7 +16,7 @@ from lit_dlm.training import run_folder
 from tests.cli.shell import curve, events, refused, run, weights
 from tests.tiny import ROOT, read_rows
 
-AR, DLM, SIGMA, PDD = (f"fit --config lab/{name}.yaml" for name in ("ar", "dlm", "sigma", "pdd"))
+AR, DLM, SIGMA, PDD, DLITE = (f"fit --config lab/{name}.yaml" for name in ("ar", "dlm", "sigma", "pdd", "dlite"))
 
 
 def test_a_config_trains_its_start_first_and_leaves_a_whole_run(capsys):
@@ -93,7 +93,16 @@ def die_after(step, monkeypatch):
     monkeypatch.setattr(TrainingLog, "on_train_batch_end", dying)
 
 
-@pytest.mark.parametrize("fit", [DLM, f"{DLM} --model.lora.rank 2 --trainer.accumulate_grad_batches 2", SIGMA, PDD])
+@pytest.mark.parametrize(
+    "fit",
+    [
+        DLM,
+        f"{DLM} --model.lora.rank 2 --trainer.accumulate_grad_batches 2",
+        SIGMA,
+        PDD,
+        *(f"{DLITE} --model.recipe.teacher {share}" for share in (8, 3, 1)),
+    ],
+)
 def test_an_interrupted_run_resumes_to_the_same_weights_and_curve(fit, monkeypatch, capsys):
     command = f"{fit} --trainer.max_steps 9 --trainer.val_check_interval 3"
     run(f"{command} --trainer.default_root_dir whole")
@@ -149,7 +158,7 @@ def test_a_run_that_diverges_fails_and_saves_no_model(capsys):
 
 
 @pytest.mark.parametrize(
-    "command", [AR, DLM, SIGMA, PDD, f"{DLM} --model.attention Bidirectional --model.attention.canvas 3"]
+    "command", [AR, DLM, SIGMA, PDD, DLITE, f"{DLM} --model.attention Bidirectional --model.attention.canvas 3"]
 )
 def test_accumulation_with_empty_shares_is_the_same_experiment(command):
     run(f"{command} --trainer.default_root_dir one")
@@ -158,7 +167,7 @@ def test_accumulation_with_empty_shares_is_the_same_experiment(command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fit", [DLM, SIGMA, PDD])
+@pytest.mark.parametrize("fit", [DLM, SIGMA, PDD, DLITE])
 def test_two_ranks_are_the_same_experiment(fit):
     run(f"{fit} --trainer.default_root_dir one")
     flags = "--trainer.default_root_dir two --trainer.devices 2 --trainer.accumulate_grad_batches 4"
@@ -177,7 +186,7 @@ def test_epochs_are_turned_into_steps():
     assert json.loads(Path("runs/lab-ar/model/lit_dlm.json").read_text())["step"] == 9  # 2 × 27 examples / 6
 
 
-@pytest.mark.parametrize("fit", [DLM, PDD])
+@pytest.mark.parametrize("fit", [DLM, PDD, f"{DLITE} --model.history 4"])
 def test_mixed_precision_trains_fp32_weights(fit):
     run(f"{fit} --trainer.precision bf16-mixed --trainer.max_steps 2 --trainer.default_root_dir mixed")
     assert all(

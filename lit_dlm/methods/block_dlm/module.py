@@ -33,6 +33,8 @@ from lit_dlm.training.noise import gumbel, stratified_uniform
 class BlockDLM(Method):
     """Masked block diffusion, after Efficient-DLM: each block is denoised from the clean blocks before it."""
 
+    has_autoregressive_mode = False
+
     def __init__(
         self,
         backbone: str,

@@ -7,7 +7,12 @@ from tests.tiny import stock, tiny
 K = 4
 VARIANTS = {
     "DLite": {},
-    "narrow, refining, one slot": {"width": 16, "head": RefiningHead(4), "composition": "feature", "vocabulary_size": 200},
+    "narrow, refining, one slot": {
+        "width": 16,
+        "head": RefiningHead(4),
+        "composition": "feature",
+        "vocabulary_size": 200,
+    },
     "window": {"history": 5, "width": 16},
     "DFlash-like": {"history": "all", "composition": "none", "head": ParallelHead()},
     "DSpark-like": {"history": "all", "composition": "none", "head": MarkovHead(4)},

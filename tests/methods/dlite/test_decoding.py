@@ -69,8 +69,13 @@ def test_samples_have_the_targets_law_with_a_bad_drafter(tmp_path, sampling, opt
     config = {"vocab_size": 4, "eos_token_id": None, "initializer_range": 0.1}
     model, plain = drafter_for(tmp_path, config=config)
     prompt, count = [0, 1, 2, 1], 1500
-    results = model.generate([prompt] * count, temperature=0.9, max_new_tokens=3, seed=0, batch_size=250, **sampling, **options)
-    seen, law = Counter(tuple(r.token_ids) for r in results), sequence_law(plain, prompt, 3, temperature=0.9, **sampling)
+    results = model.generate(
+        [prompt] * count, temperature=0.9, max_new_tokens=3, seed=0, batch_size=250, **sampling, **options
+    )
+    seen, law = (
+        Counter(tuple(r.token_ids) for r in results),
+        sequence_law(plain, prompt, 3, temperature=0.9, **sampling),
+    )
     assert set(seen) <= set(law)
     assert chisquare([seen[key] for key in law], [count * p for p in law.values()]).pvalue > 0.01
     assert 0.05 < sum(r.stats.forwards == 2 for r in results) / count < 0.95
@@ -90,7 +95,9 @@ def test_training_logits_equal_decoding_logits_after_any_round_and_a_prompt_long
     anchors = torch.tensor([13, 14, 18, 23, 24, 28])
     documents = Documents.from_lists([[7, 8], text], [[False] * 2, [True] * len(text)])
     with torch.no_grad():
-        trained = model._predict(model.drafter, documents, Rounds(anchors + 2, torch.ones(6, K)), model._reader(documents))
+        trained = model._predict(
+            model.drafter, documents, Rounds(anchors + 2, torch.ones(6, K)), model._reader(documents)
+        )
         previous = torch.tensor(text)[anchors[:, None] + torch.arange(K)]
         decoded = trained.logits(model.drafter.head.forced(torch.stack(hidden), previous).flatten(0, 1))
     assert_close(decoded, trained.logits(trained.features), atol=2e-4, rtol=1e-3)
@@ -170,7 +177,9 @@ def test_prompt_matches_are_drafted_and_counted_apart(tmp_path):
     assert "draft" not in stats.passes
 
 
-@pytest.mark.parametrize(("acceptance", "per_token", "best"), [(0.0, 0.1, 0), (1.0, 0.1, 7), (0.5, 0.1, 2), (0.5, 1.0, 0)])
+@pytest.mark.parametrize(
+    ("acceptance", "per_token", "best"), [(0.0, 0.1, 0), (1.0, 0.1, 7), (0.5, 0.1, 2), (0.5, 1.0, 0)]
+)
 def test_the_adaptive_length_settles_on_the_most_tokens_per_second(acceptance, per_token, best):
     def seconds(length):
         return 1 + 0.05 * (length > 0) + per_token * length

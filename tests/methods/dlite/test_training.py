@@ -36,7 +36,9 @@ def test_anchors_lie_in_answers_and_a_round_is_cut_at_its_first_unsupervised_lab
     anchors, weights = draw_rounds(text, 3, 99, torch.Generator())
     assert text.token_ids[anchors].tolist() == [3, 4, 7, 10]
     assert_close(weights, torch.tensor([[1, math.exp(-1 / 4), 0], *[[1, 0, 0]] * 3]))
-    drawn = [text.token_ids[draw_rounds(text, 3, 1, torch.Generator().manual_seed(s)).anchors].tolist() for s in range(30)]
+    drawn = [
+        text.token_ids[draw_rounds(text, 3, 1, torch.Generator().manual_seed(s)).anchors].tolist() for s in range(30)
+    ]
     assert {tuple(tokens) for tokens in drawn} == {(3, 10), (4, 10), (7, 10)}
 
 
@@ -50,7 +52,10 @@ def test_the_targets_states_from_the_anchor_on_do_not_reach_its_round(tmp_path, 
     def changed_rounds(positions):
         features = states.features.clone()
         features[positions] += torch.randn_like(features[positions])
-        before, after = (model._predict(model.drafter, text, rounds, s).features.view(3, -1) for s in (states, states._replace(features=features)))
+        before, after = (
+            model._predict(model.drafter, text, rounds, s).features.view(3, -1)
+            for s in (states, states._replace(features=features))
+        )
         return (before != after).any(-1).tolist()
 
     assert changed_rounds(slice(10, None)) == [False, False, True]
@@ -68,9 +73,19 @@ def test_the_losses_follow_their_formulas_under_a_draft_vocabulary(tmp_path, los
     places = [(anchor, i) for anchor in range(3, 8) for i in range(K) if anchor + i < 8]
     p = plain(torch.tensor([text[0]])).logits[0].softmax(-1)[[anchor + i for anchor, i in places]]
     q = torch.zeros_like(p).index_copy(1, model.vocabulary, seen[0].softmax(-1))
-    weights, likelihood = torch.tensor([math.exp(-i / 4) for _, i in places]), q.gather(1, p.argmax(-1, keepdim=True))[:, 0]
-    ce, inside = torch.where(likelihood > 0, -likelihood.log(), 0), p[:, model.vocabulary] / p[:, model.vocabulary].sum(-1, keepdim=True)
-    expected = {"ce": ce, "kl": (inside * (inside / q[:, model.vocabulary]).log()).sum(-1), "stable": 0.1 * ce + (p - q).abs().sum(-1)}
+    weights, likelihood = (
+        torch.tensor([math.exp(-i / 4) for _, i in places]),
+        q.gather(1, p.argmax(-1, keepdim=True))[:, 0],
+    )
+    ce, inside = (
+        torch.where(likelihood > 0, -likelihood.log(), 0),
+        p[:, model.vocabulary] / p[:, model.vocabulary].sum(-1, keepdim=True),
+    )
+    expected = {
+        "ce": ce,
+        "kl": (inside * (inside / q[:, model.vocabulary]).log()).sum(-1),
+        "stable": 0.1 * ce + (p - q).abs().sum(-1),
+    }
     assert_close(found["loss"], weights @ expected[loss] / weights.sum(), atol=1e-4, rtol=1e-4)
     assert 0 < found["outside_vocabulary"] == pytest.approx(float(weights @ (likelihood == 0).float() / weights.sum()))
 
@@ -108,7 +123,9 @@ def test_overfitting_one_sequence_gives_a_tau_near_k_plus_one(tmp_path):
 
 
 def data_in(folder, answer="is {} pens"):
-    return DataModule(train=write_rows(folder / "rows.jsonl", [{"prompt": str(i), "answer": answer.format(i)} for i in range(20)]))
+    return DataModule(
+        train=write_rows(folder / "rows.jsonl", [{"prompt": str(i), "answer": answer.format(i)} for i in range(20)])
+    )
 
 
 class Watch(Callback):
@@ -130,7 +147,10 @@ class Watch(Callback):
 
 def test_each_stage_trains_its_own_part_and_the_student_stages_share_a_schedule(tmp_path):
     optimizer = AdamW(learning_rate=0.01, min_lr_ratio=0.5, warmup_ratio=0)
-    model, watch = drafter_for(tmp_path, recipe=Distillation(2, 1, 2, teacher_window=4), optimizer=optimizer)[0], Watch()
+    model, watch = (
+        drafter_for(tmp_path, recipe=Distillation(2, 1, 2, teacher_window=4), optimizer=optimizer)[0],
+        Watch(),
+    )
     Trainer(max_steps=5, callbacks=[watch], **QUIET).fit(model, data_in(tmp_path))
     assert watch.changed == [{"teacher"}, {"teacher"}, {"drafter"}, {"drafter", "head"}, {"drafter", "head"}]
     assert watch.rates == pytest.approx([0.01, 0.005, 0.01, 0.0075, 0.005])
@@ -163,4 +183,6 @@ def test_too_many_features_and_data_without_anchors_are_named(tmp_path):
         DLiteDrafter("builtin:qwen3")
     rows = [{"prompt_token_ids": [i], "token_ids": [5], "text": "&"} for i in range(20)]
     with pytest.raises(UserError, match="nothing to draft"):
-        Trainer(max_steps=1, **QUIET).fit(drafter_for(tmp_path)[0], DataModule(train=write_rows(tmp_path / "one.jsonl", rows)))
+        Trainer(max_steps=1, **QUIET).fit(
+            drafter_for(tmp_path)[0], DataModule(train=write_rows(tmp_path / "one.jsonl", rows))
+        )

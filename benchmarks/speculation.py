@@ -1,0 +1,83 @@
+"""A drafter against its target, at batch 1: `python benchmarks/speculation.py RUN PROMPTS [--limit 30]`.
+
+The contenders take turns on each prompt, after a warm-up. Times include the prefill, and decoding is greedy.
+"""
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import lit_dlm
+from lit_dlm.methods.dlite import DraftSampler
+
+STOCK, OURS = "transformers.generate", "our AR"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("prompts")
+    parser.add_argument("--limit", type=int, default=30)
+    parser.add_argument("--max_new_tokens", type=int, default=128)
+    arguments = parser.parse_args()
+    model, length = lit_dlm.load(arguments.run), arguments.max_new_tokens
+    stock = AutoModelForCausalLM.from_pretrained(model.target, dtype=model.backbone.dtype).to(model.device)
+    data = lit_dlm.DataModule(test=arguments.prompts, limit=arguments.limit)
+    data.attach(model.codec, model.context_length, seed=0)
+    prompts = [question.token_ids for question in data.prompts("test")]
+    tokens, seconds, same, drafted, rounds = (Counter[str]() for _ in range(5))
+
+    def theirs(prompt: list[int], **settings: int) -> tuple[list[int], None]:
+        ids = torch.tensor([prompt], device=model.device)
+        mask = torch.ones_like(ids)
+        output = stock.generate(ids, attention_mask=mask, max_new_tokens=length, do_sample=False, **settings)
+        return output[0, len(prompt) :][:length].tolist(), None
+
+    def ours(sampler: lit_dlm.Sampler) -> Callable:
+        session = model.session(sampler=sampler, max_new_tokens=length)
+
+        def answer(prompt: list[int]) -> tuple[list[int], lit_dlm.Generation]:
+            # The session keeps what adaptive drafting has learnt, but may not keep a prefix: transformers cannot.
+            session._loop._held = [[]]
+            result = session.generate(prompt)
+            return result.token_ids, result
+
+        return answer
+
+    contenders: dict[str, Callable] = {
+        STOCK: theirs,
+        "transformers, prompt lookup": partial(theirs, prompt_lookup_num_tokens=7),
+        OURS: ours(lit_dlm.Sampler()),
+        f"DLite, K = {model.draft_length}": ours(DraftSampler()),
+        "DLite, adaptive": ours(DraftSampler(adaptive=True)),
+        "DLite, adaptive, prompt match": ours(DraftSampler(adaptive=True, prompt_match=3)),
+    }
+    for contender in contenders.values():
+        contender(prompts[0][-8:])
+    for prompt in prompts:
+        answers = {}
+        for name, contender in contenders.items():
+            started = time.perf_counter()
+            answers[name], result = contender(prompt)
+            seconds[name] += time.perf_counter() - started
+            tokens[name] += len(answers[name])
+            same[name] += answers[name] == answers[STOCK]
+            if result is not None and (record := result.stats.speculation.get("drafter")):
+                drafted[name] += record.tokens
+                rounds[name] += record.rounds
+
+    speed = {name: tokens[name] / seconds[name] for name in contenders}
+    print(f"{len(prompts)} prompts, {model.device}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print(f"{'':<32}{'tokens/s':>9}{'× stock':>9}{'× our AR':>10}{'τ':>6}{'identical':>11}")
+    for name, rate in speed.items():
+        tau = f"{drafted[name] / rounds[name]:.2f}" if rounds[name] else ""
+        print(f"{name:<32}{rate:>9.1f}{rate / speed[STOCK]:>9.2f}{rate / speed[OURS]:>10.2f}{tau:>6}{same[name]:>11}")
+
+
+if __name__ == "__main__":
+    main()
