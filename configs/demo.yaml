@@ -10,3 +10,13 @@ runs:
     settings:
       threshold 0.5: {}
       threshold 0.9: {model.sampler.threshold: 0.9}
+  - config: tiny/sigma
+    settings:
+      DDIM, 16 steps: {}
+      self-speculation, 1 pass: {model.sampler: SpeculativeSampler}
+  - config: tiny/pdd
+    settings:
+      2 steps: {}
+  - config: tiny/dlite
+    settings:
+      7 drafts: {}
