@@ -28,5 +28,5 @@ data:
   batch_size: 32
 trainer:
   accelerator: cpu
-  max_steps: 2400
-  val_check_interval: 800
+  max_steps: 2800
+  val_check_interval: 700

@@ -89,7 +89,9 @@ class DraftStepper(Stepper):
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
         started = time.perf_counter()
         length = self.longest if self.adaptive is None else self.adaptive.choose(len(rows))
-        copied = [row.state.matches.continuation(row.tokens, self.longest) if row.state.matches else [] for row in rows]
+        copied: list[list[int]] = [
+            row.state.matches.continuation(row.tokens, self.longest) if row.state.matches else [] for row in rows
+        ]
         drafts, proposal = self._propose(rows, copied, length)
         drafted = time.perf_counter()
 

@@ -58,7 +58,7 @@ class HistoryCache:
 
     def append(self, slots: Sequence[int], spans: Sequence[range], features: Tensor) -> None:
         """Store features [N, layers, H], which are those of each slot's span of positions in turn."""
-        owners, positions, kept, seen = [], [], [], 0
+        owners, positions, kept, seen = [], list[int](), list[int](), 0
         for slot, span in zip(slots, spans, strict=True):
             if span.stop - self.first[slot] > self.cache.capacity - self.own:
                 self._compact(slot, span.stop - self.window)

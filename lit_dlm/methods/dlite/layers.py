@@ -67,4 +67,5 @@ class DraftLayer(nn.Module):
 
 def attend_within_round(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Without history a round sees all of itself and nothing else, which takes no mask."""
-    return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), enable_gqa=True).transpose(1, 2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2)
