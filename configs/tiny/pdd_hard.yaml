@@ -5,15 +5,15 @@ model:
     backbone: configs/tiny/sigma_hard.yaml
     steps: 4
     guidance: 2.0
-    score_temperature: 0.3
+    score_temperature: 0.5
     fine_steps: 32
-    nodes: 3
-    head_size: 64
+    nodes: 2
+    head_size: 128
     head_learning_rate: 3.0e-3
     lora:
-      rank: 32
+      rank: 64
     optimizer:
-      learning_rate: 1.0e-3
+      learning_rate: 2.0e-3
       min_lr_ratio: 0.05
       warmup_ratio: 0.05
     sampler:
@@ -25,4 +25,4 @@ data:
   batch_size: 16
 trainer:
   accelerator: cpu
-  max_steps: 600
+  max_steps: 1500
