@@ -8,11 +8,12 @@ model:
     head:
       rank: 96
     vocabulary_size: 80
-    anchors: 8
+    anchors: 12
     recipe:
       class_path: SingleStage  # the paper's three stages: --model.recipe Distillation
     optimizer:
       learning_rate: 4.0e-3
+      weight_decay: 0.1
     sampler:
       max_new_tokens: 64
 data:
@@ -22,5 +23,5 @@ data:
   batch_size: 16
 trainer:
   accelerator: cpu
-  max_steps: 1200
-  val_check_interval: 400
+  max_steps: 2500
+  val_check_interval: 500

@@ -7,13 +7,13 @@ model:
     guidance: 1.0
     score_temperature: 0.4
     fine_steps: 16
-    nodes: 4
+    nodes: 2
     head_size: 64
     head_learning_rate: 3.0e-3
     lora:
       rank: 32
     optimizer:
-      learning_rate: 1.0e-3
+      learning_rate: 2.0e-3
       min_lr_ratio: 0.05
       warmup_ratio: 0.05
     sampler:
@@ -25,4 +25,4 @@ data:
   batch_size: 16
 trainer:
   accelerator: cpu
-  max_steps: 300
+  max_steps: 500
