@@ -5,10 +5,12 @@ target's depth, so both are random, and the target is a shallow stand-in that fi
 """
 
 import statistics
+from typing import Any
 
 import torch
 
 from lit_dlm import DLiteDrafter
+from lit_dlm.decoding.session import Session
 from lit_dlm.methods.dlite import MarkovHead, SequentialHead, SingleStage
 
 CONTEXTS, ROUNDS, REPEATS = (128, 1000, 4000, 8000), 20, 5
@@ -21,6 +23,23 @@ DRAFTERS = {
 }
 
 
+def allocated_bytes(session: Session, prompt: list[int]) -> int:
+    """All that the first draft after this prompt allocates."""
+    stepper, sizes = session._loop.stepper, []
+    draft = stepper.draft
+
+    def profiled(*args: Any) -> Any:
+        stepper.draft = draft
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            result = draft(*args)
+        sizes.extend(max(0, event.self_cpu_memory_usage) for event in profiler.events())
+        return result
+
+    stepper.draft = profiled
+    session.generate(prompt)
+    return sum(sizes)
+
+
 def main() -> None:
     torch.manual_seed(0)
     models = {name: DLiteDrafter("builtin:llama", **SHARED, **settings).eval() for name, settings in DRAFTERS.items()}
@@ -31,11 +50,15 @@ def main() -> None:
         for (name, context), session in sessions.items():
             record = session.generate(prompts[context]).stats.speculation["drafter"]
             times[name, context].append(1000 * record.draft_time / record.rounds)
-    print(f"{'':<14}{'context':>8}{'ms per draft':>14}{'draft cache, MB':>17}")
+    print(f"{'':<14}{'context':>8}{'ms per draft':>14}{'allocated by a draft, MB':>26}{'draft cache, MB':>17}")
     for (name, context), session in sessions.items():
         history = session._loop.stepper.history
-        size = 0 if history is None else sum(keys.nbytes for keys in history.cache.layers.values())
-        print(f"{name:<14}{context:>8}{statistics.median(times[name, context][1:]):>14.2f}{size / 1e6:>17.1f}")
+        kept = 0 if history is None else sum(keys.nbytes for keys in history.cache.layers.values())
+        milliseconds, allocated = (
+            statistics.median(times[name, context][1:]),
+            allocated_bytes(session, prompts[context]),
+        )
+        print(f"{name:<14}{context:>8}{milliseconds:>14.2f}{allocated / 1e6:>26.2f}{kept / 1e6:>17.1f}")
 
 
 if __name__ == "__main__":

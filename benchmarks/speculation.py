@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import lit_dlm
 from lit_dlm.methods.dlite import DraftSampler
+from lit_dlm.storage.sources import open_source
 
 STOCK, OURS = "transformers.generate", "our AR"
 
@@ -24,9 +25,11 @@ def main() -> None:
     parser.add_argument("prompts")
     parser.add_argument("--limit", type=int, default=30)
     parser.add_argument("--max_new_tokens", type=int, default=128)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
-    model, length = lit_dlm.load(arguments.run), arguments.max_new_tokens
-    stock = AutoModelForCausalLM.from_pretrained(model.target, dtype=model.backbone.dtype).to(model.device)
+    model, length = lit_dlm.load(arguments.run, dtype=getattr(torch, arguments.dtype)), arguments.max_new_tokens
+    stock = AutoModelForCausalLM.from_pretrained(open_source(model.target).location, dtype=model.backbone.dtype)
+    stock.to(model.device)
     data = lit_dlm.DataModule(test=arguments.prompts, limit=arguments.limit)
     data.attach(model.codec, model.context_length, seed=0)
     prompts = [question.token_ids for question in data.prompts("test")]
@@ -37,6 +40,13 @@ def main() -> None:
         mask = torch.ones_like(ids)
         output = stock.generate(ids, attention_mask=mask, max_new_tokens=length, do_sample=False, **settings)
         return output[0, len(prompt) :][:length].tolist(), None
+
+    @torch.no_grad()
+    def margin(prompt: list[int], expected: list[int], found: list[int]) -> float:
+        """Between the two tokens' logits, where the answers first differ."""
+        at = next(index for index, (a, b) in enumerate(zip(expected, found, strict=False)) if a != b)
+        logits = stock(torch.tensor([prompt + expected[:at]], device=model.device)).logits[0, -1].float()
+        return abs(float(logits[expected[at]] - logits[found[at]]))
 
     def ours(sampler: lit_dlm.Sampler) -> Callable:
         session = model.session(sampler=sampler, max_new_tokens=length)
@@ -67,6 +77,8 @@ def main() -> None:
             seconds[name] += time.perf_counter() - started
             tokens[name] += len(answers[name])
             same[name] += answers[name] == answers[STOCK]
+            if answers[name] != answers[STOCK]:
+                print(f"{name} differs, at a logit margin of {margin(prompt, answers[STOCK], answers[name]):.4f}")
             if result is not None and (record := result.stats.speculation.get("drafter")):
                 drafted[name] += record.tokens
                 rounds[name] += record.rounds

@@ -26,7 +26,7 @@ class Replaying:
     """`baseline`, if there is one, answers every turn too, for the speed-up at each length of context."""
 
     def __init__(self, loop: Loop, baseline: Loop | None, *, seed: int) -> None:
-        self._loop, self._baseline, self._seed = loop, baseline, seed
+        self._loop, self._baseline, self._seed, self._left_out = loop, baseline, seed, 0
         self._ratios, self._baseline_ratios = Ratios(torch.device("cpu")), Ratios(torch.device("cpu"))
 
     def answer(self, question: Question) -> Replay:
@@ -47,11 +47,11 @@ class Replaying:
                 _record_speed(self._baseline_ratios, *self._baseline.run(requests))
             history.append(turn.recorded or {"role": "assistant", "content": answer.text})
         left_out = len(question.turns) - len(answers)
-        self._ratios.update({"turns_left_out": (left_out, len(question.turns))})
+        self._left_out += left_out
         return Replay(answers, left_out)
 
     def figures(self) -> dict[str, float]:
-        figures = self._ratios.compute()
+        figures = {**self._ratios.compute(), "turns_left_out": float(self._left_out)}
         for name, speed in self._baseline_ratios.compute().items():
             if name in figures:
                 figures[name.replace("tokens_per_second", "speed_up")] = figures[name] / speed

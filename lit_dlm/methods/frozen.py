@@ -10,6 +10,7 @@ from lit_dlm.methods import next_token
 from lit_dlm.methods.base import Method
 from lit_dlm.storage import formats
 from lit_dlm.storage.fingerprint import fingerprint_weights
+from lit_dlm.storage.settings import import_class
 from lit_dlm.storage.sources import open_source
 
 
@@ -26,7 +27,13 @@ class AroundFrozenModel(Method):
         saved = None if backbone is None else open_source(backbone)
         if saved is not None:
             require(saved.refers_to, f"{backbone} was not trained for a target. If it is the target, set model.target.")
-            target = _find(target, saved.name)
+            if target == (saved.method or {})["init_args"]["target"]:
+                target = _find(target, saved.name)
+        method = (open_source(target).method or {}).get("class_path", "")
+        require(
+            not method.startswith("lit_dlm.") or import_class(method, trust_classes=False).has_autoregressive_mode,  # type: ignore[attr-defined]
+            f"{target} is a {method}, which cannot be a target: it does not decode token by token.",
+        )
         super().__init__(target, **kwargs)
         self.backbone.requires_grad_(False)
         self.target, self.backbone_name = str(target), backbone and str(backbone)
@@ -50,8 +57,8 @@ class AroundFrozenModel(Method):
 
 
 def _find(target: str, saved: str) -> str:
-    """A relative path is also looked for above the saved model, so that a copied folder of runs still loads."""
-    for folder in (Path(), *Path(saved).resolve().parents):
+    """A relative path is first looked for above the saved model, so that a copied folder of runs still loads."""
+    for folder in Path(saved).resolve().parents:
         if (folder / target).exists():
             return str(folder / target)
     try:

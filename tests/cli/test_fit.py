@@ -100,7 +100,7 @@ def die_after(step, monkeypatch):
         f"{DLM} --model.lora.rank 2 --trainer.accumulate_grad_batches 2",
         SIGMA,
         PDD,
-        *(f"{DLITE} --model.recipe.teacher {share}" for share in (8, 3, 1)),
+        *(f"{DLITE} --model.recipe.teacher {shares}" for shares in ("8", "3", "1 --model.recipe.warm_up 0")),
     ],
 )
 def test_an_interrupted_run_resumes_to_the_same_weights_and_curve(fit, monkeypatch, capsys):
@@ -200,6 +200,12 @@ def test_ckpt_path_gives_another_method_its_weights_and_not_its_settings():
     run("predict --ckpt_path runs/lab-sigma --data.predict prompts.jsonl --model.sampler SpeculativeSampler")
     passes = [row["stats"]["passes"] for row in read_rows("predictions.jsonl")]
     assert all(counts["decode"] == counts["verify"] for counts in passes)
+
+
+@pytest.mark.parametrize("baseline", ["dflash_like", "dspark_like"])
+def test_a_second_config_turns_a_drafter_into_a_baseline(baseline):
+    run(f"{DLITE} --config baselines/{baseline} --trainer.max_steps 1")
+    assert lit_dlm.load("runs/lab-dlite").drafter.slot_count == 0
 
 
 def test_a_trial_run_saves_nothing():

@@ -29,7 +29,7 @@ def test_each_turn_is_answered_as_if_alone_after_the_recorded_or_its_own_answers
     assert rows[0]["turns"][1]["stats"]["reused_tokens"] >= 8
 
     figures = CLI(["test", *flags, "--data.test", "talks.jsonl"]).figures
-    assert figures["test/turns_left_out"] == pytest.approx(2 / 7)
+    assert figures["test/turns_left_out"] == 2
     for name in ("context_256/speed_up", "drafter/tau", "drafter/accepted_at_7", "drafter/draft_ms"):
         assert (f"test/{name}" in figures) == (method == "dlite")
 

@@ -61,7 +61,7 @@ class DraftStepper(Stepper):
         require(self.longest <= trained, f"draft_length is {self.longest}, but the drafter was trained for {trained}.")
         self.network, self.vocabulary, self.frozen_head = network, vocabulary, frozen_head
         self.history = HistoryCache(network, target.attention_backend) if network.window else None
-        self.adaptive = AdaptiveLength(self.longest) if sampler.adaptive else None
+        self.adaptive = {source: AdaptiveLength(self.longest) for source in ("drafter", "prompt") if sampler.adaptive}
 
     def reuse(self, slot: int, common: int, prompt_length: int) -> int:
         return common if self.history is None else self.history.reuse(slot, common, prompt_length)
@@ -88,11 +88,14 @@ class DraftStepper(Stepper):
 
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
         started = time.perf_counter()
-        length = self.longest if self.adaptive is None else self.adaptive.choose(len(rows))
-        copied: list[list[int]] = [
-            row.state.matches.continuation(row.tokens, self.longest) if row.state.matches else [] for row in rows
-        ]
-        drafts, proposal = self._propose(rows, copied, length)
+        matches = [row.state.matches and row.state.matches.continuation(row.tokens, self.longest) for row in rows]
+        sources = ["prompt" if match else "drafter" for match in matches]
+        lengths = {
+            source: self.adaptive[source].choose(len(rows)) if self.adaptive else self.longest
+            for source in set(sources)
+        }
+        copied = [match[: lengths["prompt"]] if match else None for match in matches]
+        drafts, proposal = self._propose(rows, copied, lengths.get("drafter", 0))
         drafted = time.perf_counter()
 
         columns = 1 + max(map(len, drafts))
@@ -112,16 +115,18 @@ class DraftStepper(Stepper):
             kept = torch.cat([own[: len(span)] for own, span in zip(features, spans, strict=True)])
             self.history.append([row.slot for row in rows], spans, kept)
         draft_time = drafted - started + time.perf_counter() - verified
-        for row, own, draft, copy, tokens in zip(rows, features, drafts, copied, committed, strict=True):
+        for row, own, draft, source, tokens in zip(rows, features, drafts, sources, committed, strict=True):
             row.count_pass("verify")
-            if length and not copy:
+            if draft and source == "drafter":
                 row.count_pass("draft", forward=False)
             row.state.features = own[len(tokens) - 1]
             row.cached += len(tokens)
-            source = "prompt" if copy else "drafter" if draft else "none"
-            row.commit_round(source, len(draft), tokens, draft_time=draft_time, verify_time=verified - drafted)
-        if self.adaptive is not None and not any(copied):
-            self.adaptive.observe(length, [len(tokens) - 1 for tokens in committed], time.perf_counter() - started)
+            row.commit_round(
+                source if draft else "none", len(draft), tokens, draft_time=draft_time, verify_time=verified - drafted
+            )
+        for source in lengths.keys() & self.adaptive.keys():
+            accepted = [len(tokens) - 1 for tokens, own in zip(committed, sources, strict=True) if own == source]
+            self.adaptive[source].observe(len(rows), lengths[source], accepted, time.perf_counter() - started)
 
     def draft(self, rows: Sequence[Row], length: int) -> tuple[Tensor, Tensor | None]:
         """Tokens [R, length] and, when sampling, what they were drawn from, over the draft vocabulary."""
@@ -144,10 +149,11 @@ class DraftStepper(Stepper):
         return torch.stack(tokens, dim=1), torch.stack(laws, dim=1) if laws else None
 
     def _propose(
-        self, rows: Sequence[Row], copied: list[list[int]], length: int
+        self, rows: Sequence[Row], copied: list[list[int] | None], length: int
     ) -> tuple[list[list[int]], Tensor | None]:
         """Each row's draft, and the proposal for `verify`. A row that copies skips the drafter."""
-        drafts, asking = list(copied), [index for index, copy in enumerate(copied) if length and not copy]
+        drafts = [copy or [] for copy in copied]
+        asking = [index for index, copy in enumerate(copied) if length and copy is None]
         if not asking:
             return drafts, None
         tokens, laws = self.draft([rows[index] for index in asking], length)
@@ -160,7 +166,8 @@ class DraftStepper(Stepper):
             2, self.vocabulary, laws
         )
         for index, copy in enumerate(copied):
-            proposal[index, range(len(copy)), copy] = 1
+            if copy:
+                proposal[index, range(len(copy)), copy] = 1
         return drafts, proposal
 
     def _read(self, cache: KVCache, segments: Sequence[Segment], outputs: list[int]) -> Tensor:

@@ -37,9 +37,9 @@ class AdaptiveLength:
         probes = [min(best + 1, self.longest), max(best - 1, 0), min(best + 1, self.longest), 0]
         return probes[self._rounds // PROBE_EVERY % len(probes)] if best else 1
 
-    def observe(self, length: int, accepted: list[int], seconds: float) -> None:
-        """A round in which each row drafted `length` tokens, and had so many of them accepted."""
-        latest = self._seconds.setdefault((len(accepted), length), [])
+    def observe(self, rows: int, length: int, accepted: list[int], seconds: float) -> None:
+        """A round of `rows` in which some each drafted `length` tokens, and had so many of them accepted."""
+        latest = self._seconds.setdefault((rows, length), [])
         latest[:] = [*latest, seconds][-COST_SAMPLES:]
         for count in accepted:
             for position in range(min(count + 1, length)):

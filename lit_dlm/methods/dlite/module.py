@@ -1,5 +1,6 @@
 """The history-free drafter."""
 
+import logging
 from typing import Any, Literal
 
 import torch
@@ -22,16 +23,19 @@ from lit_dlm.methods.dlite.target_states import TargetReader, TargetStates
 from lit_dlm.methods.frozen import AroundFrozenModel
 from lit_dlm.training.optimizer import AdamW
 
+log = logging.getLogger(__name__)
+
 STABLE_CE_WEIGHT = 0.1
-STAGES: tuple[Stage, ...] = ("teacher", "warm_up", "stable")
 
 
 class DLiteDrafter(AroundFrozenModel):
     """Drafts several tokens from a frozen target's hidden states. The target verifies them, so its output stays."""
 
     vocabulary: Tensor  # [V′] the target's ids of the tokens that can be drafted
-    stages_reached: Tensor  # an index into STAGES, so that more steps on resume do not lead back to the teacher
-    unsaved = ("teacher.", "stages_reached")
+    # What has happened stays so when a run goes on with more steps.
+    handed_over_at: Tensor  # the step at which the drafter took over from its teacher, or −1
+    teacher_is_done: Tensor
+    unsaved = ("teacher", "handed_over_at")
 
     def __init__(
         self,
@@ -100,11 +104,13 @@ class DLiteDrafter(AroundFrozenModel):
         self._reader = TargetReader(self.backbone, self._taps.layers, feature_cache_gb * 1e9)
         size = min(vocabulary_size or self.backbone.vocab_size, self.backbone.vocab_size)
         self.register_buffer("vocabulary", torch.arange(size))
-        self.register_buffer("stages_reached", torch.tensor(0))
+        self.register_buffer("handed_over_at", torch.tensor(-1))
+        self.register_buffer("teacher_is_done", torch.tensor(False))
         self.drafter = self._network(window)
         self.teacher: DraftNetwork | None = None
         if self.backbone_name is not None:
             self.restore_own_weights()
+        self.stepper(sampler)  # so that a sampler which does not fit is refused before training
 
     def prepare_for(self, data: DataModule) -> None:
         counts, anchors = torch.zeros(self.backbone.vocab_size, dtype=torch.int64), 0
@@ -116,11 +122,15 @@ class DLiteDrafter(AroundFrozenModel):
             self.vocabulary.copy_(counts.argsort(descending=True, stable=True)[: len(self.vocabulary)].sort().values)
         if isinstance(self.recipe, Distillation) and self.teacher is None:
             self.teacher = self._network(self.recipe.teacher_window)
+            if self.backbone_name is not None:
+                # The teacher will hand its weights back, so it must not start below the drafter.
+                self.teacher.load_state_dict(self.drafter.state_dict(), strict=False)
 
     @property
     def stage(self) -> Stage:
-        stage = self.recipe.stage(self.global_step, self.trainer.max_steps if self._trainer else 0)
-        return STAGES[max(STAGES.index(stage), int(self.stages_reached))] if stage in STAGES else stage
+        if self.global_step < self._handover():
+            return "teacher"
+        return "stable" if self.teacher_is_done else self.recipe.stage(*self.schedule_position())
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Each term is a mean over the step's labels, weighted by exp(−(i − 1)/4)."""
@@ -146,7 +156,7 @@ class DLiteDrafter(AroundFrozenModel):
     def measures(self, batch: Batch) -> dict[str, Fraction]:
         """Of the teacher until it has handed over."""
         (rounds, _), (documents, states) = self._rounds(batch), self._read(batch)
-        network = self.drafter if self.teacher is None or self.stages_reached else self.teacher
+        network = self.drafter if self.teacher is None or self.handed_over_at >= 0 else self.teacher
         ours = self._predict(network, documents, rounds, states)
         weights = rounds.weights[ours.labelled].to(self.backbone.device)
         return {
@@ -166,24 +176,38 @@ class DLiteDrafter(AroundFrozenModel):
     # The stages
 
     def schedule_position(self) -> tuple[int, int]:
-        return self.recipe.schedule(self.global_step, self.trainer.max_steps)
+        step, steps, handover = self.global_step, self._steps(), self._handover()
+        return (step, handover) if step < handover else (step - handover, steps - handover)
+
+    def _steps(self) -> int:
+        return self.trainer.max_steps if self._trainer else 0
+
+    def _handover(self) -> int:
+        return int(self.handed_over_at) if self.handed_over_at >= 0 else self.recipe.handover(self._steps())
 
     def on_train_batch_start(self, *_: Any) -> None:
         if self.teacher is None or self.stage == "teacher":
             return
         assert isinstance(self.recipe, Distillation)
-        if not self.stages_reached:
+        if self.handed_over_at < 0:
             taught = self.teacher.state_dict()
             wanted = [
                 name for name in self.drafter.state_dict() if self.recipe.start_from_teacher or name.startswith("head.")
             ]
             self.drafter.load_state_dict({name: taught[name] for name in wanted}, strict=False)
-        self.stages_reached.fill_(STAGES.index(self.stage))
+            self.handed_over_at.fill_(self.global_step)
+        self.teacher_is_done.fill_(self.stage == "stable")
         for parameter in self.teacher.parameters():
             self.trainer.optimizers[0].state.pop(parameter, None)
             # DDP's buckets are fixed, so with several ranks the weights have to stay.
             if self.stage == "stable" and self.trainer.world_size == 1:
                 parameter.data, parameter.grad = parameter.new_empty(0), None
+
+    def on_train_end(self) -> None:
+        if self.teacher is not None and self.handed_over_at < 0:
+            log.warning(
+                "Only the teacher has trained so far, and the saved drafter has not. Resume the run to finish it."
+            )
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         for parameter in self._idle():

@@ -14,12 +14,13 @@ Stage = Literal["teacher", "warm_up", "stable", "ce", "kl"]
 class Recipe(ABC):
     """Which loss trains what, and when."""
 
-    @abstractmethod
-    def stage(self, step: int, steps: int) -> Stage: ...
+    def handover(self, steps: int) -> int:
+        """The step at which the drafter itself begins to train."""
+        return 0
 
-    def schedule(self, step: int, steps: int) -> tuple[int, int]:
-        """The step and the length of the learning rate's schedule that is under way."""
-        return step, steps
+    @abstractmethod
+    def stage(self, step: int, steps: int) -> Stage:
+        """The stage at this of the drafter's own steps."""
 
 
 @dataclass(frozen=True)
@@ -47,17 +48,11 @@ class Distillation(Recipe):
         )
         require(self.teacher_window >= 1, f"recipe.teacher_window must be at least 1, not {self.teacher_window}.")
 
+    def handover(self, steps: int) -> int:
+        return int(steps * self.teacher / (self.teacher + self.warm_up + self.stable))
+
     def stage(self, step: int, steps: int) -> Stage:
-        if step < self._end_of(self.teacher, steps):
-            return "teacher"
-        return "warm_up" if step < self._end_of(self.teacher + self.warm_up, steps) else "stable"
-
-    def schedule(self, step: int, steps: int) -> tuple[int, int]:
-        handover = self._end_of(self.teacher, steps)
-        return (step, handover) if step < handover else (step - handover, steps - handover)
-
-    def _end_of(self, share: float, steps: int) -> int:
-        return int(steps * share / (self.teacher + self.warm_up + self.stable))
+        return "warm_up" if step < int(steps * self.warm_up / (self.warm_up + self.stable)) else "stable"
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,12 @@ def scripted(model, texts, right):
 def test_greedy_output_is_the_targets_with_any_drafter(tmp_path, settings):
     model, plain = drafter_for(tmp_path, **settings)
     expected = [greedy(plain, prompt, 14) for prompt in PROMPTS]
-    for options in ({}, {"adaptive": True}, {"prompt_match": 1, "draft_length": 2}):
+    for options in (
+        {},
+        {"adaptive": True},
+        {"prompt_match": 1, "draft_length": 2},
+        {"prompt_match": 1, "adaptive": True},
+    ):
         assert [r.token_ids for r in model.generate(PROMPTS, max_new_tokens=14, batch_size=3, **options)] == expected
 
 
@@ -63,11 +68,17 @@ def test_either_of_two_eos_ids_accepted_in_mid_round_ends_the_row(tmp_path):
 
 @pytest.mark.parametrize(
     ("sampling", "options"),
-    [({"top_k": 4}, {}), ({"top_k": 3}, {"prompt_match": 1}), ({"top_k": 4, "top_p": 0.8}, {"draft_length": 1})],
+    [
+        ({"top_k": 4}, {}),
+        ({"top_k": 3}, {"prompt_match": 1}),
+        ({"top_k": 4}, {"vocabulary_size": 3}),
+        ({"top_k": 4, "top_p": 0.8}, {"draft_length": 1}),
+    ],
 )
 def test_samples_have_the_targets_law_with_a_bad_drafter(tmp_path, sampling, options):
     config = {"vocab_size": 4, "eos_token_id": None, "initializer_range": 0.1}
-    model, plain = drafter_for(tmp_path, config=config)
+    options = dict(options)
+    model, plain = drafter_for(tmp_path, config=config, vocabulary_size=options.pop("vocabulary_size", None))
     prompt, count = [0, 1, 2, 1], 1500
     results = model.generate(
         [prompt] * count, temperature=0.9, max_new_tokens=3, seed=0, batch_size=250, **sampling, **options
@@ -192,6 +203,6 @@ def test_the_adaptive_length_settles_on_the_most_tokens_per_second(acceptance, p
     for draws in torch.rand(2000, 7):
         length = chooser.choose(rows=1)
         accepted = int((draws[:length] < acceptance).cumprod(0).sum())
-        chooser.observe(length, [accepted], seconds(length))
+        chooser.observe(1, length, [accepted], seconds(length))
         tokens, spent = tokens + 1 + accepted, spent + seconds(length)
     assert tokens / spent > 0.93 * rate(best)

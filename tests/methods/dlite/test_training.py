@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import lit_dlm
 from lit_dlm import AdamW, Autoregressive, DataModule, DLiteDrafter, UserError
 from lit_dlm.data.batch import Batch
-from lit_dlm.methods.dlite import Distillation, SequentialHead, SingleStage
+from lit_dlm.methods.dlite import Distillation, DraftSampler, SequentialHead, SingleStage
 from lit_dlm.methods.dlite.network import Taps
 from lit_dlm.methods.dlite.rounds import Rounds, draw_rounds
 from tests.methods.dlite.drafters import VARIANTS, K, drafter_for, greedy
@@ -186,3 +186,36 @@ def test_too_many_features_and_data_without_anchors_are_named(tmp_path):
         Trainer(max_steps=1, **QUIET).fit(
             drafter_for(tmp_path)[0], DataModule(train=write_rows(tmp_path / "one.jsonl", rows))
         )
+
+
+def test_training_a_saved_drafter_further_starts_its_teacher_from_it(tmp_path):
+    first = drafter_for(tmp_path, recipe=Distillation(), optimizer=AdamW(learning_rate=1e-9))[0]
+    first.save(tmp_path / "model")
+    again = lit_dlm.load(tmp_path / "model", device="cpu")
+    Trainer(max_steps=4, **QUIET).fit(again, data_in(tmp_path))
+    assert_close(again.drafter.state_dict(), first.drafter.state_dict())
+
+
+def test_a_run_with_a_tied_target_goes_on_with_more_steps_and_never_returns_to_its_teacher(tmp_path):
+    def fit(steps, **settings):
+        optimizer = AdamW(learning_rate=0.01, min_lr_ratio=0, warmup_ratio=0)
+        model = drafter_for(tmp_path, config={"tie_word_embeddings": True}, recipe=Distillation(), optimizer=optimizer)[
+            0
+        ]
+        trainer = Trainer(max_steps=steps, callbacks=[watch] if settings else [], **QUIET)
+        trainer.fit(model, data_in(tmp_path), **settings)
+        return trainer
+
+    watch = Watch()
+    fit(4).save_checkpoint(tmp_path / "last.ckpt")
+    fit(11, ckpt_path=tmp_path / "last.ckpt")
+    assert watch.changed[:-1] == [{"drafter", "head"}] * 6
+    assert watch.rates == pytest.approx([0.005 * (1 + math.cos(math.pi * step / 8)) for step in range(2, 9)])
+
+
+def test_a_target_that_is_not_autoregressive_and_a_sampler_that_does_not_fit_are_refused_at_once(tmp_path):
+    tiny(lit_dlm.BlockDLM).save(tmp_path / "dlm")
+    with pytest.raises(UserError, match="cannot be a target"):
+        DLiteDrafter(str(tmp_path / "dlm"))
+    with pytest.raises(UserError, match="trained for 4"):
+        drafter_for(tmp_path, sampler=DraftSampler(draft_length=9))
