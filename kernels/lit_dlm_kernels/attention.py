@@ -1,17 +1,18 @@
 """The entry point: check the arguments and choose a backend."""
 
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 
+from lit_dlm_kernels.backends import Backend, uses_triton
+from lit_dlm_kernels.ops import traceable_attention
 from lit_dlm_kernels.reference import reference_attention
-from lit_dlm_kernels.self_check import triton_passes_check
 from lit_dlm_kernels.spans import Spans
+from lit_dlm_kernels.tensors import scale_or_default
 from lit_dlm_kernels.torch_backend import torch_attention
-from lit_dlm_kernels.triton_backend import triton_attention, triton_supports
+from lit_dlm_kernels.triton_backend import triton_attention
 
-Backend = Literal["auto", "triton", "torch", "reference"]
 _BACKENDS = get_args(Backend)
 
 
@@ -40,18 +41,14 @@ def span_attention(
             return span_attention(q, k, v, spans, scale, backend)
 
     _check_arguments(q, k, v, spans, backend)
-    if scale is None:
-        scale = q.shape[-1] ** -0.5
     # With no queries or no keys there is nothing to tile, and the dense mask is empty.
     if backend == "reference" or q.numel() == 0 or k.numel() == 0:
-        return reference_attention(q, k, v, spans, scale)
-    if backend == "triton" or (backend == "auto" and _triton_is_usable(q)):
-        return triton_attention(q, k, v, spans, scale)
-    return torch_attention(q, k, v, spans, scale)
-
-
-def _triton_is_usable(q: Tensor) -> bool:
-    return q.is_cuda and triton_supports(q) and triton_passes_check(q.device, q.dtype, q.shape[-1])
+        return reference_attention(q, k, v, spans, scale_or_default(q, scale))
+    # Eager calls go around the operators, whose dispatch would add to every layer of every decoding step.
+    if torch.compiler.is_compiling():
+        return traceable_attention(q, k, v, spans, scale, backend)
+    attend = triton_attention if uses_triton(q, backend) else torch_attention
+    return attend(q, k, v, spans, scale_or_default(q, scale))
 
 
 def _check_arguments(q: Tensor, k: Tensor, v: Tensor, spans: Spans, backend: str) -> None:

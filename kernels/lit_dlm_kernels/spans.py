@@ -1,7 +1,7 @@
 """Which keys each query sees: four integers per query in place of a mask."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,9 +29,16 @@ class Spans:
         if key_length < 0:
             raise ValueError(f"key_length must not be negative, but is {key_length}.")
         # Clipped rather than checked, because a check would wait for the GPU.
-        self.ranges = ranges.long().clamp(0, key_length)
+        self.ranges = ranges.long().clamp(0, key_length).contiguous()
         self.key_length = key_length
         self._plans: dict[Hashable, Any] = {}
+
+    @classmethod
+    def from_clipped(cls, ranges: Tensor, key_length: int) -> Self:
+        """Share the `ranges` of other spans, which saves a kernel launch."""
+        spans = cls.__new__(cls)
+        spans.ranges, spans.key_length, spans._plans = ranges, key_length, {}
+        return spans
 
     def cached(self, build: Callable[..., Plan], *settings: Hashable) -> Plan:
         """`build(self, *settings)`, computed once."""

@@ -28,7 +28,7 @@ def compile_kernels(architecture, dtype, head_size, queries=256, backward=True):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from lit_dlm_kernels.triton_backend import launch
+    from lit_dlm_kernels.triton_backend import configs, launch
 
     driver = SimpleNamespace(
         get_current_device=lambda: architecture,  # Triton keeps one compiler for each device.
@@ -47,7 +47,7 @@ def compile_kernels(architecture, dtype, head_size, queries=256, backward=True):
     )
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(launch, "shared_memory", return_value=SHARED_MEMORY[architecture]),
+        mock.patch.object(configs, "shared_memory", return_value=SHARED_MEMORY[architecture]),
     ):
         out = launch.TritonAttention.apply(q, k, v, Spans(torch.zeros(1, queries, 4, dtype=int), 256), 1.0)
         if backward:

@@ -45,7 +45,7 @@ def test_visited_tiles_hold_at_most_a_quarter_more_pairs_than_are_visible(layout
         for element_size in (2, 4)
         for head_size in (32, 64, 128)
         for limit in SHARED_MEMORY.values()
-        for config in choose_configs(element_size, head_size, 4096, limit)
+        for config in choose_configs(element_size, head_size, limit)
     }
     for query_tile, key_tile in tile_shapes:
         for make_lists in (key_tile_lists, query_tile_lists):

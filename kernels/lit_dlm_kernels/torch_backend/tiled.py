@@ -19,23 +19,35 @@ class TiledAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
-        # The fused CPU kernel assumes, without checking, that the last axis has stride 1.
-        q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-        ctx.plan, ctx.scale = spans.cached(plan_tiles, q.dtype), scale
-        out, log_sum_exp = _forward(q, k, v, ctx.plan, scale)
+        out, log_sum_exp = tiled_forward(q, k, v, spans, scale)
         ctx.save_for_backward(q, k, v, out, log_sum_exp)
+        ctx.spans, ctx.scale = spans, scale
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, log_sum_exp = ctx.saved_tensors
-        with torch.autocast(q.device.type, enabled=False):
-            return *_backward(d_out, q, k, v, out, log_sum_exp, ctx.plan, ctx.scale), None, None
+        return *tiled_backward(d_out, q, k, v, out, log_sum_exp, ctx.spans, ctx.scale), None, None
+
+
+def tiled_forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> tuple[Tensor, Tensor]:
+    """The output [B, H, Tq, D] and the log-sum-exp of the scores [B, H, Tq]."""
+    q, k, v = map(_with_dense_heads, (q, k, v))
+    with torch.autocast(q.device.type, enabled=False):
+        return _forward(q, k, v, spans.cached(plan_tiles, q.dtype), scale)
+
+
+def tiled_backward(
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dq, dk and dv."""
+    q, k, v = map(_with_dense_heads, (q, k, v))
+    with torch.autocast(q.device.type, enabled=False):
+        return _backward(d_out, q, k, v, out, lse, spans.cached(plan_tiles, q.dtype), scale)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, plan: TilePlan, scale: float) -> tuple[Tensor, Tensor]:
-    """The output [B, H, Tq, D] and the log-sum-exp of the scores [B, H, Tq]."""
     attend = dense.fused_cpu_forward if q.is_cpu else dense.portable_forward
     q_tiles, k_tokens, v_tokens = _to_tiles(q, plan.tile_size), _to_tokens(k), _to_tokens(v)
     out_tiles = torch.zeros_like(q_tiles)
@@ -91,6 +103,11 @@ def _backward(
         dk[columns].add_(dk_part)
         dv[columns].add_(dv_part)
     return dq, dk.to(k.dtype), dv.to(v.dtype)
+
+
+def _with_dense_heads(x: Tensor) -> Tensor:
+    """The fused CPU kernel assumes, without checking, that the last axis has stride 1."""
+    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def _to_tokens(x: Tensor) -> Tensor:

@@ -9,8 +9,37 @@ import torch
 from torch import Tensor
 
 from lit_dlm_kernels.spans import Spans, split_into_tiles
+from lit_dlm_kernels.triton_backend.configs import Configs
 
 UNSEEN, EDGE, FULL = 0, 1, 2
+
+
+def forward_lists(spans: Spans, configs: Configs) -> list[Tensor]:
+    """The ranges as int32 [B, 4, Tq], so that a tile reads each bound as one vector, and the forward kernel's lists."""
+    return [spans.ranges.mT.int().contiguous(), key_tile_lists(spans, *configs.forward[:2]).flatten()]
+
+
+def training_lists(spans: Spans, configs: Configs) -> list[Tensor]:
+    """`forward_lists`, then the lists of the kernel for dQ and of the kernel for dK and dV."""
+    return [
+        *spans.cached(forward_lists, configs),
+        key_tile_lists(spans, *configs.query_gradient[:2]).flatten(),
+        query_tile_lists(spans, *configs.key_gradient[:2]).flatten(),
+    ]
+
+
+def empty_training_lists(ranges: Tensor, key_length: int, configs: Configs) -> list[Tensor]:
+    """Tensors shaped like `training_lists`, for lengths that may be symbolic.
+
+    The lists are flat because the compiler would build a second graph when a count of tiles is 1.
+    """
+    batch, queries, _ = ranges.shape
+    forward, query_gradient, key_gradient = (
+        ((queries + config.query_tile - 1) // config.query_tile, (key_length + config.key_tile - 1) // config.key_tile)
+        for config in configs
+    )
+    sizes = [(batch * lists * (2 + tiles),) for lists, tiles in (forward, query_gradient, key_gradient[::-1])]
+    return [ranges.new_empty(shape, dtype=torch.int32) for shape in [(batch, 4, queries), *sizes]]
 
 
 def key_tile_lists(spans: Spans, query_tile: int, key_tile: int) -> Tensor:
