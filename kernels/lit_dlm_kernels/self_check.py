@@ -33,27 +33,31 @@ def triton_passes_check(device: torch.device, dtype: torch.dtype, head_size: int
 
 
 def _compare_with_reference(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
-    """Training and decoding shapes, with full, edge, overhanging and unseen tiles and empty queries."""
+    """Training, then decoding with each size of tile. There are full, edge and unseen tiles, and empty queries."""
     generator = torch.Generator().manual_seed(0)
-    key_length = 400
-    for queries in (150, 3):
+    # The keys of the last case are too few to split.
+    cases = [(True, 150, 400), (False, 3, 400), (False, 20, 400), (False, 40, 400), (False, 3, 30)]
+    for training, queries, key_length in cases:
         ranges = torch.tensor([[(0, 130 + i // 2, 390 - i // 8, 399) for i in range(queries)]], device="cpu")
         ranges[:, -1] = 0
         inputs = [
             torch.randn(1, length, heads, head_size, generator=generator, device="cpu").to(dtype).transpose(1, 2)
             for heads, length in ((4, queries), (2, key_length), (2, key_length), (4, queries))
         ]
-        expected = _run(reference_attention, [x.double() for x in inputs], Spans(ranges, key_length))
-        actual = _run(triton_attention, [x.to(device) for x in inputs], Spans(ranges.to(device), key_length))
-        for name, got, wanted in zip(("output", "dq", "dk", "dv"), actual, expected, strict=True):
-            error = ((got.cpu() - wanted).abs().max() / wanted.abs().max()).item()
+        expected = _run(reference_attention, [x.double() for x in inputs], Spans(ranges, key_length), training)
+        actual = _run(triton_attention, [x.to(device) for x in inputs], Spans(ranges.to(device), key_length), training)
+        for name, wanted in expected.items():
+            error = ((actual[name].cpu() - wanted).abs().max() / wanted.abs().max()).item()
             if not error <= TOLERANCES[dtype]:  # Written so that NaN fails.
                 raise ArithmeticError(f"{name} is off by {error:.1e} of its largest value.")
 
 
-def _run(attention: Callable[..., Tensor], inputs: list[Tensor], spans: Spans) -> tuple[Tensor, ...]:
-    """(q, k, v, d_out) → (out, dq, dk, dv)."""
+def _run(attention: Callable[..., Tensor], inputs: list[Tensor], spans: Spans, training: bool) -> dict[str, Tensor]:
+    """(q, k, v, d_out) → the output and, in training, the gradients, by name."""
     *qkv, d_out = inputs
-    qkv = [x.detach().requires_grad_() for x in qkv]
+    qkv = [x.detach().requires_grad_(training) for x in qkv]
     out = attention(*qkv, spans, d_out.shape[-1] ** -0.5)
-    return out.detach(), *torch.autograd.grad(out, qkv, d_out)
+    if not training:
+        return {"the decoding output": out}
+    dq, dk, dv = torch.autograd.grad(out, qkv, d_out)
+    return {"output": out.detach(), "dq": dq, "dk": dk, "dv": dv}

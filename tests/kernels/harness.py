@@ -28,14 +28,15 @@ def make_inputs(layout, dtype=torch.float32, heads=2, kv_heads=1, head_size=24):
 def attend(backend, layout, inputs, scale=None):
     """The output and the three gradients, by name.
 
-    Besides the real backends there are "no_grad", the PyTorch path as decoding meets it, which gives only
-    the output, and "portable", the PyTorch path with the dense kernels of devices other than the CPU.
+    Besides the real backends there are "no_grad" and "triton_no_grad", the PyTorch and Triton paths as decoding meets
+    them, which give only the output, and "portable", the PyTorch path with the dense kernels of other devices.
     """
     *qkv, d_out = (x.to(DEVICE) for x in inputs)
     spans = layout.spans(DEVICE)
-    if backend == "no_grad":
+    if backend.endswith("no_grad"):
+        backend = "triton" if backend == "triton_no_grad" else "torch"
         with torch.no_grad():
-            return {"out": span_attention(*qkv, spans, scale, "torch").cpu()}
+            return {"out": span_attention(*qkv, spans, scale, backend).cpu()}
     kernels = nullcontext()
     if backend == "portable":
         backend = "torch"

@@ -12,14 +12,14 @@ FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 DTYPES = [pytest.param(dtype, id=str(dtype).removeprefix("torch.")) for dtype in (FP32, FP16, BF16)]
 
 
-@pytest.fixture(scope="module", params=["torch", "portable", "no_grad", "triton"])
+@pytest.fixture(scope="module", params=["torch", "portable", "no_grad", "triton", "triton_no_grad"])
 def run(request):
     """(layout, inputs) → results, for each backend in turn."""
     backend = request.param
-    call = request.getfixturevalue("with_triton") if backend == "triton" else call_here
+    call = request.getfixturevalue("with_triton") if backend.startswith("triton") else call_here
 
     def run(layout, inputs, scale=None):
-        if backend == "triton" and DEVICE == "cpu" and inputs[0].dtype == BF16:
+        if backend.startswith("triton") and DEVICE == "cpu" and inputs[0].dtype == BF16:
             pytest.skip("Triton's interpreter cannot multiply bf16 matrices.")
         return call(attend, backend, layout, inputs, scale)
 

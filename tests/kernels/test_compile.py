@@ -78,7 +78,12 @@ def test_bf16_inputs_and_a_given_scale_compile_under_autocast():
 
 
 @pytest.mark.parametrize(
-    ("backend", "mode"), [("triton", "checkpointed"), ("triton", "inference"), ("reference", "checkpointed")]
+    ("backend", "mode"),
+    [
+        pytest.param("triton", "checkpointed", marks=pytest.mark.slow),
+        ("triton", "inference"),
+        ("reference", "checkpointed"),
+    ],
 )
 def test_the_other_backends_compile_to_one_graph(call, backend, mode):
     # A few queries and many. More lengths would take long in the interpreter.

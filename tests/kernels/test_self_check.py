@@ -66,6 +66,10 @@ def rounds_like_tf32(q, *args):
     return reference_attention(q.half().float(), *args)
 
 
+def decodes_wrongly(q, *args):
+    return reference_attention(q if q.requires_grad else 2 * q, *args)
+
+
 def doubles_dk(q, k, *args):
     return reference_attention(q, 2 * k - k.detach(), *args)
 
@@ -77,6 +81,7 @@ def doubles_dk(q, k, *args):
         (gives_nan, "output is off by nan"),
         (rounds_like_tf32, "output is off"),
         (doubles_dk, "dk is off"),
+        (decodes_wrongly, "decoding output is off"),
     ],
 )
 def test_auto_warns_once_with_the_cause_and_falls_back_when_the_kernels_fail(kernels, fault, cause):

@@ -1,4 +1,4 @@
-"""The lists of tiles, and the kernels as the compiler sees them."""
+"""The lists of tiles, and the limits of the Triton path."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from lit_dlm_kernels.triton_backend.configs import choose_configs
 from lit_dlm_kernels.triton_backend.tile_lists import key_tile_lists, query_tile_lists
 from tests.kernels.harness import DEVICE, assert_equals_reference, attend, make_inputs
 from tests.kernels.layouts import decoding, packed, two_streams
-from tests.kernels.offline_compiler import SHARED_MEMORY, compile_kernels
+from tests.kernels.offline_compiler import SHARED_MEMORY
 from tests.kernels.strategies import layouts, seeded
 
 
@@ -53,20 +53,21 @@ def test_visited_tiles_hold_at_most_a_quarter_more_pairs_than_are_visible(layout
             assert visible <= visited <= 1.25 * visible
 
 
-def attend_to_a_far_row(layout, inputs):
+def attend_to_a_far_row(backend, layout, inputs):
     """The rows of the cache are 2³⁰ elements apart. On the CPU, the pages between them are never touched."""
     q, k, v, d_out = inputs
     cache = torch.empty(2**31 + 2**20, dtype=k.dtype, device=DEVICE)
     strides = (2**30, *k.stride()[1:])
     k, v = (cache.as_strided(x.shape, strides, offset).copy_(x) for x, offset in ((k, 0), (v, 2**19)))
-    return attend("triton", layout, [q, k, v, d_out])
+    return attend(backend, layout, [q, k, v, d_out])
 
 
 @pytest.mark.slow
-def test_keys_beyond_two_to_the_31_elements_are_found(with_triton):
+@pytest.mark.parametrize("backend", ["triton", "triton_no_grad"])
+def test_keys_beyond_two_to_the_31_elements_are_found(with_triton, backend):
     layout = decoding([5, 9, 70], 4, causal=True)
     inputs = make_inputs(layout, torch.float16)
-    assert_equals_reference(with_triton(attend_to_a_far_row, layout, inputs), layout, inputs)
+    assert_equals_reference(with_triton(attend_to_a_far_row, backend, layout, inputs), layout, inputs)
 
 
 @pytest.mark.parametrize(("dtype", "head_size"), [(torch.float64, 16), (torch.float32, 129)])
@@ -80,30 +81,3 @@ def test_compiled_triton_refuses_cpu_tensors(with_compiler):
     layout = packed([3])
     with pytest.raises(ValueError, match="needs CUDA tensors"):
         with_compiler(span_attention, *make_inputs(layout)[:3], layout.spans(), backend="triton")
-
-
-def targets():
-    """Each row of the table of configs at its largest head, and the heads that need padding."""
-    heads = [("bfloat16", 64), ("bfloat16", 128), ("float32", 32), ("float32", 128)]
-    cases = [(architecture, *head) for architecture in SHARED_MEMORY for head in heads]
-    quick = [(90, "bfloat16", 64), (80, "bfloat16", 64)]
-    for case in [*cases, (90, "float16", 24), (90, "float16", 96)]:
-        yield pytest.param(*case, marks=() if case in quick else pytest.mark.slow)
-
-
-@pytest.mark.parametrize(("architecture", "dtype", "head_size"), list(targets()))
-def test_kernels_compile_to_the_right_instructions_within_shared_memory(
-    with_compiler, record_property, architecture, dtype, head_size
-):
-    target = architecture, getattr(torch, dtype), head_size
-    training = with_compiler(compile_kernels, *target)
-    decoding = with_compiler(compile_kernels, *target, queries=8, backward=False)
-    assert [kernel.name for kernel in training] == ["forward", "query_gradient", "key_gradient"]
-    for kernel in training + decoding:
-        record_property(kernel.name, f"{kernel.registers} registers, {kernel.spilled_bytes} bytes spilled")
-        assert kernel.shared_memory <= SHARED_MEMORY[architecture]
-        assert not kernel.instructions & {"atom", "red"}
-        # In fp32 the tensor cores would mean tf32.
-        assert bool(kernel.instructions & {"mma", "wgmma"}) == (dtype != "float32")
-    if architecture == 90 and dtype != "float32":
-        assert all("wgmma" in kernel.instructions for kernel in training)

@@ -17,7 +17,7 @@ def triton_supports(q: Tensor) -> bool:
 
 
 def triton_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
-    """Flash attention over the tiles that the spans touch."""
+    """Flash attention over the tiles that the spans touch, with the keys split among programs when decoding."""
     launch = load_launcher(q)
     attend = launch.TritonAttention.apply if needs_gradient(q, k, v) else launch.infer
     return attend(q, k, v, spans, scale)

@@ -10,7 +10,8 @@ from torch.autograd.function import once_differentiable
 from lit_dlm_kernels.spans import Spans
 from lit_dlm_kernels.tensors import empty_by_token
 from lit_dlm_kernels.triton_backend import kernels
-from lit_dlm_kernels.triton_backend.configs import MIN_TILE, Config, configs_on
+from lit_dlm_kernels.triton_backend.configs import MAX_DECODE_QUERIES, Config, configs_on, padded_width
+from lit_dlm_kernels.triton_backend.decode import decode_attention
 from lit_dlm_kernels.triton_backend.tile_lists import forward_lists, training_lists
 
 INTERPRETED = not isinstance(kernels.forward, triton.JITFunction)
@@ -35,6 +36,9 @@ class TritonAttention(torch.autograd.Function):
 
 def infer(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
     """The output, when no gradient is needed."""
+    if q.shape[2] <= MAX_DECODE_QUERIES:
+        q, k, v = map(_addressable, (q, k, v))
+        return decode_attention(q, k, v, spans.ranges, scale)
     return forward(q, k, v, spans.cached(forward_lists, configs_on(q.device, q.dtype, q.shape[3])), scale)[0]
 
 
@@ -85,7 +89,7 @@ def _launch(
             query_length,
             key_length,
             HEAD_SIZE=head_size,
-            WIDTH=max(MIN_TILE, triton.next_power_of_2(head_size)),
+            WIDTH=padded_width(head_size),
             QUERY_TILE=config.query_tile,
             KEY_TILE=config.key_tile,
             num_warps=config.warps,
