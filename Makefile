@@ -4,7 +4,7 @@ READY := .venv/.ready
 # One thread each: two test workers with two threads apiece would spin against each other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
-.PHONY: setup demo lint test test-slow test-all
+.PHONY: setup demo lint test test-slow test-all benchmark gpu-check
 
 setup: $(READY)
 
@@ -30,3 +30,12 @@ test-slow: $(READY)
 	$(PYTEST) -m slow
 
 test-all: test test-slow
+
+benchmark: $(READY)
+	$(BIN)/python -m benchmarks cpu $(FLAGS)
+
+# The benchmarks run even if a test fails: time on a GPU is scarce.
+gpu-check: $(READY)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs a CUDA device")'
+	$(BIN)/pytest -q -n 4 -m 'not slow' tests/kernels tests/decoding/test_launcher.py tests/methods/test_compiling.py \
+		--junitxml runs/benchmarks/gpu-tests.xml; tests=$$?; $(BIN)/python -m benchmarks gpu $(FLAGS) && exit $$tests

@@ -1,105 +1,105 @@
-"""Time span attention against dense-mask SDPA: `python benchmarks/attention.py [--device cuda]`.
+"""Span attention against dense-mask SDPA and FlexAttention.
 
-The two take turns, so that both meet the same noise. Masks and plans are shared by a model's
-layers, so they are made before the clock starts; the column "plan" is what the first layer adds.
+A model's layers share masks, plans and tile lists, so all contenders make theirs before the clock starts.
 """
 
-import argparse
-import statistics
-import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from benchmarks.measuring import Comparison, Contender, take_turns
 from lit_dlm_kernels import Spans, span_attention
 from lit_dlm_kernels.spans import additive_mask, visible_keys
 
-
-class Case(NamedTuple):
-    ranges: Tensor
-    heads: int
-    kv_heads: int
-    head_size: int
-    training: bool
+BLOCK = 32
+Heads = tuple[int, int, int]  # of queries, of keys, and their size
 
 
-def two_streams(documents: int, prompt: int, answer: int, block: int) -> Tensor:
-    """One flat row: the clean tokens of all documents, then their noisy answers."""
-    length = prompt + answer
-    clean, noisy = [], []
-    for start in range(0, documents * length, length):
-        clean += [(start, start + i + 1, 0, 0) for i in range(prompt)]
-        for block_start in range(start + prompt, start + length, block):
-            own = documents * length + len(noisy)
-            clean += block * [(start, block_start + block, 0, 0)]
-            noisy += block * [(start, block_start, own, own + block)]
-    return torch.tensor([clean + noisy])
+def two_streams(length: int, device: torch.device) -> Tensor:
+    """[1, 2 L, 4]: a document's clean tokens, then its noisy ones."""
+    start = torch.arange(length, device=device) // BLOCK * BLOCK
+    zero, end = torch.zeros_like(start), start + BLOCK
+    clean, noisy = [zero, end, zero, zero], [zero, start, length + start, length + end]
+    return torch.cat([torch.stack(clean, dim=-1), torch.stack(noisy, dim=-1)])[None]
 
 
-def decoding(lengths: range, queries: int) -> Tensor:
-    """A block of queries at the end of each row."""
-    return torch.tensor([queries * [(0, length, 0, 0)] for length in lengths])
+def training(
+    length: int, heads: Heads, device: torch.device, rounds: int, *, flex: bool = False
+) -> Iterator[Comparison]:
+    ranges = two_streams(length, device)
+    # FlexAttention has no backward pass on the CPU.
+    backward = not flex or device.type == "cuda"
+    q, k, v = (x.requires_grad_(backward) for x in _inputs(ranges, 2 * length, heads))
+    attends, d_out = _attends(q, k, v, ranges), torch.randn_like(q)
+    if flex:
 
+        def sees(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            noisy, own, other = query >= length, query % length // BLOCK, key % length // BLOCK
+            return torch.where(key >= length, noisy & (other == own), (other < own) | (~noisy & (other == own)))
 
-CASES = {
-    "train, 32 tiny documents": Case(two_streams(32, 18, 32, 8), 4, 4, 24, training=True),
-    "train, 8 documents of 200": Case(two_streams(8, 72, 128, 16), 9, 3, 64, training=True),
-    "train, 1 document of 2,048": Case(two_streams(1, 0, 2048, 32), 8, 8, 64, training=True),
-    "decode, 1 row, 1 token": Case(decoding(range(256, 257), 1), 9, 3, 64, training=False),
-    "decode, 16 rows, 16 tokens": Case(decoding(range(128, 384, 16), 16), 9, 3, 64, training=False),
-}
+        blocks = create_block_mask(sees, None, None, 2 * length, 2 * length, device=device)
+        compiled = torch.compile(flex_attention, dynamic=False)
+        attends["compiled FlexAttention"] = lambda: compiled(q, k, v, block_mask=blocks, enable_gqa=True)
 
-
-def measure(case: Case, device: torch.device, dtype: torch.dtype, rounds: int) -> list[float]:
-    """Median ms of dense SDPA, of span attention, and of span attention on new spans."""
-    ranges = case.ranges.to(device)
-    batch, queries, _ = ranges.shape
-    keys = int(ranges.max())
-    q, k, v = (
-        torch.randn(batch, length, heads, case.head_size, device=device, dtype=dtype)
-        .transpose(1, 2)
-        .requires_grad_(case.training)
-        for length, heads in ((queries, case.heads), (keys, case.kv_heads), (keys, case.kv_heads))
-    )
-    d_out = torch.randn_like(q)
-    spans = Spans(ranges, keys)
-    mask = additive_mask(visible_keys(ranges, keys), dtype).unsqueeze(1)
-    contenders = [
-        lambda: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=case.heads > case.kv_heads),
-        lambda: span_attention(q, k, v, spans),
-        lambda: span_attention(q, k, v, Spans(ranges, keys)),
-    ]
-
-    def milliseconds(attend: Callable[[], Tensor]) -> float:
-        calls = 1 if case.training else 30
-        start = time.perf_counter()
-        for _ in range(calls):
+    def with_backward(attend: Callable[[], Tensor]) -> Contender:
+        def run() -> None:
             out = attend()
-            if case.training:
+            if backward:
                 torch.autograd.grad(out, (q, k, v), d_out)
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        return 1000 * (time.perf_counter() - start) / calls
 
-    _warm_up, *timings = ([milliseconds(attend) for attend in contenders] for _ in range(1 + rounds))
-    return [statistics.median(column) for column in zip(*timings, strict=True)]
+        return run
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--rounds", type=int, default=7)
-    args = parser.parse_args()
-    dtype = torch.bfloat16 if args.device.type == "cuda" else torch.float32
-    print(f"torch {torch.__version__}, {args.device}, {dtype}, {torch.get_num_threads()} threads, median ms")
-    print(f"{'':28}{'dense':>10}{'spans':>10}{'plan':>10}{'speed-up':>10}")
-    for name, case in CASES.items():
-        dense, spans, first = measure(case, args.device, dtype, args.rounds)
-        print(f"{name:28}{dense:10.3f}{spans:10.3f}{first - spans:10.3f}{dense / spans:9.2f}×")
+    _check_agreement(attends)
+    found = take_turns(rounds, {name: with_backward(attend) for name, attend in attends.items()})
+    work = f"Span attention forward{' + backward' * backward}, two streams, L = {length:,}, {_describe(heads)}"
+    ours, targets = found.pop("ours"), {"compiled FlexAttention": 1.3} if flex else {"dense-mask SDPA": 3}
+    for peer, theirs in found.items():
+        yield Comparison(work, peer, "ms", ours, theirs, at_least=targets.get(peer))
 
 
-if __name__ == "__main__":
-    main()
+def decoding(keys: int, heads: Heads, device: torch.device, rounds: int) -> Iterator[Comparison]:
+    ranges = torch.tensor([[(0, keys, 0, 0)] * BLOCK], device=device)
+    attends = _attends(*_inputs(ranges, keys, heads), ranges)
+
+    def as_in_36_layers(attend: Callable[[], Tensor]) -> Contender:
+        def run() -> None:
+            for _ in range(36):
+                attend()
+
+        return run
+
+    _check_agreement(attends)
+    found = take_turns(rounds, {name: as_in_36_layers(attend) for name, attend in attends.items()})
+    work = f"36 calls of span attention, {BLOCK} queries on {keys:,} keys, {_describe(heads)}"
+    yield Comparison(work, "dense-mask SDPA", "ms", *found.values())
+
+
+def _inputs(ranges: Tensor, keys: int, heads: Heads) -> list[Tensor]:
+    dtype = torch.bfloat16 if ranges.is_cuda else torch.float32
+    sizes = (ranges.shape[1], heads[0]), (keys, heads[1]), (keys, heads[1])
+    return [torch.randn(1, *size, heads[2], device=ranges.device, dtype=dtype).transpose(1, 2) for size in sizes]
+
+
+def _attends(q: Tensor, k: Tensor, v: Tensor, ranges: Tensor) -> dict[str, Callable[[], Tensor]]:
+    spans, mask = Spans(ranges, k.shape[2]), additive_mask(visible_keys(ranges, k.shape[2]), q.dtype)[None]
+    group = q.shape[1] // k.shape[1]
+
+    def dense() -> Tensor:
+        # As transformers does. With a mask, `enable_gqa` rules out the fused kernels on CUDA.
+        keys, values = (x.repeat_interleave(group, dim=1) if group > 1 else x for x in (k, v))
+        return F.scaled_dot_product_attention(q, keys, values, mask)
+
+    return {"ours": lambda: span_attention(q, k, v, spans), "dense-mask SDPA": dense}
+
+
+def _check_agreement(attends: dict[str, Callable[[], Tensor]]) -> None:
+    ours, *others = (attend() for attend in attends.values())
+    for theirs in others:
+        torch.testing.assert_close(ours, theirs, atol=3e-2, rtol=3e-2)
+
+
+def _describe(heads: Heads) -> str:
+    return f"{heads[0]} heads of {heads[2]}"

@@ -53,7 +53,7 @@ def main() -> None:
     print(f"{'':<14}{'context':>8}{'ms per draft':>14}{'allocated by a draft, MB':>26}{'draft cache, MB':>17}")
     for (name, context), session in sessions.items():
         history = session._loop.stepper.history
-        kept = 0 if history is None else sum(keys.nbytes for keys in history.cache.layers.values())
+        kept = 0 if history is None else sum(2 * keys.nbytes for keys, _ in history.cache.layers.values())
         milliseconds, allocated = (
             statistics.median(times[name, context][1:]),
             allocated_bytes(session, prompts[context]),

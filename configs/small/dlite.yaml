@@ -1,6 +1,6 @@
 # A drafter for SmolLM2-135M-Instruct, trained on its own answers to GSM8K. Make those first:
 #   python main.py predict --ckpt_path HuggingFaceTB/SmolLM2-135M-Instruct --data.predict hub:openai/gsm8k:main:train \
-#       --data.limit 1200 --data.batch_size 48 --model.sampler.max_new_tokens 128 --output runs/smollm2_answers.jsonl
+#       --data.limit 1500 --data.batch_size 48 --model.sampler.max_new_tokens 128 --output runs/smollm2_answers.jsonl
 model:
   class_path: lit_dlm.DLiteDrafter
   init_args:

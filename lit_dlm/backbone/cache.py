@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from lit_dlm.backbone.compiling import may_vary
 from lit_dlm.backbone.layout import Layout
 from lit_dlm_kernels import Spans, span_attention
 
@@ -18,23 +20,26 @@ class KVCache:
     def __init__(self, slots: int, capacity: int) -> None:
         self.slots = slots
         self.capacity = capacity
-        self.layers: dict[int, Tensor] = {}  # [2, slots, Hkv, capacity, D], made at a layer's first write
+        # Keys and values, each [slots, Hkv, capacity, D], made at a layer's first write. They are not views of one
+        # tensor, because a compiled write through a view may copy all of it.
+        self.layers: dict[int, tuple[Tensor, ...]] = {}
 
     def reserve(self, capacity: int) -> None:
         """Grow to at least `capacity` keys a row, keeping what is there."""
         if capacity > self.capacity:
             for layer, stored in self.layers.items():
-                self.layers[layer] = torch.nn.functional.pad(stored, (0, 0, 0, capacity - stored.shape[3]))
+                self.layers[layer] = tuple(may_vary(F.pad(x, (0, 0, 0, capacity - self.capacity)), 2) for x in stored)
             self.capacity = capacity
 
-    def write(self, layer: int, slots: Tensor, index: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def write(self, layer: int, slots: Tensor, index: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Put k, v [N, Hkv, D] at (slots, index), and return the layer's storage."""
         if layer not in self.layers:
-            self.layers[layer] = k.new_zeros(2, self.slots, k.shape[1], self.capacity, k.shape[2])
-        stored = self.layers[layer]
-        stored[0][slots, :, index] = k
-        stored[1][slots, :, index] = v
-        return stored
+            shape = (self.slots, k.shape[1], self.capacity, k.shape[2])
+            self.layers[layer] = (may_vary(k.new_zeros(shape), 2), may_vary(v.new_zeros(shape), 2))
+        keys, values = self.layers[layer]
+        keys[slots, :, index] = k
+        values[slots, :, index] = v
+        return keys, values
 
 
 @dataclass
@@ -48,9 +53,10 @@ class CachedLayout(Layout):
     slots: Tensor  # [N]
     write_index: Tensor  # [N]
     cells: Tensor | None  # [N] each query's place in the padded grid, unless the queries fill it in order
-    slot_range: slice
+    first_slot: int
+    rows: int
     width: int
-    key_length: int
+    key_length: int | None  # None for the cache's whole capacity
 
     @classmethod
     def over(
@@ -71,28 +77,74 @@ class CachedLayout(Layout):
             slots=torch.from_numpy(slot_of_query),
             write_index=write_index,
             cells=cells,
-            slot_range=slice(first, slots[-1] + 1),
+            first_slot=first,
+            rows=slots[-1] + 1 - first,
             width=width,
             key_length=int(layout.ranges.max()),
         )
 
+    def padded(self) -> "CachedLayout":
+        """The same queries, then idle ones up to a power of two for every slot: one of a few shapes.
+
+        The idle ones see nothing, and write to the last place of their slot, which no row may use.
+        """
+        rows, width = self.cache.slots, 1 << (self.width - 1).bit_length()
+        columns = (torch.arange(len(self.slots)) if self.cells is None else self.cells) % self.width
+        cells = self.slots * width + columns
+        idle = torch.ones(rows * width, dtype=torch.bool).index_fill_(0, cells, False).nonzero()[:, 0]
+        return CachedLayout(
+            F.pad(self.positions, (0, len(idle))),
+            F.pad(self.ranges, (0, 0, 0, len(idle))),
+            F.pad(self.second_positions, (0, len(idle))),
+            cache=self.cache,
+            slots=torch.cat([self.slots, idle // width]),
+            write_index=F.pad(self.write_index, (0, len(idle)), value=self.cache.capacity - 1),
+            cells=torch.cat([cells, idle]),
+            first_slot=0,
+            rows=rows,
+            width=width,
+            key_length=None,
+        )
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float | None, window: int | None) -> Tensor:
-        stored = self.cache.write(layer, self.slots, self.write_index, k, v)
-        keys, values = stored[:, self.slot_range, :, : self.key_length]
+        keys, values = self.cache.write(layer, self.slots, self.write_index, k, v)
+        if self.key_length is not None:
+            used = slice(self.first_slot, self.first_slot + self.rows), slice(None), slice(self.key_length)
+            keys, values = keys[used], values[used]
         grid = self._on_grid(q).transpose(1, 2)
         out = span_attention(grid, keys, values, self.spans(window), scale=scale, backend=self.backend)
         out = out.transpose(1, 2).flatten(0, 1)
         return out if self.cells is None else out[self.cells]
 
     def _arrange(self, ranges: Tensor) -> Spans:
-        return Spans(self._on_grid(ranges), self.key_length)
+        return Spans(self._on_grid(ranges), self.key_length or self.cache.layers[0][0].shape[2])
 
     def _on_grid(self, flat: Tensor) -> Tensor:
         """[N, ...] → [rows, width, ...], with zeros (empty ranges) where a row has no query."""
         if self.cells is not None:
-            rows = self.slot_range.stop - self.slot_range.start
-            flat = flat.new_zeros(rows * self.width, *flat.shape[1:]).index_copy_(0, self.cells, flat)
-        return flat.unflatten(0, (-1, self.width))
+            flat = flat.new_zeros(self.rows * self.width, *flat.shape[1:]).index_copy_(0, self.cells, flat)
+        return flat.view(self.rows, self.width, *flat.shape[1:])
+
+
+class Pass(NamedTuple):
+    """The input of one pass over the cache. A negative token id holds the place of what only the device has yet."""
+
+    token_ids: Tensor  # [N]
+    layout: CachedLayout
+
+    @staticmethod
+    def places(first: int, count: int) -> range:
+        """The ids that stand for `count` supplied inputs, from the `first` on."""
+        return range(-1 - first, -1 - first - count, -1)
+
+    def fill(self, own: Tensor, supplied: Tensor) -> Tensor:
+        """`own` [N, ...], with the inputs `supplied` [n, ...] in their places."""
+        is_place = (self.token_ids < 0).view(-1, *[1] * (own.ndim - 1))
+        return torch.where(is_place, supplied[(-1 - self.token_ids).clamp(min=0)], own)
+
+    def padded(self) -> "Pass":
+        layout = self.layout.padded()
+        return Pass(F.pad(self.token_ids, (0, len(layout.slots) - len(self.token_ids))), layout)
 
 
 class Segment(NamedTuple):
@@ -111,8 +163,8 @@ class Segment(NamedTuple):
         return cls(slot, start, token_ids, ends)
 
 
-def lay_out_segments(cache: KVCache, segments: Sequence[Segment]) -> tuple[Tensor, CachedLayout]:
-    """The token ids [N] and the layout of one pass over segments in rising order of slot."""
+def lay_out_segments(cache: KVCache, segments: Sequence[Segment]) -> Pass:
+    """One pass over segments in rising order of slot."""
     table = [
         (token, position, 0, end, 0, 0)
         for segment in segments
@@ -121,4 +173,4 @@ def lay_out_segments(cache: KVCache, segments: Sequence[Segment]) -> tuple[Tenso
     columns = torch.from_numpy(np.array(table, dtype=np.int64))
     layout = Layout(columns[:, 1], columns[:, 2:], columns[:, 2])
     slots, widths = [segment.slot for segment in segments], [len(segment.ends) for segment in segments]
-    return columns[:, 0], CachedLayout.over(cache, layout, layout.positions, slots, widths)
+    return Pass(columns[:, 0], CachedLayout.over(cache, layout, layout.positions, slots, widths))

@@ -1,7 +1,7 @@
 """The tested families' forward pass, rewritten for decoding on the CPU.
 
 Adapters and norm weights are folded into the projections, Q, K and V are one matrix, gate and up another,
-and the matrices are packed. This takes a second copy of the weights. Tests hold it equal to the plain model.
+and the matrices are packed. This takes copies of the weights. Tests hold it equal to the plain model.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lit_dlm.backbone.families import TESTED_FAMILIES
+from lit_dlm.backbone.frozen_linear import FrozenLinear
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.linear import PackedLinear
 
 
 def can_fuse(transformer: PreTrainedModel) -> bool:
@@ -29,15 +29,15 @@ def can_fuse(transformer: PreTrainedModel) -> bool:
 class FusedDecoder:
     """A snapshot of `weights`, a plain state dict, in the architecture of `transformer`."""
 
-    def __init__(self, transformer: PreTrainedModel, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, transformer: PreTrainedModel, weights: Mapping[str, Tensor], linear: type[FrozenLinear]) -> None:
         self.config = transformer.config
         self.rotary = transformer.model.rotary_emb
         self.layers = [
-            _Layer(layer.self_attn, _below(weights, f"model.layers.{index}."))
+            _Layer(layer.self_attn, _below(weights, f"model.layers.{index}."), linear)
             for index, layer in enumerate(transformer.model.layers)
         ]
         self.norm_weight = weights["model.norm.weight"]
-        self.head = PackedLinear(weights["lm_head.weight"])
+        self.head = linear(weights["lm_head.weight"])
 
     def __call__(self, hidden: Tensor, layout: Layout, outputs: Tensor | None, layers: Sequence[int] | None) -> Tensor:
         """As `Backbone.forward`, from embeddings."""
@@ -67,18 +67,20 @@ class FusedDecoder:
 
 
 class _Layer:
-    def __init__(self, attention: Any, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, attention: Any, weights: Mapping[str, Tensor], linear: type[FrozenLinear]) -> None:
         config = attention.config
         self.index, self.scale, self.eps = attention.layer_idx, attention.scaling, config.rms_norm_eps
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.head_dim = attention.head_dim
+        self.least_norm = torch.tensor(config.hidden_size * self.eps).sqrt()
         # Qwen sets the window by layer, Mistral for the whole model, and Llama has none.
         whole_model = None if config.model_type == "llama" else config.sliding_window
         self.window = getattr(attention, "sliding_window", whole_model)
-        self.qkv = _merge(weights, ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], "input_layernorm")
-        self.out = _merge(weights, ["self_attn.o_proj"])
-        self.gate_up = _merge(weights, ["mlp.gate_proj", "mlp.up_proj"], "post_attention_layernorm")
-        self.down = _merge(weights, ["mlp.down_proj"])
+        projections = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
+        self.qkv = linear(*_merge(weights, projections, "input_layernorm"))
+        self.out = linear(*_merge(weights, ["self_attn.o_proj"]))
+        self.gate_up = linear(*_merge(weights, ["mlp.gate_proj", "mlp.up_proj"], "post_attention_layernorm"))
+        self.down = linear(*_merge(weights, ["mlp.down_proj"]))
         self.qk_norm = None
         if "self_attn.q_norm.weight" in weights:
             q_norm, k_norm = weights["self_attn.q_norm.weight"], weights["self_attn.k_norm.weight"]
@@ -87,7 +89,7 @@ class _Layer:
     def attend(
         self, hidden: Tensor, layout: Layout, cos: Tensor, signed_sin: Tensor, query_scale: Tensor | None
     ) -> Tensor:
-        qkv = self.qkv(_normalise(hidden, self.eps)).view(len(hidden), -1, self.head_dim)
+        qkv = self.qkv(self._unit(hidden)).view(len(hidden), -1, self.head_dim)
         qk, v = qkv.split_with_sizes([self.heads + self.kv_heads, self.kv_heads], dim=1)
         if self.qk_norm is not None:
             qk = _normalise(qk, self.eps) * self.qk_norm
@@ -99,8 +101,12 @@ class _Layer:
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = self.out(attended).add_(hidden)
-        gate, up = self.gate_up(_normalise(hidden, self.eps)).chunk(2, dim=-1)
+        gate, up = self.gate_up(self._unit(hidden)).chunk(2, dim=-1)
         return self.down(F.silu(gate).mul_(up)).add_(hidden)
+
+    def _unit(self, hidden: Tensor) -> Tensor:
+        """RMSNorm / √H, in three operations where torch takes eight. √H is in the next weights."""
+        return hidden / torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(self.least_norm)
 
 
 def _normalise(x: Tensor, eps: float) -> Tensor:
@@ -111,9 +117,12 @@ def _below(weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
 
 
-def _merge(weights: Mapping[str, Tensor], projections: list[str], norm: str | None = None) -> PackedLinear:
-    weight = torch.cat([weights[f"{name}.weight"] for name in projections])
+def _merge(
+    weights: Mapping[str, Tensor], projections: list[str], norm: str | None = None
+) -> tuple[Tensor, Tensor | None]:
+    parts = [weights[f"{name}.weight"] for name in projections]
+    weight = parts[0] if len(parts) == 1 else torch.cat(parts)
     if norm is not None:
-        weight *= weights[f"{norm}.weight"]
+        weight = weight * (weights[f"{norm}.weight"] * weight.shape[1] ** 0.5)
     has_bias = f"{projections[0]}.bias" in weights
-    return PackedLinear(weight, torch.cat([weights[f"{name}.bias"] for name in projections]) if has_bias else None)
+    return weight, torch.cat([weights[f"{name}.bias"] for name in projections]) if has_bias else None

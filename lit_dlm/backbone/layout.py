@@ -4,12 +4,13 @@ A pass is a flat list of N tokens. Each sees the union of two half-open ranges o
 the host, where that costs no synchronisation, and the backbone moves them to its device.
 """
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from lit_dlm.backbone.transfer import upload
 from lit_dlm_kernels import Backend, Spans, span_attention
 
 
@@ -53,8 +54,7 @@ class Layout:
         return Layout(self.positions[queries], self.ranges[queries], self.second_positions[queries])
 
     def to(self, device: torch.device, backend: Backend) -> Self:
-        values = {item.name: getattr(self, item.name) for item in fields(self)}
-        moved = {name: value.to(device) for name, value in values.items() if isinstance(value, Tensor)}
+        moved = {name: upload(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, backend=backend, **moved)  # type: ignore[arg-type]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float | None, window: int | None) -> Tensor:

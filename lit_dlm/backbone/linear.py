@@ -1,15 +1,11 @@
-"""Faster fp32 matrix products on the CPU, through oneDNN. Without oneDNN, all of this is `F.linear`."""
+"""Faster fp32 matrix products for training on the CPU, through oneDNN. Without oneDNN, this is `nn.Linear`."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Below these, a call into oneDNN costs more than it saves.
-SMALLEST_PACKED = 2**17  # weights
-SMALLEST_PRODUCT = 2**23  # multiplications
-TYPICAL_ROWS = 16
+SMALLEST_PRODUCT = 2**23  # multiplications. Below this, a call into oneDNN costs more than it saves
 
 
 def has_one_dnn() -> bool:
@@ -18,20 +14,6 @@ def has_one_dnn() -> bool:
         and bool(torch.backends.mkldnn.enabled)
         and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
     )
-
-
-class PackedLinear:
-    """For decoding, without gradients. `F.linear` rearranges W on every call of 2–32 rows; this does so once."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.packed = weight.numel() >= SMALLEST_PACKED and has_one_dnn()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS) if self.packed else weight
-        self.bias = bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if not self.packed:
-            return F.linear(x, self.weight, self.bias)
-        return _product(x, self.weight, self.bias) if x.numel() else x.new_empty(*x.shape[:-1], self.weight.shape[0])
 
 
 class Linear(nn.Linear):
@@ -56,7 +38,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _product(x, weight, bias)
+        return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -64,7 +46,7 @@ class _Product(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad
         grad = grad.contiguous()
         return (
-            _product(grad, weight.T) if for_x else None,
+            product(grad, weight.T) if for_x else None,
             _weight_gradient(grad, x.contiguous()) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )
@@ -72,8 +54,9 @@ class _Product(torch.autograd.Function):
 
 def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """gradᵀ x. oneDNN copies a transposed left operand, so the narrower of the two goes there."""
-    return _product(grad.T, x.T) if grad.shape[1] <= x.shape[1] else _product(x.T, grad.T).T
+    return product(grad.T, x.T) if grad.shape[1] <= x.shape[1] else product(x.T, grad.T).T
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, by oneDNN."""
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

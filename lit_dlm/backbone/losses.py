@@ -5,12 +5,17 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import checkpoint
+
+from lit_dlm.backbone.transfer import upload
 
 Head = Callable[[Tensor], Tensor]  # hidden states [n, H] → logits [n, V]
 
 # 64 MB in fp32. glibc keeps blocks under 32 MB on its heap, where hundreds of them fragment it by gigabytes.
 LOGITS_PER_CHUNK = 2**24
+# A compiled graph has its chunks unrolled, so their number must not depend on the batch.
+COMPILED_CHUNKS = 8
 
 
 def map_chunks(function: Callable[..., Tensor], *rows: Tensor, width: int) -> Tensor:
@@ -18,13 +23,18 @@ def map_chunks(function: Callable[..., Tensor], *rows: Tensor, width: int) -> Te
 
     Each chunk's temporaries are dropped at once and recomputed in the backward pass.
     """
-    size = max(1, LOGITS_PER_CHUNK // width)
-    if len(rows[0]) <= size:
+    size, count = max(1, LOGITS_PER_CHUNK // width), rows[0].shape[0]
+    if statically_known_true(count <= size):
         return function(*rows)
-    chunks = zip(*(tensor.split(size) for tensor in rows), strict=True)
+    if torch.compiler.is_compiling():
+        # The last row is repeated, up to equal chunks of two or more: a size of 0 or 1 would be compiled apart.
+        index = torch.arange(COMPILED_CHUNKS * (count // COMPILED_CHUNKS + 2), device=rows[0].device)
+        chunks = [[x[part] for x in rows] for part in index.clamp(max=count - 1).view(COMPILED_CHUNKS, -1)]
+    else:
+        chunks = [list(chunk) for chunk in zip(*(x.split(size) for x in rows), strict=True)]
     if not torch.is_grad_enabled():
-        return torch.cat([function(*chunk) for chunk in chunks])
-    return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])
+        return torch.cat([function(*chunk) for chunk in chunks])[:count]
+    return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])[:count]
 
 
 def cross_entropy(head: Head, hidden: Tensor, targets: Tensor, *, vocab_size: int) -> Tensor:
@@ -33,7 +43,7 @@ def cross_entropy(head: Head, hidden: Tensor, targets: Tensor, *, vocab_size: in
     def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(head(hidden).float(), targets, reduction="none")
 
-    return map_chunks(of_chunk, hidden, targets.to(hidden.device), width=vocab_size)
+    return map_chunks(of_chunk, hidden, upload(targets, hidden.device), width=vocab_size)
 
 
 def kl_divergence(teacher_head: Head, teacher: Tensor, head: Head, hidden: Tensor, *, vocab_size: int) -> Tensor:

@@ -1,7 +1,8 @@
 """The backbone: tokens and a layout in, hidden states out."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +10,18 @@ from transformers import PreTrainedModel
 
 from lit_dlm.backbone import losses
 from lit_dlm.backbone.families import adopt
+from lit_dlm.backbone.frozen_linear import FrozenLinear, Int8Linear
 from lit_dlm.backbone.fused import FusedDecoder, can_fuse
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.linear import speed_up_linear_layers
 from lit_dlm.backbone.lora import LoRA, add_adapters, merge_adapters
+from lit_dlm.backbone.plain import plain_forward
+from lit_dlm.backbone.transfer import upload
 from lit_dlm.errors import require
 from lit_dlm_kernels import Backend
+
+#: What inference runs on: transformers' modules, or a fused snapshot of them where there can be one.
+Weights = Literal["plain", "packed", "int8"]
 
 
 class Backbone(nn.Module):
@@ -43,7 +50,7 @@ class Backbone(nn.Module):
         self.lora_scale = 1.0 if lora is None else lora.scale
         self.attention_backend: Backend = attention_backend
         self.context_length: int = transformer.config.max_position_embeddings
-        self._snapshot: tuple[int, FusedDecoder] | None = None
+        self._snapshots: dict[tuple[int, Weights], FusedDecoder] = {}
         self._fused: FusedDecoder | None = None
         self._updates = 0
 
@@ -73,7 +80,7 @@ class Backbone(nn.Module):
 
     def embed(self, token_ids: Tensor) -> Tensor:
         table = self.transformer.get_input_embeddings()
-        return table(token_ids.to(table.weight.device))
+        return table(upload(token_ids, table.weight.device))
 
     def forward(
         self, inputs: Tensor, layout: Layout, outputs: Tensor | None = None, *, layers: Sequence[int] | None = None
@@ -86,24 +93,16 @@ class Backbone(nn.Module):
         if len(embeddings) == 0:
             # A rank with no documents still has to take part in the gradients' reduction.
             position = torch.zeros(1, dtype=torch.int64)
-            return self.forward(nn.functional.pad(embeddings, (0, 0, 0, 1)), Layout.causal(position))[:0]
+            return self.forward(nn.functional.pad(embeddings, (0, 0, 0, 1)), Layout.causal(position), layers=layers)[:0]
         layout = layout.to(embeddings.device, self.attention_backend)
         # A block may reach past the context's end. Those positions are never returned, but must exist.
         layout.positions = layout.positions.clamp(max=self.context_length - 1)
-        outputs = None if outputs is None else outputs.to(embeddings.device)
+        outputs = None if outputs is None else upload(outputs, embeddings.device)
         if self._fused is not None:
             return self._fused(embeddings, layout, outputs, layers)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self.expect_update()
-        model, tapped = self.transformer.base_model, list[Tensor]()
-        with ExitStack() as hooks:
-            for layer in (layers or ())[:-1]:
-                hooks.enter_context(model.layers[layer].register_forward_hook(lambda _, __, out: tapped.append(out[0])))
-            hidden = model(
-                inputs_embeds=embeddings[None], position_ids=layout.positions[None], use_cache=False, span_layout=layout
-            ).last_hidden_state[0]
-        wanted = [states if outputs is None else states[outputs] for states in (*tapped, hidden)]
-        return wanted[-1] if layers is None else torch.stack(wanted, dim=1)
+        return plain_forward(self.transformer, embeddings, layout, outputs, layers)
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self.transformer.get_output_embeddings() if self._fused is None else self._fused.head
@@ -113,14 +112,14 @@ class Backbone(nn.Module):
         return losses.cross_entropy(self.logits, hidden, targets, vocab_size=self.vocab_size)
 
     @contextmanager
-    def inference(self) -> Iterator[None]:
+    def inference(self, weights: Weights = "packed") -> Iterator[None]:
         """No gradients, no dropout, and the fused forward pass where there is one."""
         was_training, outer = self.training, self._fused
         if was_training:
             self.eval()
         try:
             with torch.inference_mode():
-                self._fused = outer or self._current_snapshot()
+                self._fused = self._current_snapshot(weights)
                 yield
         finally:
             self._fused = outer
@@ -135,7 +134,7 @@ class Backbone(nn.Module):
     def expect_update(self) -> None:
         """Fused optimisers leave the parameters' version counters alone, so a step has to be announced."""
         self._updates += 1
-        self._snapshot = None
+        self._snapshots.clear()
 
     def plain_weights(self) -> dict[str, Tensor]:
         """The state dict under transformers' names, with any adapters merged."""
@@ -146,10 +145,13 @@ class Backbone(nn.Module):
         for parameter in self.parameters():
             parameter.data = parameter.data.to(dtype)
 
-    def _current_snapshot(self) -> FusedDecoder | None:
-        if not can_fuse(self.transformer) or torch.is_autocast_enabled("cpu"):
+    def _current_snapshot(self, weights: Weights) -> FusedDecoder | None:
+        if weights == "plain" or not can_fuse(self.transformer) or torch.is_autocast_enabled("cpu"):
+            require(weights != "int8", "int8 decoding needs a model of a tested family, on the CPU and in fp32.")
             return None
         version = self.weights_version()
-        if self._snapshot is None or self._snapshot[0] != version:
-            self._snapshot = (version, FusedDecoder(self.transformer, self.plain_weights()))
-        return self._snapshot[1]
+        if (version, weights) not in self._snapshots:
+            self._snapshots = {key: snapshot for key, snapshot in self._snapshots.items() if key[0] == version}
+            linear = Int8Linear if weights == "int8" else FrozenLinear
+            self._snapshots[version, weights] = FusedDecoder(self.transformer, self.plain_weights(), linear)
+        return self._snapshots[version, weights]

@@ -10,7 +10,14 @@ from lit_dlm.methods.base import Method
 
 TRAINER_SETTINGS = ("gradient_clip_val", "gradient_clip_algorithm", "callbacks")
 # The models' names are here because their weights are fingerprinted.
-FREE_MODEL_SETTINGS = ("backbone", "target", "feature_cache_gb", "activation_checkpointing", "attention_backend")
+FREE_MODEL_SETTINGS = (
+    "backbone",
+    "target",
+    "feature_cache_gb",
+    "activation_checkpointing",
+    "attention_backend",
+    "torch_compile",
+)
 
 
 def training_experiment(config: Mapping[str, Any], model: Method, data: DataModule, precision: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from lit_dlm.backbone.cache import KVCache
+from lit_dlm.backbone.model import Weights
 from lit_dlm.data.codec import Codec
 from lit_dlm.decoding.results import Generation
 from lit_dlm.decoding.row import Request, Row
@@ -30,14 +31,18 @@ class Loop:
         """Answers in the order of the requests, each as soon as it and all before it have finished."""
         self._check(requests)
         waiting, running, unreported = deque(requests), dict[int, Row](), deque[Row]()
-        capacity = max((self._limit(request) for request in requests), default=0) + self.stepper.scratch
+        # The last place of a slot takes what padding writes.
+        capacity = max((self._limit(request) for request in requests), default=0) + self.stepper.scratch + 1
+        sampler = self.stepper.sampler
+        weights: Weights = "plain" if sampler.compile else "int8" if sampler.int8 else "packed"
         while waiting or unreported:
             # Left before each yield, or the caller's own code would run in inference mode.
             with (
-                self.stepper.backbone.inference(),
+                self.stepper.backbone.inference(weights),
                 explain_out_of_memory("decoding", "batch_size or max_new_tokens"),
             ):
                 self.cache.reserve(capacity)
+                self.stepper.launch.bind(self.cache)
                 while not (unreported and unreported[0].finish_reason):
                     admitted = self._admit(waiting, running)
                     unreported.extend(admitted)

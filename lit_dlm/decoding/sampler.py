@@ -1,5 +1,6 @@
 """The settings that every way of decoding has, and the choice of a token from logits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,10 @@ class Sampler:
         top_p: Sample among the fewest most likely tokens whose probabilities reach this sum.
         stop_strings: An answer ends where one of these first appears. Its text leaves the string out.
         seed: With a seed, a prompt gets the same sample alone or in any batch. Without, one is drawn.
+        cuda_graphs: On CUDA, record each shape of pass once and replay it.
+        compile: Run the passes through `torch.compile`. It is meant for GPUs: the CPU has a faster path without it.
+        int8: On the CPU, round the weights to 8 bits. That speeds up passes of one or two tokens, and changes
+            the output.
     """
 
     max_new_tokens: int = 256
@@ -27,12 +32,16 @@ class Sampler:
     top_p: float = 1.0
     stop_strings: tuple[str, ...] = ()
     seed: int | None = None
+    cuda_graphs: bool = True
+    compile: bool = False
+    int8: bool = False
 
     def __post_init__(self) -> None:
         require(self.max_new_tokens >= 1, f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
         require(self.temperature >= 0, f"temperature must be 0 or more, not {self.temperature}.")
         require(self.top_k >= 0, f"top_k must be 0 (off) or more, not {self.top_k}.")
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        require(not (self.compile and self.int8), "compile and int8 do not go together: choose one.")
         stops = (self.stop_strings,) if isinstance(self.stop_strings, str) else tuple(self.stop_strings)
         require(all(stops), "stop_strings must not hold an empty string.")
         object.__setattr__(self, "stop_strings", stops)
@@ -48,16 +57,19 @@ class Sampler:
             logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
         return logits.softmax(-1)
 
-    def choose(self, logits: Tensor, generators: list[torch.Generator]) -> Tensor:
-        """[n, V] → [n] tokens. Row i takes one number from `generators[i]`, whatever the other rows are."""
+    def uniform(self, generators: Sequence[torch.Generator], count: int) -> Tensor:
+        """[rows, count] numbers to choose tokens with. Each row has its own generator, whatever the others are."""
         if self.temperature == 0:
-            return logits.argmax(-1)
-        return draw(self.probabilities(logits), generators)
+            return torch.zeros(len(generators), count)
+        return torch.stack([torch.rand(count, generator=generator) for generator in generators])
+
+    def choose(self, logits: Tensor, uniform: Tensor) -> Tensor:
+        """[n, V] and [n] → [n] tokens."""
+        return logits.argmax(-1) if self.temperature == 0 else draw(self.probabilities(logits), uniform)
 
 
-def draw(weights: Tensor, generators: list[torch.Generator]) -> Tensor:
-    """[n, V] → [n] tokens, in proportion to the weights."""
-    uniform = torch.stack([torch.rand(1, generator=generator) for generator in generators])
+def draw(weights: Tensor, uniform: Tensor) -> Tensor:
+    """[n, V] and [n] → [n] tokens, in proportion to the weights."""
     cumulative = weights.cumsum(-1)
     # 1 − u is in (0, 1], so the first sum to reach it is never that of an impossible token.
-    return torch.searchsorted(cumulative, (1 - uniform.to(weights.device)) * cumulative[:, -1:])[:, 0]
+    return torch.searchsorted(cumulative, (1 - uniform[:, None]) * cumulative[:, -1:])[:, 0]

@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
+from lit_dlm.backbone.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.transfer import upload
+from lit_dlm.decoding.launcher import Launcher
 from lit_dlm.decoding.row import Row
 from lit_dlm.decoding.sampler import Sampler
 
@@ -15,7 +18,8 @@ from lit_dlm.decoding.sampler import Sampler
 class Stepper(ABC):
     """Takes rows one step further. Rows come in rising order of slot.
 
-    A stepper appends final tokens with `row.extend`, keeps `row.cached` true, and counts every pass.
+    A stepper appends final tokens with `row.extend`, keeps `row.cached` true, and counts every pass. It plans
+    on the host, hands the tensor work to `self.launch`, and reads the result back once in a step.
     """
 
     #: A key depends on the whole of its run of this many tokens, so the cache is filled and reused in such runs.
@@ -26,6 +30,7 @@ class Stepper(ABC):
     def __init__(self, backbone: Backbone, sampler: Sampler) -> None:
         self.backbone = backbone
         self.sampler = sampler
+        self.launch = Launcher(backbone.device, sampler)
 
     def prefill_length(self, row: Row) -> int:
         """How much of the prompt to cache before the first step."""
@@ -41,40 +46,47 @@ class Stepper(ABC):
 
     def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
         """Cache each row up to its stop."""
-        self._cache_chunks(cache, rows, stops, outputs=[])
+        self.backbone(*self._chunks(cache, rows, stops), torch.zeros(0, dtype=torch.int64))
         for row in rows:
             row.count_pass("prefill", forward=False)
 
     @abstractmethod
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None: ...
 
-    def _cache_chunks(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int], outputs: list[int]) -> Tensor:
+    def _chunks(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> Pass:
+        """The pass that caches each row up to its stop."""
         segments = []
         for row, stop in zip(rows, stops, strict=True):
             segments.append(Segment.block_causal(row.slot, row.cached, row.tokens[row.cached : stop], self.granularity))
             row.cached = stop
-        return self.backbone(*lay_out_segments(cache, segments), torch.tensor(outputs, dtype=torch.int64))
+        return lay_out_segments(cache, segments)
 
 
 class NextTokenStepper(Stepper):
     """Autoregressive decoding: one token a pass, the first of them from the prefill."""
 
     def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
-        self._advance(cache, rows, stops, "prefill")
+        ends = accumulate(stop - row.cached for row, stop in zip(rows, stops, strict=True))
+        last = {row: end - 1 for row, stop, end in zip(rows, stops, ends, strict=True) if stop == len(row.tokens)}
+        if not last:
+            super().prefill(cache, rows, stops)
+            return
+        for row in rows:
+            row.count_pass("prefill", forward=row in last)
+        uniform = upload(self.sampler.uniform([row.generator for row in last], 1), self.backbone.device)
+        _extend(list(last), self._next(self._chunks(cache, rows, stops), torch.tensor([*last.values()]), uniform))
 
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
-        self._advance(cache, rows, [len(row.tokens) for row in rows], "decode")
+        for row in rows:
+            row.count_pass("decode")
+        inputs = self._chunks(cache, rows, [len(row.tokens) for row in rows])
+        uniform = self.sampler.uniform([row.generator for row in rows], 1)
+        _extend(rows, self.launch(self._next, inputs, torch.arange(len(rows)), uniform))
 
-    def _advance(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int], kind: str) -> None:
-        yielding, outputs, width = [], [], 0
-        for row, stop in zip(rows, stops, strict=True):
-            width += stop - row.cached
-            row.count_pass(kind, forward=stop == len(row.tokens))
-            if stop == len(row.tokens):
-                yielding.append(row)
-                outputs.append(width - 1)
-        hidden = self._cache_chunks(cache, rows, stops, outputs)
-        if yielding:
-            tokens = self.sampler.choose(self.backbone.logits(hidden), [row.generator for row in yielding])
-            for row, token in zip(yielding, tokens.tolist(), strict=True):
-                row.extend([token])
+    def _next(self, inputs: Pass, outputs: Tensor, uniform: Tensor) -> Tensor:
+        return self.sampler.choose(self.backbone.logits(self.backbone(*inputs, outputs)), uniform[:, 0])
+
+
+def _extend(rows: Sequence[Row], tokens: Tensor) -> None:
+    for row, token in zip(rows, tokens.tolist(), strict=True):
+        row.extend([token])

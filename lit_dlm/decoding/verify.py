@@ -8,10 +8,8 @@ from lit_dlm.decoding.sampler import Sampler, draw
 NO_DRAFT = -1  # fills a row that has fewer drafts than others
 
 
-def verify(
-    sampler: Sampler, logits: Tensor, drafts: Tensor, generators: list[torch.Generator], proposal: Tensor | None = None
-) -> list[list[int]]:
-    """Each row's accepted drafts, and then one token of the model's own.
+def verify(sampler: Sampler, logits: Tensor, drafts: Tensor, uniform: Tensor, proposal: Tensor | None = None) -> Tensor:
+    """[R, K + 1]: each row's accepted drafts, then one token of the model's own, then NO_DRAFT.
 
     Greedy decoding accepts the drafts that are the argmax. Sampling accepts y with probability min(1, p(y) / q(y)),
     and after a rejection draws from max(p − q, 0).
@@ -19,6 +17,7 @@ def verify(
     Args:
         logits: [R, K + 1, V], the model's before each draft and after the last.
         drafts: [R, K].
+        uniform: [R, K + 1] or wider. The first number is for the model's own token.
         proposal: [R, K, V], the q that the drafts were drawn from. Without it they count as certain.
     """
     rows, count = drafts.shape
@@ -31,11 +30,16 @@ def verify(
         chosen, present = drafts.clamp(min=0)[..., None], (drafts != NO_DRAFT)[..., None]
         q = torch.zeros_like(p)
         q[:, :-1] = (torch.zeros_like(p[:, :-1]).scatter(-1, chosen, 1) if proposal is None else proposal) * present
-        uniform = torch.stack([torch.rand(count, generator=generator) for generator in generators]).to(p.device)
-        passes = present & (uniform[..., None] * q.gather(-1, chosen) < p.gather(-1, chosen))
+        passes = present & (uniform[:, 1 : count + 1, None] * q.gather(-1, chosen) < p.gather(-1, chosen))
         accepted = passes.cumprod(1).sum(1)
         at = (torch.arange(rows, device=p.device), accepted[:, 0])
         residual = (p[at] - q[at]).clamp(min=0)
         # If p and q differ by rounding alone, nothing may be left.
-        own = draw(residual.where(residual.sum(-1, keepdim=True) > 0, p[at]), generators)[:, None]
-    return [[*tokens[:taken], last] for taken, last, *tokens in torch.cat([accepted, own, drafts], dim=1).tolist()]
+        own = draw(residual.where(residual.sum(-1, keepdim=True) > 0, p[at]), uniform[:, 0])[:, None]
+    column = torch.arange(count + 1, device=drafts.device)
+    return torch.cat([drafts, own], dim=1).where(column < accepted, own).masked_fill(column > accepted, NO_DRAFT)
+
+
+def read_verified(verified: Tensor) -> list[list[int]]:
+    """Each row's tokens. This waits for the device."""
+    return [[token for token in row if token != NO_DRAFT] for row in verified.tolist()]

@@ -53,6 +53,7 @@ class Method(TrainerHooks):
         tools: list[dict[str, Any]] | None = None,
         config_overrides: dict[str, Any] | None = None,
         activation_checkpointing: bool = False,
+        torch_compile: bool = False,
         attention_backend: Backend = "auto",
     ) -> None:
         """
@@ -66,6 +67,7 @@ class Method(TrainerHooks):
             tools: JSON schemas of the tools that the chat template lists. By default as saved.
             config_overrides: Changes to the backbone's transformers config.
             activation_checkpointing: Recompute each layer in the backward pass, to save memory.
+            torch_compile: Compile the training step. For decoding there is `sampler.compile`.
             attention_backend: `auto` is Triton on CUDA and PyTorch elsewhere.
         """
         super().__init__()
@@ -95,6 +97,7 @@ class Method(TrainerHooks):
         self.tools = stored.get("tools") if tools is None else tools
         self.config_overrides = config_overrides
         self.activation_checkpointing = activation_checkpointing
+        self.torch_compile = torch_compile
         self.attention_backend = attention_backend
 
     @abstractmethod

@@ -2,14 +2,18 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 import torch
 from lightning import LightningModule
 from torch import Tensor
 
+from lit_dlm.backbone.compiling import call_compiled, may_vary
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.transfer import map_tensors, upload
 from lit_dlm.data.batch import Batch
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.questions import Question
@@ -23,11 +27,14 @@ from lit_dlm.evaluation.replay import Replay, Replaying
 from lit_dlm.training.optimizer import AdamW
 from lit_dlm.training.steps import align_progress, check_trainer, planned_steps
 
+Result = TypeVar("Result")
+
 
 class TrainerHooks(LightningModule, ABC):
     backbone: Backbone
     optimizer: AdamW
     sampler: Sampler
+    torch_compile: bool
     gradient_norm: Tensor  # of the last step, before clipping
     #: Whether a plain `Sampler` decodes the model, one token at a time.
     has_autoregressive_mode = True
@@ -42,6 +49,20 @@ class TrainerHooks(LightningModule, ABC):
 
     @abstractmethod
     def loop(self, sampler: Sampler, batch_size: int) -> Loop: ...
+
+    def launch(self, method: Callable[..., Result], *args: Any) -> Result:
+        """Call the tensor work of a step on what the host has planned. In training it may be compiled as one graph.
+
+        The method may not read a tensor's value, and only the first axis of a tensor may change between steps.
+        """
+        args = map_tensors(partial(upload, device=self.backbone.device), args)
+        if not (self.torch_compile and torch.is_grad_enabled()):
+            return method(*args)
+        self.backbone.expect_update()
+        # Copies, so that no graph depends on which arguments happen to be views of one another.
+        return call_compiled(
+            method, *map_tensors(lambda x: may_vary(x.clone(memory_format=torch.contiguous_format)), args)
+        )
 
     def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
         """What else to log at the end of a validation."""

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from lit_dlm import Autoregressive, LoRA
-from lit_dlm.backbone import linear
+from lit_dlm.backbone import frozen_linear, linear
 from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
 from lit_dlm.backbone.layout import Layout
 from tests.tiny import random_tokens, stock, tiny
@@ -46,11 +46,12 @@ def separate_logits(plain, texts):
 
 @pytest.fixture(params=["oneDNN", "no oneDNN"])
 def products(request, monkeypatch):
-    monkeypatch.setattr(linear, "SMALLEST_PACKED", 0)
+    monkeypatch.setattr(frozen_linear, "SMALLEST_PACKED", 0)
     monkeypatch.setattr(linear, "SMALLEST_PRODUCT", 1)
     if request.param == "no oneDNN":
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-        monkeypatch.setattr(linear, "_product", None)
+        monkeypatch.setattr(linear, "product", None)
+        monkeypatch.setattr(frozen_linear, "product", None)
 
 
 @pytest.mark.usefixtures("products")
@@ -69,7 +70,7 @@ def test_fused_cached_ragged_passes_get_the_logits_of_transformers(model):
     first, second = random_tokens(20), random_tokens(9)
     backbone, cache, seen = model.backbone, KVCache(3, 20), []
     with backbone.inference():
-        assert backbone._fused.head.packed == linear.has_one_dnn()
+        assert backbone._fused.head.packs == linear.has_one_dnn()
         for (a, b), (c, d) in [((0, 11), (0, 3)), ((11, 12), (3, 4)), ((12, 20), (4, 9))]:
             segments = [Segment.block_causal(0, a, first[a:b]), Segment.block_causal(2, c, second[c:d])]
             seen.append(backbone.logits(backbone(*lay_out_segments(cache, segments))).split([b - a, d - c]))

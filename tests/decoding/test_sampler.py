@@ -19,7 +19,7 @@ def test_the_distribution_is_that_of_transformers(temperature, top_k, top_p):
 
 def test_samples_follow_the_distribution_and_never_an_excluded_token():
     logits = torch.tensor([0.02, 0.5, 0.03, 0.3, 0.15]).log().expand(4000, 5)
-    tokens = Sampler(temperature=1, top_k=3).choose(logits, [torch.Generator().manual_seed(0)] * 4000)
+    tokens = Sampler(temperature=1, top_k=3).choose(logits, torch.rand(4000))
     counts = tokens.bincount(minlength=5)
     assert counts[0] == counts[2] == 0
     assert chisquare(counts[[1, 3, 4]], [4000 * p / 0.95 for p in (0.5, 0.3, 0.15)]).pvalue > 0.01
@@ -35,4 +35,4 @@ def test_a_bad_setting_is_named(setting):
 
 def test_a_vanishing_temperature_is_greedy():
     logits = 30 * torch.randn(20, 9)
-    assert torch.equal(Sampler(temperature=1e-50).choose(logits, [torch.Generator()] * 20), logits.argmax(-1))
+    assert torch.equal(Sampler(temperature=1e-50).choose(logits, torch.rand(20)), logits.argmax(-1))

@@ -3,13 +3,13 @@ import torch
 from scipy.stats import chisquare
 
 from lit_dlm import Sampler
-from lit_dlm.decoding.verify import NO_DRAFT, verify
+from lit_dlm.decoding.verify import NO_DRAFT, read_verified, verify
 
 
 def test_greedy_verification_keeps_each_rows_matching_prefix_and_adds_one_token():
     logits = torch.eye(5)[torch.tensor([[1, 2, 3, 4]] * 4)]
     drafts = torch.tensor([[1, 2, 3], [1, 0, 3], [0, 2, 3], [1, 2, NO_DRAFT]])
-    assert verify(Sampler(), logits, drafts, []) == [[1, 2, 3, 4], [1, 2], [1], [1, 2, 3]]
+    assert read_verified(verify(Sampler(), logits, drafts, torch.zeros(4, 4))) == [[1, 2, 3, 4], [1, 2], [1], [1, 2, 3]]
 
 
 @pytest.mark.parametrize("kind", ["sampled", "certain", "absent"])
@@ -21,8 +21,8 @@ def test_the_first_token_has_the_models_law_whatever_was_drafted(kind):
         "absent": torch.full((count,), NO_DRAFT),
     }
     proposal = q.expand(count, 1, 4) if kind == "sampled" else None
-    generators = [torch.Generator().manual_seed(0)] * count
-    rows = verify(Sampler(temperature=1), p.log().expand(count, 2, 4), drafts[kind][:, None], generators, proposal)
+    logits, uniform = p.log().expand(count, 2, 4), torch.rand(count, 2)
+    rows = read_verified(verify(Sampler(temperature=1), logits, drafts[kind][:, None], uniform, proposal))
     assert chisquare(torch.tensor([row[0] for row in rows]).bincount(), [600, 1200, 1800, 2400]).pvalue > 0.01
     acceptance = {"sampled": 0.5, "certain": 0.3, "absent": 0}[kind]  # Σ min(p, q)
     assert sum(len(row) - 1 for row in rows) / count == pytest.approx(acceptance, abs=0.02)

@@ -38,7 +38,7 @@ def test_a_plan_holds_each_visible_pair_exactly_once(layout):
 @given(layouts(max_queries=100, max_keys=100))
 def test_splitting_off_shared_prefixes_wherever_possible_equals_the_reference(layout):
     inputs = make_inputs(layout, torch.float64, head_size=4)
-    with mock.patch.multiple(prefixes, QUERIES_PER_PREFIX=3, MIN_PREFIX_KEYS=1):
+    with mock.patch.multiple(prefixes, QUERIES_PER_PREFIX=(7, 3), MIN_PREFIX_KEYS=1):
         assert_equals_reference(attend("torch", layout, inputs), layout, inputs)
 
 

@@ -93,7 +93,7 @@ def _batch_tiles(tiled: Tensor, key_length: int, dtype: torch.dtype) -> list[Til
 def _choose_tile_size(ranges: Tensor) -> int:
     """A larger tile gathers each key less often, but computes more pairs that its mask then hides."""
     keys_per_query = (ranges[..., 1::2] - ranges[..., ::2]).clamp(min=0).sum(-1).float().mean().item()
-    tile_size = 32 if keys_per_query < 256 else 64 if keys_per_query < 512 else 128
+    tile_size = 32 if keys_per_query < 128 else 64 if keys_per_query < 512 else 128
     return min(tile_size, ranges.shape[1])
 
 

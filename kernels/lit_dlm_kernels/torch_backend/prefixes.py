@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lit_dlm_kernels.spans import split_into_tiles
 
-QUERIES_PER_PREFIX = 256
+# The CPU kernel is fastest on tall rectangles, so those are cut first, and lower ones from what they leave.
+QUERIES_PER_PREFIX = (1024, 256)
 MIN_PREFIX_KEYS = 128
 
 
@@ -23,7 +24,15 @@ class SharedPrefix(NamedTuple):
 
 def split_off_prefixes(ranges: Tensor, multiple: int) -> tuple[list[SharedPrefix], Tensor]:
     """The shared prefixes, with lengths a multiple of `multiple`, and the ranges [B, Tq, 4] that remain."""
-    remaining = split_into_tiles(ranges, QUERIES_PER_PREFIX).clone()
+    prefixes = []
+    for height in QUERIES_PER_PREFIX:
+        found, ranges = _split_off(ranges, multiple, height)
+        prefixes += found
+    return prefixes, ranges
+
+
+def _split_off(ranges: Tensor, multiple: int, height: int) -> tuple[list[SharedPrefix], Tensor]:
+    remaining = split_into_tiles(ranges, height).clone()
     start1, end1, start2, end2 = remaining.unbind(-1)
     starts = start1.amin(-1)
     # Stop before any second range, which would count keys twice. Leave every query one key as well,
@@ -36,6 +45,6 @@ def split_off_prefixes(ranges: Tensor, multiple: int) -> tuple[list[SharedPrefix
     prefixes = []
     for row, run, start, length in torch.column_stack([shared.nonzero(), starts[shared], lengths[shared]]).tolist():
         all_heads = slice(row, row + 1), slice(None)
-        queries = slice(run * QUERIES_PER_PREFIX, (run + 1) * QUERIES_PER_PREFIX)
+        queries = slice(run * height, (run + 1) * height)
         prefixes.append(SharedPrefix((*all_heads, queries), (*all_heads, slice(start, start + length))))
     return prefixes, remaining.flatten(1, 2)[:, : ranges.shape[1]]

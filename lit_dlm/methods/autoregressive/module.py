@@ -47,5 +47,7 @@ class Autoregressive(Method):
 
     def _token_losses(self, documents: Documents) -> Tensor:
         targets = documents.next_token_targets
-        hidden = self.backbone(documents.token_ids, Layout.causal(documents.positions), targets - 1)
-        return self.backbone.cross_entropy(hidden, documents.token_ids[targets])
+        return self.launch(self._losses, documents.token_ids, Layout.causal(documents.positions), targets)
+
+    def _losses(self, token_ids: Tensor, layout: Layout, targets: Tensor) -> Tensor:
+        return self.backbone.cross_entropy(self.backbone(token_ids, layout, targets - 1), token_ids[targets])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
+from lit_dlm.backbone.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.decoding.row import Row
 from lit_dlm.decoding.stepper import Stepper
@@ -49,36 +49,38 @@ class BlockStepper(Stepper):
         return row.cached
 
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
-        segments, outputs, cells, width = [], [], [], 0
-        for index, row in enumerate(rows):
+        segments, outputs, masked, width = [], [], [], 0
+        for row in rows:
             block = self._open_block(row)
             segments.append(self._segment(row, block))
-            masks = [column for column, token in enumerate(block.tokens) if token is None]
-            outputs += [width + block.start - segments[-1].start + column - self.shift for column in masks]
-            cells += [index * self.block_size + column for column in masks]
+            first = width + block.start - segments[-1].start - self.shift
+            masked.append([token is None for token in block.tokens] + [False] * (self.block_size - len(block.tokens)))
+            outputs.append([(first + column) * is_mask for column, is_mask in enumerate(masked[-1])])
             width += len(segments[-1].token_ids)
 
-        logits = self.backbone.logits(self.backbone(*lay_out_segments(cache, segments), torch.tensor(outputs)))
-        logits[:, self.mask_token_id] = -torch.inf
-        chosen = self.sampler.choose(logits, [rows[cell // self.block_size].generator for cell in cells])
-        accepted = self._accept(logits, chosen, torch.tensor(cells, device=logits.device), len(rows))
-        for cell, token in zip(cells, chosen.where(accepted, -1).tolist(), strict=True):
-            if token >= 0:
-                rows[cell // self.block_size].state.tokens[cell % self.block_size] = token
-
-        for row in rows:
+        inputs = lay_out_segments(cache, segments)
+        uniform = self.sampler.uniform([row.generator for row in rows], self.block_size)
+        accepted = self.launch(self._denoise, inputs, torch.tensor(outputs), torch.tensor(masked), uniform)
+        for row, tokens in zip(rows, accepted.tolist(), strict=True):
+            row.state.tokens = [old if new < 0 else new for old, new in zip(row.state.tokens, tokens, strict=False)]
             row.count_pass("decode")
             # A token is final, and may end the row, once no mask remains to its left.
             row.extend(
                 list(takewhile(lambda token: token is not None, row.state.tokens[len(row.tokens) - row.state.start :]))
             )
 
-    def _accept(self, logits: Tensor, chosen: Tensor, cells: Tensor, rows: int) -> Tensor:
-        """For each of the K masked positions, whether its chosen token stands."""
-        probability = logits.softmax(-1).gather(-1, chosen[:, None])[:, 0]
-        confidence = probability.new_full((rows * self.block_size,), -1).index_copy_(0, cells, probability)
-        confidence = confidence.view(rows, self.block_size)
-        return self.sampler.accept(confidence).scatter(-1, confidence.argmax(-1, keepdim=True), True).flatten()[cells]
+    def _denoise(self, inputs: Pass, outputs: Tensor, masked: Tensor, uniform: Tensor) -> Tensor:
+        """[R, B]: the tokens that this step fills in, and −1 elsewhere."""
+        cells = masked if self.launch.may_read_values else ...
+        logits = self.backbone.logits(self.backbone(*inputs, outputs[cells].flatten()))
+        logits[:, self.mask_token_id] = -torch.inf
+        chosen = self.sampler.choose(logits, uniform[cells].flatten())
+        tokens, confidence = torch.zeros_like(outputs), torch.zeros_like(uniform)
+        tokens[cells] = chosen.view_as(outputs[cells])
+        confidence[cells] = logits.softmax(-1).gather(-1, chosen[:, None]).view_as(outputs[cells])
+        confidence = confidence.where(masked, -1)
+        accepted = self.sampler.accept(confidence).scatter(-1, confidence.argmax(-1, keepdim=True), True)
+        return tokens.where(accepted & masked, -1)
 
     def _first_block_start(self, row: Row) -> int:
         tail = 0 if self.sampler.blocks_from_prompt_end else row.prompt_length % self.block_size

@@ -115,7 +115,8 @@ class BlockDLM(Method):
                 streams = self._streams(document, blocks[chunk], masks.masked[chunk])
                 cache.keep(int(blocks.start[chunk[0]]) - self.token_shift)
                 hidden = cache(streams.token_ids, streams.layout, streams.outputs, streams.clean_length)
-                total -= self._weigh(hidden, streams, masks.weight[chunk])
+                weights = masks.weight[chunk][streams.block].float().to(hidden.device)
+                total -= (self.backbone.cross_entropy(hidden, streams.targets) * weights).sum()
             totals.append(total)
         return torch.stack(totals)
 
@@ -144,8 +145,8 @@ class BlockDLM(Method):
 
     def _weighted_loss(self, documents: Documents, blocks: MaskedBlocks, masks: Masks) -> Tensor:
         streams = self._streams(documents, blocks, masks.masked)
-        return self._weigh(self.backbone(streams.token_ids, streams.layout, streams.outputs), streams, masks.weight)
+        weights = masks.weight[streams.block].float()
+        return self.launch(self._loss, streams.token_ids, streams.layout, streams.outputs, streams.targets, weights)
 
-    def _weigh(self, hidden: Tensor, streams: Streams, weight: Tensor) -> Tensor:
-        losses = self.backbone.cross_entropy(hidden, streams.targets)
-        return (losses * weight[streams.block].float().to(losses.device)).sum()
+    def _loss(self, token_ids: Tensor, layout: Layout, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        return (self.backbone.cross_entropy(self.backbone(token_ids, layout, outputs), targets) * weights).sum()

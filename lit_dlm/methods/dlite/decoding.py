@@ -3,21 +3,26 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
+from lit_dlm.backbone.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.transfer import upload
 from lit_dlm.decoding.row import Row
 from lit_dlm.decoding.sampler import Sampler, draw
 from lit_dlm.decoding.stepper import Stepper
-from lit_dlm.decoding.verify import NO_DRAFT, verify
+from lit_dlm.decoding.stopwatch import Stopwatch
+from lit_dlm.decoding.verify import NO_DRAFT, read_verified, verify
 from lit_dlm.errors import require
 from lit_dlm.methods.dlite.draft_length import AdaptiveLength
 from lit_dlm.methods.dlite.history import HistoryCache
 from lit_dlm.methods.dlite.network import DraftNetwork
 from lit_dlm.methods.dlite.prompt_match import MatchIndex
+
+TO_DRAFT = -2  # a token that the drafter has yet to give
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,13 @@ class RowState:
     matches: MatchIndex | None
 
 
+class Plan(NamedTuple):
+    """One row's draft."""
+
+    source: str
+    tokens: list[int]
+
+
 class DraftStepper(Stepper):
     """A row's last token is its anchor: the target has produced it, and not yet read it."""
 
@@ -74,102 +86,122 @@ class DraftStepper(Stepper):
             spans.append(range(max(row.cached, row.prompt_length - max(1, self.network.window)), stop))
             width += stop - row.cached
             outputs += range(width - len(spans[-1]), width)
-        features = self._read(cache, segments, outputs)
+        wanted = torch.tensor(outputs, dtype=torch.int64)
+        features = self.backbone(*lay_out_segments(cache, segments), wanted, layers=self.network.taps.layers)
         if self.history is not None:
             self.history.fit_to(cache)
             self.history.append([row.slot for row in rows], spans, features)
+        ready = []
         for row, stop, own in zip(rows, stops, features.split([len(span) for span in spans]), strict=True):
             row.cached = stop
             row.count_pass("prefill", forward=stop == row.prompt_length)
             if stop == row.prompt_length:
                 matches = MatchIndex(self.sampler.prompt_match) if self.sampler.prompt_match else None
                 row.state = RowState(own[-1].clone(), matches)
-                row.extend(self.sampler.choose(self.backbone.logits(own[-1:, -1]), [row.generator]).tolist())
+                ready.append(row)
+        if ready:
+            logits = self.backbone.logits(torch.stack([row.state.features[-1] for row in ready]))
+            uniform = upload(self.sampler.uniform([row.generator for row in ready], 1), logits.device)
+            for row, token in zip(ready, self.sampler.choose(logits, uniform[:, 0]).tolist(), strict=True):
+                row.extend([token])
 
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
-        started = time.perf_counter()
+        started, stopwatch = time.perf_counter(), Stopwatch(self.backbone.device)
+        plans, lengths = self._plan(rows)
+        count = self.longest if self.launch.static else max(len(plan.tokens) for plan in plans)
+        given = torch.tensor(
+            [plan.tokens + [NO_DRAFT] * (count - len(plan.tokens)) for plan in plans], dtype=torch.int64
+        )
+        uniform = self.sampler.uniform([row.generator for row in rows], 2 * self.longest + 1)
+        drafts, laws = self.draft(rows, uniform[:, :count]) if lengths.get("drafter") else (given, None)
+        stopwatch.mark()
+
+        segments, outputs, width = [], [], 0
+        for index, (row, plan) in enumerate(zip(rows, plans, strict=True)):
+            places = Pass.places(index * count, len(plan.tokens))
+            segments.append(Segment.block_causal(row.slot, row.cached, [row.tokens[-1], *places]))
+            outputs.append([width + min(column, len(places)) for column in range(1 + count)])
+            width += 1 + len(places)
+        inputs = lay_out_segments(cache, segments), torch.tensor(outputs)
+        verified, features = self.launch(self._verify, *inputs, given, drafts, laws, uniform[:, self.longest :])
+        stopwatch.mark()
+        committed = read_verified(verified)
+        self._commit(rows, plans, committed, features, *stopwatch.laps())
+
+        for source in lengths.keys() & self.adaptive.keys():
+            accepted = [len(tokens) - 1 for tokens, plan in zip(committed, plans, strict=True) if plan.source == source]
+            self.adaptive[source].observe(len(rows), lengths[source], accepted, time.perf_counter() - started)
+
+    def draft(self, rows: Sequence[Row], uniform: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Tokens in the shape of `uniform` and, when sampling, what they were drawn from, over the draft vocabulary."""
+        features, anchors = torch.stack([row.state.features for row in rows]), [row.tokens[-1] for row in rows]
+        history = self.history and self.history.plan([row.slot for row in rows], [row.cached for row in rows])
+        return self.launch(self._draft, features, torch.tensor(anchors), history, uniform)
+
+    def _plan(self, rows: Sequence[Row]) -> tuple[list[Plan], dict[str, int]]:
+        """Each row's draft, and the length that each source in use was given."""
         matches = [row.state.matches and row.state.matches.continuation(row.tokens, self.longest) for row in rows]
-        sources = ["prompt" if match else "drafter" for match in matches]
+        plans = [Plan("prompt", match) if match else Plan("drafter", [TO_DRAFT] * self.longest) for match in matches]
         lengths = {
             source: self.adaptive[source].choose(len(rows)) if self.adaptive else self.longest
-            for source in set(sources)
+            for source in {plan.source for plan in plans}
         }
-        copied = [match[: lengths["prompt"]] if match else None for match in matches]
-        drafts, proposal = self._propose(rows, copied, lengths.get("drafter", 0))
-        drafted = time.perf_counter()
+        return [Plan(source, tokens[: lengths[source]]) for source, tokens in plans], lengths
 
-        columns = 1 + max(map(len, drafts))
-        segments, outputs, width = [], list[int](), 0
-        for row, draft in zip(rows, drafts, strict=True):
-            segments.append(Segment.block_causal(row.slot, row.cached, [row.tokens[-1], *draft]))
-            outputs += [width + min(column, len(draft)) for column in range(columns)]
-            width += 1 + len(draft)
-        features = self._read(cache, segments, outputs).unflatten(0, (len(rows), columns))
-        logits = self.backbone.logits(features[:, :, -1].flatten(0, 1)).unflatten(0, (len(rows), columns))
-        padded = torch.tensor([draft + [NO_DRAFT] * (columns - 1 - len(draft)) for draft in drafts], dtype=torch.int64)
-        committed = verify(self.sampler, logits, padded.to(logits.device), [row.generator for row in rows], proposal)
-        verified = time.perf_counter()
+    def _draft(
+        self, features: Tensor, token: Tensor, history: Tensor | None, uniform: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        network, head = self.network, self.network.head
+        if self.history is None or history is None:
+            hidden = network(features, self.backbone.embed(token))
+        else:
+            attends = self.history.attends(history, may_read_values=self.launch.may_read_values)
+            hidden = network(features, self.backbone.embed(token), history[:, 1], attends)
+        state, tokens, laws = hidden.new_zeros(len(token), head.rank), [], []
+        for index in range(uniform.shape[1]):
+            state, found = head.step(state, hidden[:, index], head.embed(token))
+            logits = head.logits(found, self.frozen_head)
+            if self.sampler.temperature:
+                laws.append(self.sampler.probabilities(logits))
+            token = self.vocabulary[draw(laws[-1], uniform[:, index]) if laws else logits.argmax(-1)]
+            tokens.append(token)
+        return torch.stack(tokens, dim=1), torch.stack(laws, dim=1) if laws else None
 
+    def _verify(
+        self, inputs: Pass, outputs: Tensor, given: Tensor, drafted: Tensor, laws: Tensor | None, uniform: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """What `verify` gives, and the target's features [R, K + 1, layers, H]."""
+        target, drafts, proposal = self.backbone, drafted.where(given == TO_DRAFT, given), None
+        token_ids = inputs.fill(inputs.token_ids, drafts.flatten()) if drafts.numel() else inputs.token_ids
+        features = target(token_ids, inputs.layout, outputs.flatten(), layers=self.network.taps.layers)
+        logits = target.logits(features[:, -1]).unflatten(0, outputs.shape)
+        if laws is not None:
+            nothing = laws.new_zeros(*drafts.shape, target.vocab_size)
+            copied = nothing.scatter(-1, drafts.clamp(min=0)[..., None], 1)
+            proposal = nothing.index_copy(2, self.vocabulary, laws).where((given == TO_DRAFT)[..., None], copied)
+        return verify(self.sampler, logits, drafts, uniform, proposal), features.unflatten(0, outputs.shape)
+
+    def _commit(
+        self,
+        rows: Sequence[Row],
+        plans: Sequence[Plan],
+        committed: Sequence[list[int]],
+        features: Tensor,
+        draft_time: float,
+        verify_time: float,
+    ) -> None:
         if self.history is not None:
+            started = time.perf_counter()
             spans = [range(row.cached, row.cached + len(tokens)) for row, tokens in zip(rows, committed, strict=True)]
             kept = torch.cat([own[: len(span)] for own, span in zip(features, spans, strict=True)])
             self.history.append([row.slot for row in rows], spans, kept)
-        draft_time = drafted - started + time.perf_counter() - verified
-        for row, own, draft, source, tokens in zip(rows, features, drafts, sources, committed, strict=True):
+            draft_time += time.perf_counter() - started
+        for row, own, (source, draft), tokens in zip(rows, features, plans, committed, strict=True):
             row.count_pass("verify")
             if draft and source == "drafter":
                 row.count_pass("draft", forward=False)
             row.state.features = own[len(tokens) - 1]
             row.cached += len(tokens)
             row.commit_round(
-                source if draft else "none", len(draft), tokens, draft_time=draft_time, verify_time=verified - drafted
+                source if draft else "none", len(draft), tokens, draft_time=draft_time, verify_time=verify_time
             )
-        for source in lengths.keys() & self.adaptive.keys():
-            accepted = [len(tokens) - 1 for tokens, own in zip(committed, sources, strict=True) if own == source]
-            self.adaptive[source].observe(len(rows), lengths[source], accepted, time.perf_counter() - started)
-
-    def draft(self, rows: Sequence[Row], length: int) -> tuple[Tensor, Tensor | None]:
-        """Tokens [R, length] and, when sampling, what they were drawn from, over the draft vocabulary."""
-        network, head, device = self.network, self.network.head, self.backbone.device
-        token = torch.tensor([row.tokens[-1] for row in rows], device=device)
-        inputs = torch.stack([row.state.features for row in rows]), self.backbone.embed(token)
-        if self.history is None:
-            hidden = network(*inputs)
-        else:
-            anchors = torch.tensor([row.cached for row in rows])
-            hidden = network(*inputs, anchors, self.history.attends([row.slot for row in rows], anchors, device))
-        state, tokens, laws = hidden.new_zeros(len(rows), head.rank), [], []
-        for column in hidden.unbind(1)[:length]:
-            state, features = head.step(state, column, head.embed(token))
-            logits = head.logits(features, self.frozen_head)
-            if self.sampler.temperature:
-                laws.append(self.sampler.probabilities(logits))
-            token = self.vocabulary[draw(laws[-1], [row.generator for row in rows]) if laws else logits.argmax(-1)]
-            tokens.append(token)
-        return torch.stack(tokens, dim=1), torch.stack(laws, dim=1) if laws else None
-
-    def _propose(
-        self, rows: Sequence[Row], copied: list[list[int] | None], length: int
-    ) -> tuple[list[list[int]], Tensor | None]:
-        """Each row's draft, and the proposal for `verify`. A row that copies skips the drafter."""
-        drafts = [copy or [] for copy in copied]
-        asking = [index for index, copy in enumerate(copied) if length and copy is None]
-        if not asking:
-            return drafts, None
-        tokens, laws = self.draft([rows[index] for index in asking], length)
-        for index, draft in zip(asking, tokens.tolist(), strict=True):
-            drafts[index] = draft
-        if laws is None:
-            return drafts, None
-        proposal = laws.new_zeros(len(rows), max(map(len, drafts)), self.backbone.vocab_size)
-        proposal[asking, :length] = laws.new_zeros(*laws.shape[:2], proposal.shape[2]).index_copy_(
-            2, self.vocabulary, laws
-        )
-        for index, copy in enumerate(copied):
-            if copy:
-                proposal[index, range(len(copy)), copy] = 1
-        return drafts, proposal
-
-    def _read(self, cache: KVCache, segments: Sequence[Segment], outputs: list[int]) -> Tensor:
-        wanted = torch.tensor(outputs, dtype=torch.int64)
-        return self.backbone(*lay_out_segments(cache, segments), wanted, layers=self.network.taps.layers)

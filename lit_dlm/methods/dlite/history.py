@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from lit_dlm.backbone.cache import KVCache
+from lit_dlm.backbone.transfer import upload
 from lit_dlm.methods.dlite.layers import Attend
 from lit_dlm.methods.dlite.network import DraftNetwork
 from lit_dlm_kernels import Backend, Spans, span_attention
@@ -19,9 +21,10 @@ def history_in_batch(
     queries = len(network.placeholders) + 1
     own = network.slot_count + queries
     start, end = network.visible_history(positions[anchors])
-    origin, first = anchors - positions[anchors], len(positions) + own * torch.arange(len(anchors))
+    origin = anchors - positions[anchors]
+    first = positions.shape[0] + own * torch.arange(anchors.shape[0], device=anchors.device)
     ranges = torch.stack([origin + start, origin + end, first, first + own], dim=-1).repeat_interleave(queries, dim=0)
-    spans = Spans(ranges[None].to(features.device), len(positions) + own * len(anchors))
+    spans = Spans(ranges[None], positions.shape[0] + own * anchors.shape[0])
 
     def attend(past: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         flat = [q.flatten(0, 1), torch.cat([past[0], k.flatten(0, 1)]), torch.cat([past[1], v.flatten(0, 1)])]
@@ -58,43 +61,45 @@ class HistoryCache:
 
     def append(self, slots: Sequence[int], spans: Sequence[range], features: Tensor) -> None:
         """Store features [N, layers, H], which are those of each slot's span of positions in turn."""
-        owners, positions, kept, seen = [], list[int](), list[int](), 0
+        table, seen = [], 0
         for slot, span in zip(slots, spans, strict=True):
             if span.stop - self.first[slot] > self.cache.capacity - self.own:
                 self._compact(slot, span.stop - self.window)
             wanted = range(max(span.start, self.first[slot]), span.stop)
             seen += len(span)
-            owners += [(slot, position - self.first[slot]) for position in wanted]
-            positions += wanted
-            kept += range(seen - len(wanted), seen)
-        if kept:
-            slot_index, index = torch.tensor(owners, device=features.device).T
-            for layer, (k, v) in enumerate(self.network.history(features[kept], torch.tensor(positions))):
+            table += [(slot, position - self.first[slot], position, seen + position - span.stop) for position in wanted]
+        if table:
+            slot_index, index, position, source = upload(torch.tensor(table), features.device).T
+            for layer, (k, v) in enumerate(self.network.history(features[source], position)):
                 self.cache.write(layer, slot_index, index, k, v)
 
-    def attends(self, slots: Sequence[int], anchors: Tensor, device: torch.device) -> list[Attend]:
-        """For one round in each of these slots. Its own keys go to the scratch space after its history."""
-        first = torch.tensor([self.first[slot] for slot in slots])
-        start, end = self.network.visible_history(anchors)
-        ranges = torch.stack([start, end, anchors, anchors + self.own], dim=-1) - first[:, None]
-        length = int(ranges.max())
-        spans = Spans(ranges[:, None].expand(-1, len(self.network.placeholders) + 1, -1).to(device), length)
-        slot_index = torch.tensor(slots, device=device)
-        index = (ranges[:, 2:3] + torch.arange(self.own)).flatten().to(device)
-        # A slice is a view, where a list of slots would copy their keys.
-        rows = slice(slots[0], slots[-1] + 1) if slots[-1] + 1 - slots[0] == len(slots) else slot_index
+    def plan(self, slots: Sequence[int], anchors: Sequence[int]) -> Tensor:
+        """[R, 6]: each round's slot, its anchor's position, and its ranges. Its own keys go after its history."""
+        first, position = torch.tensor([self.first[slot] for slot in slots]), torch.tensor(anchors)
+        ranges = torch.stack([*self.network.visible_history(position), position, position + self.own], dim=-1)
+        return torch.column_stack([torch.tensor(slots), position, ranges - first[:, None]])
+
+    def attends(self, plan: Tensor, *, may_read_values: bool) -> list[Attend]:
+        slots, ranges = plan[:, 0], plan[:, 2:]
+        length = int(ranges.max()) if may_read_values else self.cache.layers[0][0].shape[2]
+        index = (ranges[:, 2:3] + torch.arange(self.own, device=plan.device)).flatten()
+
+        def by_slot(rows: Tensor) -> Tensor:
+            """The queries go to the cache, as choosing among its slots would copy their keys."""
+            return rows.new_zeros(self.cache.slots, *rows.shape[1:]).index_put((slots,), rows)
+
+        spans = Spans(by_slot(ranges)[:, None].expand(-1, len(self.network.placeholders) + 1, -1), length)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            stored = self.cache.write(
-                layer, slot_index.repeat_interleave(self.own), index, k.flatten(0, 1), v.flatten(0, 1)
-            )
-            keys, values = stored[:, rows, :, :length]
-            return span_attention(q.transpose(1, 2), keys, values, spans, backend=self.backend).transpose(1, 2)
+            stored = self.cache.write(layer, slots.repeat_interleave(self.own), index, k.flatten(0, 1), v.flatten(0, 1))
+            keys, values = (x[:, :, :length] for x in stored)
+            out = span_attention(by_slot(q).transpose(1, 2), keys, values, spans, backend=self.backend)
+            return out.transpose(1, 2)[slots]
 
         return [partial(attend, layer) for layer in range(len(self.network.layers))]
 
     def _compact(self, slot: int, first: int) -> None:
         shift = first - self.first[slot]
-        for stored in self.cache.layers.values():
-            stored[:, slot] = stored[:, slot].roll(-shift, dims=2)
+        for stored in chain.from_iterable(self.cache.layers.values()):
+            stored[slot] = stored[slot].roll(-shift, dims=1)
         self.first[slot] = first

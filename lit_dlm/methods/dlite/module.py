@@ -18,7 +18,7 @@ from lit_dlm.methods.dlite.layers import Sizes
 from lit_dlm.methods.dlite.network import Composition, DraftNetwork, Taps
 from lit_dlm.methods.dlite.objectives import OUTSIDE, Predictions
 from lit_dlm.methods.dlite.recipes import Distillation, Recipe, Stage
-from lit_dlm.methods.dlite.rounds import Rounds, draw_rounds, possible_anchors
+from lit_dlm.methods.dlite.rounds import Examples, Rounds, draw_rounds, possible_anchors
 from lit_dlm.methods.dlite.target_states import TargetReader, TargetStates
 from lit_dlm.methods.frozen import AroundFrozenModel
 from lit_dlm.training.optimizer import AdamW
@@ -134,33 +134,37 @@ class DLiteDrafter(AroundFrozenModel):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Each term is a mean over the step's labels, weighted by exp(−(i − 1)/4)."""
-        stage, (rounds, total_weight) = self.stage, self._rounds(batch)
-        documents, states = self._read(batch)
-        ours = self._predict(self.teacher if stage == "teacher" else self.drafter, documents, rounds, states)
-        if stage == "warm_up":
-            with torch.no_grad():
-                taught = self._predict(self.teacher, documents, rounds, states)
-            terms = {"kl": ours.kl_from(taught)}
-        elif stage == "stable":
-            terms = {"ce": ours.cross_entropy(), "l1": ours.l1_to_target()}
-        else:
-            terms = {"kl": ours.kl_from_target()} if stage == "kl" else {"ce": ours.cross_entropy()}
-        weights = (rounds.weights[ours.labelled] / total_weight).to(self.backbone.device)
-        losses = {name: (weights * term).sum() for name, term in terms.items()}
-        loss = STABLE_CE_WEIGHT * losses["ce"] + losses["l1"] if stage == "stable" else next(iter(losses.values()))
+        (rounds, total_weight), (documents, states) = self._rounds(batch), self._read(batch)
+        sums = self.launch(self._sums, Examples.of(documents, rounds), states, self.stage)
+        loss, outside = (total / total_weight for total in sums)
         if self._trainer and self.trainer.world_size > 1:
             # DDP waits for a gradient of every weight, whichever stage it belongs to.
             loss = loss + 0 * sum(parameter.sum() for parameter in self._idle())
-        return {"loss": loss, "outside_vocabulary": (weights * (ours.labels == OUTSIDE)).sum()}
+        return {"loss": loss, "outside_vocabulary": outside}
+
+    def _sums(self, examples: Examples, states: TargetStates, stage: Stage) -> tuple[Tensor, Tensor]:
+        """The weighted sums of the stage's loss, and of the labels outside the draft vocabulary."""
+        ours = self._predict(self.teacher if stage == "teacher" else self.drafter, examples, states)
+        if stage == "warm_up":
+            with torch.no_grad():
+                taught = self._predict(self.teacher, examples, states)
+            losses = ours.kl_from(taught)
+        elif stage == "stable":
+            losses = STABLE_CE_WEIGHT * ours.cross_entropy() + ours.l1_to_target()
+        else:
+            losses = ours.kl_from_target() if stage == "kl" else ours.cross_entropy()
+        return (examples.weights * losses).sum(), (examples.weights * (ours.labels == OUTSIDE)).sum()
 
     def measures(self, batch: Batch) -> dict[str, Fraction]:
         """Of the teacher until it has handed over."""
         (rounds, _), (documents, states) = self._rounds(batch), self._read(batch)
         network = self.drafter if self.teacher is None or self.handed_over_at >= 0 else self.teacher
-        ours = self._predict(network, documents, rounds, states)
-        weights = rounds.weights[ours.labelled].to(self.backbone.device)
+        return self.launch(self._measures, network, Examples.of(documents, rounds), states)
+
+    def _measures(self, network: DraftNetwork, examples: Examples, states: TargetStates) -> dict[str, Fraction]:
+        ours, weights = self._predict(network, examples, states), examples.weights
         return {
-            "tau_at_random_anchors": ((1 + ours.accepted()).sum(), len(rounds.anchors)),
+            "tau_at_random_anchors": ((1 + ours.accepted()).sum(), len(examples.anchors)),
             "ce": ((weights * ours.cross_entropy()).sum(), weights.sum()),
             "l1": ((weights * ours.l1_to_target()).sum(), weights.sum()),
             "outside_vocabulary": ((ours.labels == OUTSIDE).sum(), len(ours.labels)),
@@ -265,8 +269,6 @@ class DLiteDrafter(AroundFrozenModel):
         documents = batch.local if len(batch.share) else Documents.from_lists([[0]], [[False]])
         return documents, self._reader(documents)
 
-    def _predict(
-        self, network: DraftNetwork | None, documents: Documents, rounds: Rounds, states: TargetStates
-    ) -> Predictions:
+    def _predict(self, network: DraftNetwork | None, examples: Examples, states: TargetStates) -> Predictions:
         assert network is not None
-        return Predictions(network, self.backbone, documents, rounds, states, self.vocabulary, self._frozen_head())
+        return Predictions(network, self.backbone, examples, states, self.vocabulary, self._frozen_head())

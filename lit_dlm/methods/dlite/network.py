@@ -73,7 +73,7 @@ class DraftNetwork(nn.Module):
         With history, `positions` [A] are the anchors' and `attends` has each layer's attention. Without, every
         round has the same positions.
         """
-        slots = self._slots(features[:, self.taps.slots].float())
+        slots = self._slots(_pick(features, self.taps.slots))
         first = self.from_token(_unit(anchor.float()))[:, None].float()
         x = torch.cat([first, self.placeholders.expand(len(first), -1, -1)], dim=1)
         offsets = torch.arange(-self.slot_count, x.shape[1], device=x.device).clamp(min=-1)
@@ -86,7 +86,7 @@ class DraftNetwork(nn.Module):
 
     def history(self, features: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys and values [N, kv_heads, D] for features [N, layers, H] at these positions."""
-        states = self.history_norm(self.from_history(_unit(features[:, self.taps.history].float()).flatten(1)).float())
+        states = self.history_norm(self.from_history(_unit(_pick(features, self.taps.history)).flatten(1)).float())
         rotate = Rotation.at(positions.to(states.device), self.head_dim)
         return [layer.keys_and_values(states, rotate) for layer in self.layers]  # type: ignore[operator]
 
@@ -102,6 +102,11 @@ class DraftNetwork(nn.Module):
         if self.composition == "feature":
             features = features.sum(1, keepdim=True)  # the same as projecting their concatenation
         return self.slot_norm(features + self.depth_embedding)
+
+
+def _pick(features: Tensor, layers: list[int]) -> Tensor:
+    """`features[:, layers]`, which would copy the list to the device and wait for it."""
+    return torch.cat([features[:, :0], *(features[:, layer, None] for layer in layers)], dim=1).float()
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from lit_dlm.backbone.losses import cross_entropy, kl_divergence, l1_distance, map_chunks
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.data.batch import Documents
 from lit_dlm.methods.dlite.history import history_in_batch
 from lit_dlm.methods.dlite.network import DraftNetwork
-from lit_dlm.methods.dlite.rounds import Rounds
+from lit_dlm.methods.dlite.rounds import Examples
 from lit_dlm.methods.dlite.target_states import TargetStates
 
 OUTSIDE = -100  # a label that the draft vocabulary lacks; torch's cross-entropy skips this one
@@ -24,24 +23,23 @@ class Predictions:
         self,
         network: DraftNetwork,
         target: Backbone,
-        documents: Documents,
-        rounds: Rounds,
+        examples: Examples,
         states: TargetStates,
         vocabulary: Tensor,
         frozen_head: Tensor,
     ) -> None:
-        anchors, before, device = rounds.anchors, rounds.before_each_label(), target.device
-        inputs = states.features[anchors - 1], target.embed(documents.token_ids[anchors])
+        (token_ids, positions, anchors, before, cells, _), device = examples, target.device
+        inputs = states.features[anchors - 1], target.embed(token_ids[anchors])
         if network.window:
-            attends = history_in_batch(network, states.features, documents.positions, anchors, target.attention_backend)
-            hidden = network(*inputs, documents.positions[anchors], attends)
+            attends = history_in_batch(network, states.features, positions, anchors, target.attention_backend)
+            hidden = network(*inputs, positions[anchors], attends)
         else:
             hidden = network(*inputs)
-        self.labelled = rounds.weights > 0
-        self.features = network.head.forced(hidden, documents.token_ids[before].to(device))[self.labelled]
+        self.features = network.head.forced(hidden, token_ids[before]).flatten(0, 1)[cells]
         self.logits = partial(network.head.logits, frozen=frozen_head)
         self.size = len(vocabulary)
-        self._states, self._rows, self._frozen_head = states, before[self.labelled].to(device), frozen_head
+        self._examples, self._states, self._frozen_head = examples, states, frozen_head
+        self._rows = before.flatten()[cells]
         place = torch.full((target.vocab_size,), OUTSIDE, device=device)
         place[vocabulary] = torch.arange(self.size, device=device)
         self.labels = place[states.best[self._rows]]
@@ -66,8 +64,8 @@ class Predictions:
     def accepted(self) -> Tensor:
         """[A] how many of each round's greedy drafts would stand, if the text is the target's own."""
         best = map_chunks(lambda features: self.logits(features).argmax(-1), self.features, width=self.size)
-        right = torch.zeros_like(self.labelled)
-        right[self.labelled] = (best == self.labels).cpu()
+        right = torch.zeros_like(self._examples.before)
+        right.view(-1)[self._examples.cells] = (best == self.labels).long()
         return right.cumprod(-1).sum(-1)
 
     def _target_logits(self, hidden: Tensor) -> Tensor:

@@ -19,6 +19,23 @@ class Rounds(NamedTuple):
         return self.anchors[:, None] + torch.arange(self.weights.shape[1]) * (self.weights > 0)
 
 
+class Examples(NamedTuple):
+    """A batch's rounds, as the device needs them."""
+
+    token_ids: Tensor  # [N]
+    positions: Tensor  # [N]
+    anchors: Tensor  # [A]
+    before: Tensor  # [A, K] the index of the token before each label
+    cells: Tensor  # [n] where there is a label, among the A · K
+    weights: Tensor  # [n]
+
+    @classmethod
+    def of(cls, documents: Documents, rounds: Rounds) -> "Examples":
+        weights = rounds.weights.flatten()
+        cells, before = weights.nonzero()[:, 0], rounds.before_each_label()
+        return cls(documents.token_ids, documents.positions, rounds.anchors, before, cells, weights[cells])
+
+
 def possible_anchors(documents: Documents) -> Tensor:
     """Supervised tokens with a token before them and a supervised one after."""
     is_target = documents.supervised & (documents.positions > 0)

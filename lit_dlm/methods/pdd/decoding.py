@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from lit_dlm.backbone.model import Backbone
@@ -31,14 +32,15 @@ class StudentStepper(WindowStepper):
         segments, nodes = heads.first.shape[:2]
         super().__init__(backbone, sampler, denoiser, block_size, denoiser.geometry.schedule.grid(segments))
         self.heads, self.score_temperature = heads, score_temperature
-        self.interval = (self.levels[0] - self.levels[1]) / nodes
+        self.interval = (self.grid[0] - self.grid[1]) / nodes
 
     def denoise(self, window: Window, steps: int) -> tuple[Tensor, None]:
         z = window.noise()
         for segment in range(steps):
-            gamma = self.grid[segment]
-            [hidden] = window.read(self.denoiser.inputs(z, gamma)[None])
-            estimates = self.heads(segment, hidden, self.denoiser.mean(hidden, z, gamma))
-            y = roll_out(z / alpha(gamma), estimates, self.interval, self.score_temperature)[:, -1]
-            z = alpha(self.grid[segment + 1]) * y
+            z = alpha(self.grid[segment + 1]) * self.read(window, z, segment, None, self._cross, torch.tensor(segment))
         return z, None
+
+    def _cross(self, hidden: Tensor, z: Tensor, gamma: Tensor, segment: Tensor) -> Tensor:
+        """y at the segment's end."""
+        estimates = self.heads(segment, hidden[:, 0], self.denoiser.mean(hidden[:, 0], z, gamma))
+        return roll_out(z / alpha(gamma), estimates, self.interval, self.score_temperature)[:, -1]

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from lit_dlm.backbone.lora import LoRA, adapters_off
 from lit_dlm.backbone.losses import kl_divergence
-from lit_dlm.data.batch import Batch, Documents
-from lit_dlm.data.blocks import Blocks
+from lit_dlm.data.batch import Batch
 from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
 from lit_dlm.errors import UserError, require
@@ -19,7 +18,7 @@ from lit_dlm.methods.sigma.continuous import ContinuousModel
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
 from lit_dlm.methods.sigma.schedule import alpha
 from lit_dlm.methods.sigma.steering import guide
-from lit_dlm.methods.sigma.streams import Hidden, read_streams
+from lit_dlm.methods.sigma.streams import Hidden, Streams, Truth
 from lit_dlm.training.noise import normal_by_document, stratified_uniform
 
 DISTILLED_SETTINGS = ("steps", "fine_steps", "guidance", "score_temperature", "head_size")
@@ -145,70 +144,74 @@ class PDDStudent(ContinuousModel):
     def _distil(self, batch: Batch) -> tuple[dict[str, Tensor], int]:
         """This share's sums of the three terms, and its number of scored tokens."""
         require(self.has_teacher, f"{self.backbone_name} is a saved student, without the teacher that its loss needs.")
-        blocks, documents, denoiser = self.cut(batch.whole), batch.local, self.denoiser
-        mine, own = self.own_blocks(batch, blocks)
-        count, span, device = len(own), self.fine_steps // self.steps, self.backbone.device
-        generator, grid = batch.generator("nodes"), denoiser.geometry.schedule.grid(self.fine_steps)
+        blocks, documents, size = self.cut(batch.whole), batch.local, self.block_size
+        (mine, own), generator = self.own_blocks(batch, blocks), batch.generator("nodes")
         segment = (stratified_uniform(len(blocks), generator)[mine] * self.steps).long()
-        nodes = torch.rand(len(blocks), span, generator=generator)[mine].argsort(-1)[:, : self.nodes]
-        noise = normal_by_document(batch, blocks.document[mine], (2, self.block_size, denoiser.latent_size), "latents")
+        nodes = torch.rand(len(blocks), self.fine_steps // self.steps, generator=generator)[mine]
+        nodes = nodes.argsort(-1)[:, : self.nodes]
+        noise = normal_by_document(batch, blocks.document[mine], (2, size, self.denoiser.latent_size), "latents")
+
+        def copies(conditional: list[bool]) -> Streams:
+            repeated = own[torch.arange(len(own)).repeat_interleave(len(conditional))]
+            seeing = torch.tensor(conditional).repeat(len(own))
+            return Streams.of(documents, repeated, size, conditional=seeing, next_token=True)
+
+        asked = [True] * nodes.shape[1] + [False] * nodes.shape[1] * (self.guidance != 1)
+        plan = Truth.of(documents, own, size), segment, nodes, noise, copies([True, True]), copies([*asked, True])
+        return self.launch(self._terms, *plan), int(own.scored_count.sum())
+
+    def _terms(
+        self, truth: Truth, segment: Tensor, nodes: Tensor, noise: Tensor, for_student: Streams, for_teacher: Streams
+    ) -> dict[str, Tensor]:
+        """Each block has a `segment` [M], and `nodes` [M, P] within it at which the teacher is asked."""
+        denoiser, span = self.denoiser, self.fine_steps // self.steps
+        grid = denoiser.geometry.schedule.grid(self.fine_steps)
 
         # The student reads each block at its segment's start, and at the readout.
         gamma = grid[torch.stack([segment * span, torch.full_like(segment, self.fine_steps)], dim=1)][..., None, None]
-        z = torch.stack([self.noised(documents, own, gamma[:, copy], noise[:, copy]) for copy in (0, 1)], dim=1)
-        student = self._read(documents, own, z, gamma)
-        estimates = self._estimates(
-            segment, student.noisy[:, 0], denoiser.mean(student.noisy[:, 0], z[:, 0], gamma[:, 0])
-        )
+        z = torch.stack([self.noised(truth, gamma[:, copy], noise[:, copy]) for copy in (0, 1)], dim=1)
+        student = self._read(for_student, z, gamma)
+        anchor = denoiser.mean(student.noisy[:, 0], z[:, 0], gamma[:, 0])
+        estimates = self._estimates(segment, student.noisy[:, 0], anchor)
 
         # The teacher reads the states that the student visits, with and without the prefix, and the same readout.
+        chosen, asked = (torch.arange(nodes.shape[0], device=nodes.device)[:, None], nodes), nodes.shape[1]
         with torch.no_grad(), adapters_off(self.backbone):
-            visited = roll_out(
-                z[:, 0] / alpha(gamma[:, 0]), estimates, float(grid[0] - grid[1]), self.score_temperature
-            )
-            chosen, asked = (torch.arange(count)[:, None], nodes), nodes.shape[1]
+            visited = roll_out(z[:, 0] / alpha(gamma[:, 0]), estimates, grid[0] - grid[1], self.score_temperature)
             levels = grid[segment[:, None] * span + nodes][..., None, None]
             branches = 1 if self.guidance == 1 else 2
             states = torch.cat([alpha(levels) * visited[chosen]] * branches + [z[:, 1:]], dim=1)
             levels = torch.cat([levels] * branches + [gamma[:, 1:]], dim=1)
-            conditional = torch.tensor([True] * asked + [False] * asked * (branches - 1) + [True])
-            teacher = self._read(documents, own, states, levels, conditional)
+            teacher = self._read(for_teacher, states, levels)
             means = denoiser.mean(teacher.noisy[:, :-1], states[:, :-1], levels[:, :-1])
             target = guide(means[:, :asked], means[:, -asked:], self.guidance)
 
-        scored = own.scored(self.block_size).to(device)
-        table, readout = denoiser.geometry.table(), evidence(z[:, 1], gamma[:, 1])[scored]
+        table, readout = denoiser.geometry.table(), truth.at_scored(evidence(z[:, 1], gamma[:, 1]))
         width = student.noisy.shape[-1]
 
         def readout_logits(rows: Tensor) -> Tensor:
             return denoiser.logits(rows[:, :width], rows[:, width:], table)
 
         taught, learnt = (
-            torch.cat([side.noisy[:, -1][scored].float(), readout], dim=-1) for side in (teacher, student)
+            torch.cat([truth.at_scored(side.noisy[:, -1]).float(), readout], dim=-1) for side in (teacher, student)
         )
         head, size = self.backbone.logits, self.backbone.vocab_size
         return {
-            "trajectory": (estimates[chosen] - target).square().sum(-1).mean(1)[scored].sum(),
+            "trajectory": truth.at_scored((estimates[chosen] - target).square().sum(-1).mean(1)).sum(),
             "readout_kl": kl_divergence(readout_logits, taught, readout_logits, learnt, vocab_size=size).sum(),
             "ar_kl": kl_divergence(head, teacher.next_token, head, student.next_token, vocab_size=size).sum(),
-        }, int(own.scored_count.sum())
+        }
 
-    def _read(
-        self, documents: Documents, blocks: Blocks, z: Tensor, gamma: Tensor, conditional: Tensor | None = None
-    ) -> Hidden:
-        """One pass over C copies of each block. z is [M, C, B, d], and `conditional` [C]."""
-        count, copies = z.shape[:2]
-        hidden = read_streams(
-            self.backbone,
-            documents,
-            blocks[torch.arange(count).repeat_interleave(copies)],
-            self.denoiser.inputs(z, gamma).flatten(0, 1),
-            conditional=None if conditional is None else conditional.repeat(count),
-            next_token=True,
-        )
-        return hidden._replace(noisy=hidden.noisy.unflatten(0, (count, copies)))
+    def _read(self, streams: Streams, z: Tensor, gamma: Tensor) -> Hidden:
+        """One pass over C copies of each block. z is [M, C, B, d]."""
+        noisy, next_token = streams.read(self.backbone, self.denoiser.inputs(z, gamma).flatten(0, 1))
+        return Hidden(noisy.unflatten(0, z.shape[:2]), next_token)
 
     def _estimates(self, segment: Tensor, hidden: Tensor, anchor: Tensor) -> Tensor:
         """Each block's estimates from the heads of its own segment, as [M, nodes, B, d]."""
-        parts = [self.heads(index, hidden[segment == index], anchor[segment == index]) for index in range(self.steps)]
-        return torch.cat(parts)[segment.argsort(stable=True).argsort()]
+        if segment.is_cpu and not torch.compiler.is_compiling():
+            parts = [self.heads(own, hidden[segment == own], anchor[segment == own]) for own in range(self.steps)]
+            return torch.cat(parts)[segment.argsort(stable=True).argsort()]
+        # Beside a large backbone, running every head costs less than asking the device which are needed.
+        every = torch.stack([self.heads(index, hidden, anchor) for index in range(self.steps)])
+        return every[segment, torch.arange(segment.shape[0], device=segment.device)]

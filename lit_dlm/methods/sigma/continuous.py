@@ -14,7 +14,7 @@ from lit_dlm.methods.base import Method
 from lit_dlm.methods.sigma.bound import Terms, diffusion_term, prior_term
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
 from lit_dlm.methods.sigma.schedule import alpha, precise, sigma
-from lit_dlm.methods.sigma.streams import read_streams
+from lit_dlm.methods.sigma.streams import Streams, Truth
 from lit_dlm.seeds import seeded_generator
 from lit_dlm.training.clean_stream import SCORING_PASS, CachedCleanStream
 from lit_dlm.training.noise import stratified_uniform
@@ -56,12 +56,10 @@ class ContinuousModel(Method):
         mine = batch.owns(blocks.document)
         return mine, replace(blocks[mine], document=blocks.document[mine] - batch.share.start)
 
-    def noised(self, documents: Documents, blocks: Blocks, gamma: Tensor, noise: Tensor) -> Tensor:
+    def noised(self, truth: Truth, gamma: Tensor, noise: Tensor) -> Tensor:
         """z = α e_x + σ ε, as [M, B, d]. Where a block has no token to score, z is noise alone."""
-        device = self.backbone.device
-        token_ids, scored = blocks.token_ids(documents, self.block_size), blocks.scored(self.block_size)
-        signal = self.denoiser.geometry.table()[token_ids.to(device)] * scored[..., None].to(device)
-        return alpha(gamma) * signal + sigma(gamma) * noise.to(device)
+        signal = self.denoiser.geometry.table()[truth.token_ids] * truth.scored[..., None]
+        return alpha(gamma) * signal + sigma(gamma) * noise
 
     def prior(self) -> Tensor:
         gamma_1 = precise(self.denoiser.geometry.schedule.endpoints[1], self.backbone.device)
@@ -70,28 +68,42 @@ class ContinuousModel(Method):
     def terms(
         self, documents: Documents, draws: Draws, *, next_token: bool = False, cache: CachedCleanStream | None = None
     ) -> tuple[Terms, Tensor]:
-        """The bound's terms for each block, and the clean states that `next_token` asks for."""
-        blocks, denoiser, device = draws.blocks, self.denoiser, self.backbone.device
-        levels = denoiser.geometry.schedule(draws.t)
-        gamma = levels.gamma[:, None, None]
-        z = self.noised(documents, blocks, gamma, draws.noise)
-        estimate = torch.zeros_like(z)
-        if self.takes_own_estimate:
-            # Also when no block is chosen, so that all ranks make the same number of passes.
-            chosen = draws.self_conditioned
-            with torch.no_grad():
-                inputs = denoiser.inputs(z[chosen], gamma[chosen])
-                first = read_streams(self.backbone, documents, blocks[chosen], inputs, cache=cache).noisy
-                estimate[chosen] = denoiser.mean(first, z[chosen], gamma[chosen]).to(z.dtype)
-        inputs = denoiser.inputs(z, gamma, estimate)
-        hidden = read_streams(
-            self.backbone, documents, blocks, inputs, conditional=draws.conditional, next_token=next_token, cache=cache
+        """The bound's terms for each block and, if `next_token`, the clean stream's cross-entropy on each target."""
+        blocks, size, levels = draws.blocks, self.block_size, self.denoiser.geometry.schedule(draws.t)
+        chosen = draws.self_conditioned.nonzero()[:, 0]
+        # Also when no block is chosen, so that all ranks make the same number of passes.
+        first = Streams.of(documents, blocks[chosen], size, next_token=False) if self.takes_own_estimate else None
+        streams = Streams.of(documents, blocks, size, conditional=draws.conditional, next_token=next_token)
+        targets = documents.token_ids[documents.next_token_targets if next_token else slice(0)]
+        truth = Truth.of(documents, blocks, size)
+        errors, losses = self.launch(
+            self._errors, truth, levels.gamma, draws.noise, chosen, first, streams, targets, cache
         )
-        block, column = (index.to(device) for index in blocks.scored(self.block_size).nonzero(as_tuple=True))
-        targets = blocks.token_ids(documents, self.block_size).to(device)[block, column]
-        errors = denoiser.errors(hidden.noisy[block, column], evidence(z, gamma)[block, column], targets)
-        sums = z.new_zeros(*z.shape[:2], 2).index_put((block, column), errors.to(z.dtype)).sum(1)
-        return Terms(sums[:, 0], diffusion_term(levels, sums[:, 1]), levels), hidden.next_token
+        return Terms(errors[:, 0], diffusion_term(levels, errors[:, 1]), levels), losses
+
+    def _errors(
+        self,
+        truth: Truth,
+        gamma: Tensor,
+        noise: Tensor,
+        chosen: Tensor,
+        first: Streams | None,
+        streams: Streams,
+        targets: Tensor,
+        cache: CachedCleanStream | None,
+    ) -> tuple[Tensor, Tensor]:
+        """`Denoiser.errors` summed over each block, and the next-token losses. `first` reads the `chosen` blocks."""
+        denoiser, gamma = self.denoiser, gamma[:, None, None]
+        z = self.noised(truth, gamma, noise)
+        estimate = torch.zeros_like(z)
+        if first is not None:
+            with torch.no_grad():
+                states = first.read(self.backbone, denoiser.inputs(z[chosen], gamma[chosen]), cache).noisy
+                estimate[chosen] = denoiser.mean(states, z[chosen], gamma[chosen]).to(z.dtype)
+        hidden = streams.read(self.backbone, denoiser.inputs(z, gamma, estimate), cache)
+        errors = denoiser.errors(*map(truth.at_scored, (hidden.noisy, evidence(z, gamma), truth.token_ids)))
+        by_cell = z.new_zeros(truth.scored.numel(), 2).index_put((truth.cells,), errors.to(z.dtype))
+        return by_cell.view(-1, self.block_size, 2).sum(1), self.backbone.cross_entropy(hidden.next_token, targets)
 
     def likelihood_draws(self, blocks: Blocks, t: Tensor, noise: Tensor) -> Draws:
         """As a bound needs them: every block sees its prefix, and gets all the help the model can take."""

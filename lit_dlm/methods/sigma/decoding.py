@@ -2,18 +2,19 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
+from lit_dlm.backbone.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.losses import map_chunks
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.decoding.row import Row
 from lit_dlm.decoding.stepper import Stepper
-from lit_dlm.decoding.verify import verify
+from lit_dlm.decoding.verify import read_verified, verify
 from lit_dlm.errors import require
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence, expected_embedding
 from lit_dlm.methods.sigma.samplers import DiffusionSampler, WindowSampler
@@ -45,18 +46,60 @@ class WindowStepper(Stepper):
         """z [R, B, d] after this many steps from pure noise, and the estimate to condition the next pass on."""
 
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
-        window = Window(self.backbone, self.denoiser, cache, rows, self.block_size)
-        logits = self.logits_after(window, len(self.levels) - 1, "readout")
-        tokens = self.sampler.choose(logits.flatten(0, 1), [row.generator for row in rows for _ in range(self.commit)])
-        for row, chosen in zip(rows, tokens.view(len(rows), -1).tolist(), strict=True):
+        window, steps = self.open_window(cache, rows), len(self.levels) - 1
+        z, estimate = self.denoise(window, steps)
+        uniform = self.sampler.uniform([row.generator for row in rows], self.commit)
+        tokens = self.read(window, z, steps, estimate, self._tokens, uniform, kind="readout")
+        for row, chosen in zip(rows, tokens.tolist(), strict=True):
             row.extend(chosen)
 
-    def logits_after(self, window: Window, steps: int, kind: str) -> Tensor:
-        """[R, commit, V]: conditional and unsteered, from one more pass."""
-        z, estimate = self.denoise(window, steps)
-        [hidden] = window.read(self.denoiser.inputs(z, self.grid[steps], estimate)[None], kind=kind)
-        hidden, latent = (x[:, : self.commit].flatten(0, 1) for x in (hidden, evidence(z, self.grid[steps])))
-        return self.denoiser.logits(hidden, latent, self.denoiser.geometry.table()).unflatten(0, (len(z), -1))
+    def open_window(self, cache: KVCache, rows: Sequence[Row]) -> Window:
+        return Window(cache, rows, self.block_size, self.denoiser.latent_size, self.backbone.device)
+
+    def read(
+        self,
+        window: Window,
+        z: Tensor,
+        level: int,
+        estimate: Tensor | None,
+        finish: Callable[..., Tensor],
+        *args: Any,
+        sees_prefix: tuple[bool, ...] = (True,),
+        kind: str = "decode",
+    ) -> Tensor:
+        """One pass over z at a level of the grid, and `finish(hidden [R, branches, B, H], z, γ, *args)`.
+
+        Only the first branch is conditioned on `estimate`.
+        """
+        reading, estimate = window.next_pass(sees_prefix, kind), torch.zeros_like(z) if estimate is None else estimate
+        result, last_clean = self.launch(self._pass, *reading, z, self.grid[level], estimate, finish, *args)
+        if window.last_clean is None:
+            window.last_clean = last_clean
+        return result
+
+    def readout_logits(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
+        """[R · commit, V]: conditional and unsteered."""
+        states, latent = (x[:, : self.commit].flatten(0, 1) for x in (hidden[:, 0], evidence(z, gamma)))
+        return self.denoiser.logits(states, latent, self.denoiser.geometry.table())
+
+    def _tokens(self, hidden: Tensor, z: Tensor, gamma: Tensor, uniform: Tensor) -> Tensor:
+        return self.sampler.choose(self.readout_logits(hidden, z, gamma), uniform.flatten()).view_as(uniform)
+
+    def _pass(
+        self,
+        inputs: Pass,
+        outputs: Tensor,
+        z: Tensor,
+        gamma: Tensor,
+        estimate: Tensor,
+        finish: Callable[..., Tensor],
+        *args: Any,
+    ) -> tuple[Tensor, Tensor]:
+        backbone, branches = self.backbone, (outputs.shape[1] - 1) // self.block_size
+        noisy = torch.stack([self.denoiser.inputs(z, gamma, given) for given in (estimate, None)[:branches]], dim=1)
+        embeddings = inputs.fill(backbone.embed(inputs.token_ids.clamp(min=0)), noisy.flatten(0, 2).to(backbone.dtype))
+        hidden = backbone(embeddings, inputs.layout, outputs.flatten()).unflatten(0, outputs.shape)
+        return finish(hidden[:, :-1].unflatten(1, (branches, -1)), z, gamma, *args), hidden[:, -1]
 
     def warn_of_overshoot(self, solver: Solver, score_temperature: float, steps: int) -> None:
         stride = max((solver.stride((t - s) / 2) for t, s in pairwise(self.levels[: steps + 1])), default=0)
@@ -81,30 +124,29 @@ class DiffusionStepper(WindowStepper):
     def denoise(self, window: Window, steps: int) -> tuple[Tensor, Tensor | None]:
         sampler = self.sampler
         y, estimate, before = window.noise() / alpha(self.grid[0]), None, None
+        sees_prefix = (True,) if sampler.guidance == 1 else (True, sampler.guide_against == "no_self_conditioning")
         for index in range(steps):
-            conditional, guided = self._estimates(window, alpha(self.grid[index]) * y, self.grid[index], estimate)
+            z = alpha(self.grid[index]) * y
+            conditional, guided = self.read(window, z, index, estimate, self._means, sees_prefix=sees_prefix).unbind(2)
             here = Point(self.levels[index], y, sharpen(guided, y, sampler.score_temperature))
             y, before = sampler.solver.step(here, self.levels[index + 1], before, window.noise), here
             estimate = conditional if sampler.self_conditioning else None
         return alpha(self.grid[steps]) * y, estimate
 
-    def _estimates(self, window: Window, z: Tensor, gamma: Tensor, estimate: Tensor | None) -> Sequence[Tensor]:
-        """The conditional mean embedding, and the guided one."""
+    def _means(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
+        """[R, B, 2, d]: the conditional mean embedding, and the guided one."""
         sampler, denoiser, table = self.sampler, self.denoiser, self.denoiser.geometry.table()
-        inputs, sees_prefix = [denoiser.inputs(z, gamma, estimate)], [True]
-        if sampler.guidance != 1:
-            inputs.append(denoiser.inputs(z, gamma))
-            sees_prefix.append(sampler.guide_against == "no_self_conditioning")
-        hidden = window.read(torch.stack(inputs), tuple(sees_prefix))
 
         def mean(logits: Tensor) -> Tensor:
             return expected_embedding(logits, table)
 
-        def of_chunk(evidence: Tensor, *branches: Tensor) -> Tensor:
-            logits = [denoiser.logits(branch, evidence, table) for branch in branches]
+        def of_chunk(evidence: Tensor, hidden: Tensor) -> Tensor:
+            # All branches in one product, so that the head is read once.
+            repeated = evidence.repeat(len(hidden[0]), 1)
+            logits = denoiser.logits(hidden.transpose(0, 1).flatten(0, 1), repeated, table).split(len(hidden))
             conditional = mean(logits[0])
             if sampler.logit_temperature != 1:
-                logits = [branch / sampler.logit_temperature for branch in logits]
+                logits = tuple(branch / sampler.logit_temperature for branch in logits)
             if len(logits) == 2 and sampler.guide_in == "logits":
                 return torch.stack([conditional, mean(guide(logits[0], logits[1], sampler.guidance))], dim=1)
             guided = conditional if sampler.logit_temperature == 1 else mean(logits[0])
@@ -112,8 +154,8 @@ class DiffusionStepper(WindowStepper):
                 guided = guide(guided, mean(logits[1]), sampler.guidance)
             return torch.stack([conditional, guided], dim=1)
 
-        means = map_chunks(of_chunk, evidence(z, gamma).flatten(0, 1), *hidden.flatten(1, 2), width=len(table))
-        return means.to(z.dtype).unflatten(0, z.shape[:2]).unbind(2)
+        rows = evidence(z, gamma).flatten(0, 1), hidden.transpose(1, 2).flatten(0, 1)
+        return map_chunks(of_chunk, *rows, width=hidden.shape[1] * len(table)).to(z.dtype).unflatten(0, z.shape[:2])
 
 
 class SpeculativeStepper(DiffusionStepper):
@@ -127,17 +169,26 @@ class SpeculativeStepper(DiffusionStepper):
         return self.sampler.steps - 1
 
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
-        window = Window(self.backbone, self.denoiser, cache, rows, self.block_size)
-        drafts = self.logits_after(window, self.solver_steps(), "decode").argmax(-1)
-        assert window.last_clean is not None
-        generators = [row.generator for row in rows]
-        drafts[:, 0] = self.sampler.choose(self.backbone.logits(window.last_clean), generators)
-        blocks = drafts.tolist()
-        segments = [Segment.block_causal(row.slot, row.cached, block) for row, block in zip(rows, blocks, strict=True)]
-        logits = self.backbone.logits(self.backbone(*lay_out_segments(cache, segments))).unflatten(0, drafts.shape)
-        for row, block, tokens in zip(
-            rows, blocks, verify(self.sampler, logits, drafts[:, 1:], generators), strict=True
-        ):
+        window, steps, size = self.open_window(cache, rows), self.solver_steps(), self.commit
+        z, estimate = self.denoise(window, steps)
+        drafts = self.read(window, z, steps, estimate, self._drafts)
+        segments = [
+            Segment.block_causal(row.slot, row.cached, Pass.places(i * size, size)) for i, row in enumerate(rows)
+        ]
+        inputs, outputs = lay_out_segments(cache, segments), torch.arange(drafts.numel()).view_as(drafts)
+        uniform = self.sampler.uniform([row.generator for row in rows], 1 + size)
+        verified = self.launch(self._verify, inputs, outputs, drafts, window.last_clean, uniform)
+        for row, tokens in zip(rows, read_verified(verified), strict=True):
             row.count_pass("verify")
-            row.cached += len(tokens)
-            row.extend([block[0], *tokens])
+            row.cached += len(tokens) - 1
+            row.extend(tokens)
+
+    def _drafts(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
+        return self.readout_logits(hidden, z, gamma).argmax(-1).view(len(z), -1)
+
+    def _verify(self, inputs: Pass, outputs: Tensor, drafts: Tensor, last_clean: Tensor, uniform: Tensor) -> Tensor:
+        backbone = self.backbone
+        first = self.sampler.choose(backbone.logits(last_clean), uniform[:, 0])[:, None]
+        token_ids = inputs.fill(inputs.token_ids, torch.cat([first, drafts[:, 1:]], dim=1).flatten())
+        logits = backbone.logits(backbone(token_ids, inputs.layout, outputs.flatten())).unflatten(0, outputs.shape)
+        return torch.cat([first, verify(self.sampler, logits, drafts[:, 1:], uniform[:, 1:])], dim=1)

@@ -117,7 +117,7 @@ class SigmaContinuous(ContinuousModel):
         """L_ar + w_diff L_BD + λ s(E), where each block takes one branch of the bound."""
         blocks, documents = self.cut(batch.whole), batch.local
         draws, shapes_schedule = self._draw(batch, blocks)
-        terms, clean = self.terms(documents, draws, next_token=True)
+        terms, next_token = self.terms(documents, draws, next_token=True)
         per_block = (draws.t == 0, draws.conditional, shapes_schedule, draws.blocks.scored_count)
         reconstructs, conditional, shapes_schedule, tokens = (x.float().to(terms.diffusion) for x in per_block)
         diffuses, share = 1 - reconstructs, self._schedule_share
@@ -133,7 +133,6 @@ class SigmaContinuous(ContinuousModel):
             + reconstructs @ terms.cross_entropy / RECONSTRUCTION_SHARE
             + diffuses @ terms.diffusion / (1 - RECONSTRUCTION_SHARE)
         )
-        next_token = self.backbone.cross_entropy(clean, documents.token_ids[documents.next_token_targets])
         losses = {
             "ar": next_token.sum() / max(1, len(batch.whole.next_token_targets)),
             "block_diffusion": bound / scored,
@@ -179,14 +178,13 @@ class SigmaContinuous(ContinuousModel):
         draws = self.likelihood_draws(
             twice, torch.stack([torch.zeros_like(t), t], dim=1).flatten(), noise.flatten(0, 1)
         )
-        terms, clean = self.terms(documents, draws, next_token=True)
+        terms, next_token = self.terms(documents, draws, next_token=True)
         count = int(own.scored_count.sum())
         parts = {
             "prior": self.prior() * count,
             "reconstruction": terms.cross_entropy[0::2].sum(),
             "diffusion": terms.diffusion[1::2].sum(),
         }
-        next_token = self.backbone.cross_entropy(clean, documents.token_ids[documents.next_token_targets])
         return {
             "bound": (sum(parts.values()), count),
             **{name: (total, count) for name, total in parts.items()},

@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_dlm.backbone.transfer import upload
+
 UNITS = 1024
 
 
 def precise(tensor: Tensor, device: torch.device) -> Tensor:
     """In float64 on the device, or in fp32 if it has no float64."""
-    return tensor.to(torch.float32 if device.type == "mps" else torch.float64).to(device)
+    return upload(tensor.to(torch.float32 if device.type == "mps" else torch.float64), device)
 
 
 def alpha(gamma: Tensor) -> Tensor:

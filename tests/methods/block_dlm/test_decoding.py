@@ -55,7 +55,7 @@ def garbage_in_cache(monkeypatch):
 
     def write_into_garbage(cache, layer, slots, index, k, v):
         if layer not in cache.layers:
-            cache.layers[layer] = 1e8 * torch.randn(2, cache.slots, k.shape[1], cache.capacity, k.shape[2])
+            cache.layers[layer] = tuple(1e8 * torch.randn(2, cache.slots, k.shape[1], cache.capacity, k.shape[2]))
         return write(cache, layer, slots, index, k, v)
 
     monkeypatch.setattr(KVCache, "write", write_into_garbage)

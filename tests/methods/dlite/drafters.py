@@ -37,9 +37,9 @@ def script(stepper, texts, right):
     """Make each round's first `next(right)` drafts correct, and the next one wrong. The real drafter still runs."""
     draft = stepper.draft
 
-    def scripted(rows, length):
-        draft(rows, length)
-        drafts = []
+    def scripted(rows, uniform):
+        draft(rows, uniform)
+        drafts, length = [], uniform.shape[1]
         for row in rows:
             text = next(text for text in texts if text[: len(row.tokens)] == row.tokens)
             tokens, count = (text[len(row.tokens) :] + [0] * length)[:length], next(right)

@@ -11,7 +11,7 @@ from lit_dlm.decoding import loop
 from lit_dlm.methods.dlite import DraftSampler
 from lit_dlm.methods.dlite.draft_length import AdaptiveLength
 from lit_dlm.methods.dlite.prompt_match import MatchIndex
-from lit_dlm.methods.dlite.rounds import Rounds
+from lit_dlm.methods.dlite.rounds import Examples, Rounds
 from tests.methods.dlite.drafters import VARIANTS, K, drafter_for, greedy, script
 from tests.tiny import random_tokens, sequence_law
 
@@ -106,9 +106,8 @@ def test_training_logits_equal_decoding_logits_after_any_round_and_a_prompt_long
     anchors = torch.tensor([13, 14, 18, 23, 24, 28])
     documents = Documents.from_lists([[7, 8], text], [[False] * 2, [True] * len(text)])
     with torch.no_grad():
-        trained = model._predict(
-            model.drafter, documents, Rounds(anchors + 2, torch.ones(6, K)), model._reader(documents)
-        )
+        examples = Examples.of(documents, Rounds(anchors + 2, torch.ones(6, K)))
+        trained = model._predict(model.drafter, examples, model._reader(documents))
         previous = torch.tensor(text)[anchors[:, None] + torch.arange(K)]
         decoded = trained.logits(model.drafter.head.forced(torch.stack(hidden), previous).flatten(0, 1))
     assert_close(decoded, trained.logits(trained.features), atol=2e-4, rtol=1e-3)
@@ -170,7 +169,7 @@ def test_without_a_window_the_drafters_work_and_memory_do_not_depend_on_the_cont
 
         stepper.draft, model.stepper = profiled, lambda _: stepper
         model.generate([random_tokens(length)], max_new_tokens=2)
-        kept = 0 if stepper.history is None else sum(keys.numel() for keys in stepper.history.cache.layers.values())
+        kept = 0 if stepper.history is None else sum(keys.numel() for keys, _ in stepper.history.cache.layers.values())
         return [(event.name, event.input_shapes) for event in profiler.events()], kept
 
     assert cost(0, 10) == cost(0, 300)

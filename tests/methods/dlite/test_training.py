@@ -11,7 +11,7 @@ from lit_dlm import AdamW, Autoregressive, DataModule, DLiteDrafter, UserError
 from lit_dlm.data.batch import Batch
 from lit_dlm.methods.dlite import Distillation, DraftSampler, SequentialHead, SingleStage
 from lit_dlm.methods.dlite.network import Taps
-from lit_dlm.methods.dlite.rounds import Rounds, draw_rounds
+from lit_dlm.methods.dlite.rounds import Examples, Rounds, draw_rounds
 from tests.methods.dlite.drafters import VARIANTS, K, drafter_for, greedy
 from tests.tiny import chat, documents, random_tokens, tiny, whole_batch, write_rows
 
@@ -25,7 +25,7 @@ def test_features_are_the_first_the_last_and_evenly_spaced_layers_of_transformer
     expected = plain(torch.tensor([text]), output_hidden_states=True)
     for fused in (True, False):
         if not fused:
-            model.backbone._current_snapshot = lambda: None
+            model.backbone._current_snapshot = lambda _: None
         states = model._reader(documents(chat([], text)))
         assert_close(states.features, torch.stack(expected.hidden_states[1:], dim=2)[0], atol=1e-4, rtol=1e-4)
         assert torch.equal(states.best, expected.logits[0].argmax(-1))
@@ -53,7 +53,7 @@ def test_the_targets_states_from_the_anchor_on_do_not_reach_its_round(tmp_path, 
         features = states.features.clone()
         features[positions] += torch.randn_like(features[positions])
         before, after = (
-            model._predict(model.drafter, text, rounds, s).features.view(3, -1)
+            model._predict(model.drafter, Examples.of(text, rounds), s).features.view(3, -1)
             for s in (states, states._replace(features=features))
         )
         return (before != after).any(-1).tolist()

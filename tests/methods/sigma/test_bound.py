@@ -255,7 +255,7 @@ def test_shares_add_up_to_the_step_and_each_makes_two_passes_even_if_empty():
     model, passes = sigma_model(cross_entropy_weight=1), []
     text = chats(model)
     whole = model(whole_batch(text))["loss"]
-    model.backbone.transformer.model.register_forward_hook(lambda *_: passes.append(1))
+    model.backbone.transformer.model.norm.register_forward_hook(lambda *_: passes.append(1))
     shares = [model(Batch(text, share, 0))["loss"] for share in (range(3), range(3, 3), range(3, 8))]
     assert len(passes) == 6
     assert_close(sum(shares), whole)

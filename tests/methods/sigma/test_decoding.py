@@ -78,9 +78,9 @@ def test_packed_cached_ragged_sampling_equals_separate_passes(settings):
         assert all(result.stats.tpf == 7 / (4 * blocks) for result in results)
 
     class Spy(DiffusionSampler):
-        def choose(self, logits, generators):
+        def choose(self, logits, uniform):
             seen.append(logits.unflatten(0, (3, -1)))
-            return super().choose(logits, generators)
+            return super().choose(logits, uniform)
 
     model.generate(PROMPTS, sampler=Spy(**vars(sampler)))
     assert_close(

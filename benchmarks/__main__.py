@@ -1,0 +1,106 @@
+"""Measure lit-dlm against its peers, which take turns in one process. Run it on a quiet machine."""
+
+import argparse
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, lru_cache, partial
+from pathlib import Path
+
+import torch
+
+import lit_dlm
+from benchmarks import attention, generation, passes, training
+from benchmarks.measuring import Comparison
+from benchmarks.report import HEADER, table_row, write_report
+from benchmarks.subjects import Subject
+from lit_dlm.cli.console import set_up_console
+from lit_dlm.data.codec import Codec
+
+Suite = dict[str, Callable[[], Iterator[Comparison]]]
+
+
+def cpu_suite(model: str, source: str, small: bool) -> Suite:
+    subject, cpu = cache(partial(Subject.pretrained, model)), torch.device("cpu")
+    tokens, length, rounds = (16, 64, 1) if small else (64, 1024, 5)
+
+    def prompts(count: int) -> list[list[int]]:
+        data = lit_dlm.DataModule(test=source, limit=count)
+        data.attach(Codec(subject().tokenizer, stop_token_ids=[]), subject().backbone.context_length, seed=0)
+        return [question.token_ids for question in data.prompts("test")]
+
+    return {
+        "generation": lambda: generation.one_prompt(subject(), tokens, rounds, cpu_targets=True),
+        "batch": lambda: generation.many_prompts(subject(), prompts(64), tokens, min(rounds, 3)),
+        "int8": lambda: generation.int8(subject(), prompts(8), tokens, rounds),
+        "pass": lambda: passes.block_pass(subject(), 16, 5 * rounds, at_least=1.8),
+        "guidance-16": lambda: passes.guided_pass(subject(), 16, 5 * rounds),
+        "guidance-32": lambda: passes.guided_pass(subject(), 32, 5 * rounds),
+        "attention": lambda: attention.training(2 * length, (8, 8, 64), cpu, rounds),
+        "training": lambda: training.against_transformers(model, length, min(rounds, 3)),
+        "memory": lambda: training.memory_by_length(length // 2),
+    }
+
+
+def gpu_suite(device: torch.device, small: bool) -> Suite:
+    length, heads, tokens, rounds = (128, (2, 1, 16), 16, 1) if small else (4096, (32, 8, 128), 128, 5)
+    subject = lru_cache(maxsize=1)(partial(Subject.random, device=device))
+    suite: Suite = {
+        "attention": lambda: attention.training(length, heads, device, 4 * rounds, flex=True),
+        "split-kv": lambda: attention.decoding(2 * length, heads, device, 4 * rounds),
+    }
+    per_model = {
+        "pass": partial(passes.block_pass, size=32, rounds=4 * rounds),
+        "guidance": partial(passes.guided_pass, size=32, rounds=4 * rounds, against_unguided=True),
+        "generation": partial(
+            generation.one_prompt, count=tokens, rounds=rounds, cpu_targets=False, cache_implementation="static"
+        ),
+    }
+
+    def of_shape(shape: str, measure: Callable[[Subject], Iterator[Comparison]]) -> Iterator[Comparison]:
+        return (replace(row, work=f"{shape}: {row.work}") for row in measure(subject(shape)))
+
+    for shape in ["small"] if small else ["Qwen3-4B", "Qwen3-8B"]:
+        suite |= {f"{shape}-{name}": partial(of_shape, shape, measure) for name, measure in per_model.items()}
+    # Compiling takes minutes, so it is tried on the last shape alone.
+    return suite | {f"{shape}-compiled": partial(of_shape, shape, partial(per_model["pass"], compile=True))}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suite", nargs="?", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Of the cpu suite.")
+    parser.add_argument("--prompts", default="hub:openai/gsm8k:main:test", help="Of the cpu suite: a data source.")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="Run these parts alone.")
+    parser.add_argument("--small", action="store_true", help="Small shapes, to see that it runs. Needs no GPU.")
+    parser.add_argument("--output", type=Path, help="Gets .json and .md. By default runs/benchmarks/SUITE.")
+    args = parser.parse_args()
+    device = torch.device("cuda" if args.suite == "gpu" and torch.cuda.is_available() else "cpu")
+    if args.suite == "gpu" and device.type == "cpu" and not args.small:
+        parser.error("there is no CUDA device. With --small the gpu suite runs on the CPU.")
+    suite = gpu_suite(device, args.small) if args.suite == "gpu" else cpu_suite(args.model, args.prompts, args.small)
+    if unknown := set(args.only or ()) - set(suite):
+        parser.error(f"unknown part {', '.join(unknown)}: choose from {', '.join(suite)}.")
+
+    set_up_console()
+    stem, rows, failures = args.output or Path("runs/benchmarks", args.suite), [], {}
+    print(HEADER)
+    for name in args.only or suite:
+        torch.manual_seed(0)
+        try:
+            for row in suite[name]():
+                rows.append(row)
+                print(table_row(row), flush=True)
+        except Exception as error:  # one part's fault should not cost the others' time on a GPU
+            failures[name] = f"{type(error).__name__}: {error}"
+            print(error if isinstance(error, lit_dlm.UserError) else traceback.format_exc(), file=sys.stderr)
+        gc.collect()
+        write_report(stem, rows, failures, device)
+    print(f"\nThe table is in {stem}.md, and the samples in {stem}.json.")
+    sys.exit(f"Failed: {', '.join(failures)}." if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

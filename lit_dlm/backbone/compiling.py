@@ -1,0 +1,29 @@
+"""`torch.compile`, as training and decoding use it."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Each batch size, width of a step and model in the process counts against this. torch's own limit is 8.
+MOST_VARIANTS = 128
+
+
+def call_compiled(method: Callable[..., Any], *args: Any) -> Any:
+    """`method(*args)` as one graph. Sizes are fixed, apart from those marked by `may_vary`."""
+    with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS):
+        return _compiled(method.__func__)(method.__self__, *args)  # type: ignore[attr-defined]
+
+
+def may_vary(tensor: Tensor, dim: int = 0) -> Tensor:
+    """Have one graph serve every size of this axis."""
+    if tensor.ndim > dim:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    return tensor
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=False)

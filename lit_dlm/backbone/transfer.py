@@ -1,0 +1,27 @@
+"""Taking what the host has planned to the device."""
+
+from collections.abc import Callable
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, without waiting for the work that a GPU still has queued."""
+    if not tensor.is_cpu or device.type in ("cpu", "mps"):
+        return tensor.to(device)
+    return (tensor.contiguous().pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A copy of `value` with `function` applied to the tensors in its tuples and dataclasses."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple):
+        items = [map_tensors(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: function(x) for name, x in vars(value).items() if isinstance(x, Tensor)})
+    return value

@@ -1,0 +1,132 @@
+"""Every method's step survives being recorded, and waits for the device once."""
+
+import warnings
+import weakref
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from lit_dlm.decoding import graphs
+from lit_dlm.decoding.session import Session
+from tests.decoding import stand_ins
+from tests.methods.every_method import DECODERS, decoder
+from tests.tiny import random_tokens
+
+HAS_GPU = torch.cuda.is_available()
+PROMPTS = [random_tokens(length) for length in (5, 30, 8, 1, 12)]
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """One entry for each graph that is recorded: a real one on a GPU."""
+    seen, record = [], graphs.record if HAS_GPU else stand_ins.record
+    monkeypatch.setattr(graphs, "can_record", lambda device: True)
+    monkeypatch.setattr(graphs, "record", lambda *args: seen.append(1) or record(*args))
+    monkeypatch.setattr("lit_dlm.backbone.model.can_fuse", lambda transformer: False)
+    return seen
+
+
+def on_device(name, folder):
+    model = decoder(name, folder)
+    if HAS_GPU:
+        return model.cuda()
+    model.backbone.attention_backend = "reference"  # the other takes shortcuts on the CPU, by reading the spans
+    return model
+
+
+def answers(results):
+    return [(result.token_ids, result.stats.passes) for result in results]
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_few_graphs_give_the_answers_of_plain_calls_as_rows_come_and_go(name, recordings, tmp_path):
+    model, settings = on_device(name, tmp_path), {"batch_size": 3, "seed": 0, "max_new_tokens": 13}
+    expected = answers(model.generate(PROMPTS, cuda_graphs=False, **settings))
+    assert not recordings
+    assert answers(model.generate(PROMPTS, **settings)) == expected
+    assert 1 <= len(recordings) <= 5
+
+
+@pytest.mark.parametrize("name", ["block_dlm", "dlite with history"])
+def test_graphs_last_while_the_cache_does_and_padding_spares_what_it_holds(name, recordings, tmp_path):
+    model, counts = on_device(name, tmp_path), []
+    session, prompt = model.session(max_new_tokens=9), random_tokens(40)
+    for length in (9, 40, 21, 40):
+        [expected] = model.generate([prompt[:length]], max_new_tokens=9, cuda_graphs=False)
+        assert session.generate(prompt[:length]).token_ids == expected.token_ids
+        counts.append(len(recordings))
+    assert counts[0] < counts[1] == counts[3]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", DECODERS)
+def test_graphs_decode_in_bf16_and_are_freed_with_their_session(name, autocast, recordings, tmp_path):
+    model = on_device(name, tmp_path)
+    model.backbone.cast_weights(torch.float32 if autocast else torch.bfloat16)
+    session = model.session(max_new_tokens=9)
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
+        result = session.generate(PROMPTS[0])
+    assert recordings
+    assert len(result.token_ids) == 9 or result.finish_reason == "stop"
+    cache = weakref.ref(session._loop.cache)
+    del session
+    assert cache() is None
+
+
+def test_a_call_that_cannot_be_recorded_runs_plainly_with_a_warning(recordings, tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise graphs.RecordingError("this operator waits for the device")
+
+    monkeypatch.setattr(graphs, "record", refuse)
+    model = on_device("block_dlm", tmp_path)
+    found, expected = (model.generate(PROMPTS, max_new_tokens=6, cuda_graphs=wanted) for wanted in (True, False))
+    assert answers(found) == answers(expected)
+    assert caplog.text.count("without CUDA graphs, more slowly: this operator waits") == 1
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_step_waits_for_the_device_once(name, padded, tmp_path, monkeypatch):
+    # The meta device has no autocast to ask about.
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    model, waits = decoder(name, tmp_path), []
+    loop = model.loop(model._sampler_with(None, {"max_new_tokens": 9}), batch_size=2)
+    stepper, step = loop.stepper, loop.stepper.step
+    model.to("meta")
+    for key, value in vars(stepper).items():
+        if isinstance(value, torch.Tensor):
+            setattr(stepper, key, value.to("meta"))
+    stepper.launch.device, stepper.launch.static = torch.device("meta"), padded
+
+    def watched(*args):
+        mode.found.clear()
+        step(*args)
+        waits.append(tuple(mode.found))
+
+    stepper.step = watched
+    with stand_ins.Waits() as mode:
+        Session(loop).generate_all(PROMPTS[:3])
+    assert set(waits) == {("read",)}
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("name", DECODERS)
+def test_cuda_itself_counts_one_wait_in_a_step(name, tmp_path):
+    session, waits = on_device(name, tmp_path).session(max_new_tokens=13, seed=0), []
+    session.generate(PROMPTS[0])
+    session.generate(PROMPTS[0])
+    step = session._loop.stepper.step
+
+    def watched(*args):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            step(*args)
+            torch.cuda.set_sync_debug_mode("default")
+        waits.append(sum("synchronizing CUDA operation" in str(warning.message) for warning in caught))
+
+    session._loop.stepper.step = watched
+    session.generate(PROMPTS[0])
+    assert set(waits) == {1}

@@ -1,0 +1,92 @@
+"""Steps compile as whole graphs, give what they gave before, and do not compile again for other lengths."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from lit_dlm.backbone import losses
+from lit_dlm.methods.dlite import Distillation
+from tests.methods.every_method import DECODERS, METHODS, ONE_LAYER, decoder
+from tests.tiny import chat, documents, random_tokens, whole_batch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def graphs():
+    """The graphs compiled so far. They run as traced, without the C++ compiler's minutes."""
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=backend):
+        yield seen
+
+
+def quick(names, *quick_ones):
+    return [pytest.param(name, marks=() if name in quick_ones else pytest.mark.slow) for name in names]
+
+
+def assert_compiled_decoding_is_plain_decoding(model, lengths, max_new_tokens):
+    prompts = [random_tokens(length) for length in lengths]
+    expected, found = (
+        model.generate(
+            prompts, compile=compile, cuda_graphs=compile, seed=0, max_new_tokens=max_new_tokens, batch_size=2
+        )
+        for compile in (False, True)
+    )
+    assert [(x.token_ids, x.stats.passes) for x in found] == [(x.token_ids, x.stats.passes) for x in expected]
+
+
+def assert_compiled_training_is_plain_training(model, lengths):
+    batch = whole_batch(documents(*(chat(random_tokens(n // 3), random_tokens(n)) for n in lengths)))
+    weights, results = [weight for weight in model.parameters() if weight.requires_grad], []
+    for model.torch_compile in (False, True):
+        terms = model(batch)
+        results.append((terms, torch.autograd.grad(terms["loss"], weights, materialize_grads=True)))
+    assert_close(*results, atol=2e-4, rtol=2e-3)
+
+
+@pytest.mark.parametrize("name", quick(DECODERS, "autoregressive", "block_dlm"))
+def test_a_decoding_step(name, graphs, tmp_path):
+    model = decoder(name, tmp_path, ONE_LAYER).to(DEVICE)
+    assert_compiled_decoding_is_plain_decoding(model, (5, 8, 30), 14)
+    compiled = len(graphs)
+    assert_compiled_decoding_is_plain_decoding(model, (41, 6, 19, 72), 23)
+    assert 1 <= compiled == len(graphs)
+
+
+@pytest.mark.parametrize("name", quick(METHODS, "block_dlm"))
+def test_a_training_step(name, graphs, tmp_path, monkeypatch):
+    monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)
+    model = METHODS[name](tmp_path, ONE_LAYER, **({"self_conditioning": 0.9} if name == "sigma" else {})).to(DEVICE)
+    for lengths in ((9, 14, 7), (30, 11), (6, 6, 50, 21)):
+        assert_compiled_training_is_plain_training(model, lengths)
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["teacher", "warm_up", "stable"])
+def test_each_stage_of_a_drafter(stage, graphs, tmp_path, monkeypatch):
+    monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)
+    model = METHODS["dlite"](tmp_path, ONE_LAYER, recipe=Distillation(teacher_window=5), draft_length=2)
+    model.teacher = model._network(5)
+    monkeypatch.setattr(type(model), "stage", stage)
+    for lengths in ((9, 14, 7), (30, 11)):
+        assert_compiled_training_is_plain_training(model.to(DEVICE), lengths)
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_inductor_with_activation_checkpointing_and_a_sliding_window(tmp_path):
+    torch.compiler.reset()
+    config = {"use_sliding_window": True, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+    model = METHODS["block_dlm"](tmp_path, config, activation_checkpointing=True).to(DEVICE)
+    assert_compiled_training_is_plain_training(model, (9, 14, 7))
+    assert_compiled_decoding_is_plain_decoding(model, (5, 8, 30), 14)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_compiled_training_is_plain_training(model, (30, 11))
+        assert_compiled_decoding_is_plain_decoding(model, (41, 6), 9)
