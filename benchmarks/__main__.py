@@ -62,10 +62,12 @@ def gpu_suite(device: torch.device, small: bool) -> Suite:
     def of_shape(shape: str, measure: Callable[[Subject], Iterator[Comparison]]) -> Iterator[Comparison]:
         return (replace(row, work=f"{shape}: {row.work}") for row in measure(subject(shape)))
 
-    for shape in ["small"] if small else ["Qwen3-4B", "Qwen3-8B"]:
+    # The parts with a target come first. Compiling takes long, so ours is compiled for one shape alone.
+    first, *others = ["small"] if small else ["Qwen3-8B", "Qwen3-4B"]
+    suite[f"{first}-compiled"] = partial(of_shape, first, partial(per_model["pass"], compile=True))
+    for shape in (first, *others):
         suite |= {f"{shape}-{name}": partial(of_shape, shape, measure) for name, measure in per_model.items()}
-    # Compiling takes minutes, so it is tried on the last shape alone.
-    return suite | {f"{shape}-compiled": partial(of_shape, shape, partial(per_model["pass"], compile=True))}
+    return suite
 
 
 def main() -> None:

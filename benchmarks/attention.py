@@ -4,6 +4,7 @@ A model's layers share masks, plans and tile lists, so all contenders make their
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +12,11 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.measuring import Comparison, Contender, take_turns
+from lit_dlm.decoding import graphs
 from lit_dlm_kernels import Spans, span_attention
 from lit_dlm_kernels.spans import additive_mask, visible_keys
 
-BLOCK = 32
+BLOCK, LAYERS = 32, 36
 Heads = tuple[int, int, int]  # of queries, of keys, and their size
 
 
@@ -61,20 +63,25 @@ def training(
 
 
 def decoding(keys: int, heads: Heads, device: torch.device, rounds: int) -> Iterator[Comparison]:
+    """As in a model: each layer has keys of its own, and on CUDA the launches come from a graph."""
     ranges = torch.tensor([[(0, keys, 0, 0)] * BLOCK], device=device)
-    attends = _attends(*_inputs(ranges, keys, heads), ranges)
+    layers, spans = [_inputs(ranges, keys, heads) for _ in range(LAYERS)], Spans(ranges, keys)
+    attends = {
+        "ours": partial(span_attention, spans=spans),
+        "SDPA": partial(F.scaled_dot_product_attention, enable_gqa=True),
+    }
 
-    def as_in_36_layers(attend: Callable[[], Tensor]) -> Contender:
+    def in_every_layer(attend: Callable[..., Tensor]) -> Contender:
         def run() -> None:
-            for _ in range(36):
-                attend()
+            for q, k, v in layers:
+                attend(q, k, v)
 
-        return run
+        return partial(graphs.Graph(run, (), device, []), ()) if graphs.can_record(device) else run
 
-    _check_agreement(attends)
-    found = take_turns(rounds, {name: as_in_36_layers(attend) for name, attend in attends.items()})
-    work = f"36 calls of span attention, {BLOCK} queries on {keys:,} keys, {_describe(heads)}"
-    yield Comparison(work, "dense-mask SDPA", "ms", *found.values())
+    _check_agreement({name: partial(attend, *layers[0]) for name, attend in attends.items()})
+    found = take_turns(rounds, {name: in_every_layer(attend) for name, attend in attends.items()})
+    work = f"Span attention in {LAYERS} layers, {BLOCK} queries on {keys:,} keys, {_describe(heads)}"
+    yield Comparison(work, "SDPA with no mask", "ms", *found.values())
 
 
 def _inputs(ranges: Tensor, keys: int, heads: Heads) -> list[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.measuring import Comparison, Contender, now, take_turns
-from benchmarks.subjects import Subject
+from benchmarks.subjects import Subject, check_graphs
 from lit_dlm import Sampler
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
@@ -24,13 +24,14 @@ class Answerer:
 
     def __init__(self, subject: Subject, stepper: Stepper, *, prefill: bool) -> None:
         self.session, self.prompt, self.prefill = subject.session(stepper), subject.tokens(PROMPT), prefill
-        self.decode_times: list[float] = []
+        self.stepper, self.decode_times = stepper, list[float]()
 
     def __call__(self) -> float:
         if self.prefill:
             self.prompt = [*self.prompt[1:], self.prompt[0]]  # so that none of it is in the cache
         started = now()
         stats = self.session.generate(self.prompt).stats
+        check_graphs(self.stepper)
         self.decode_times.append(1000 * stats.decode_time / (stats.new_tokens - 1))
         return (now() - started) / stats.new_tokens
 
@@ -124,7 +125,8 @@ def many_prompts(subject: Subject, prompts: list[list[int]], count: int, rounds:
     found = take_turns(rounds, {"ours": ours, "theirs": theirs}, warm_up=0)
     same = sum(a == b for a, b in zip(answers["ours"], answers["theirs"], strict=True))
     work = f"AR, {len(prompts)} prompts of unequal length, batch {size}, up to {count} new tokens"
-    yield Comparison(work, STOCK, "ms/token", *found.values(), at_least=2, note=f"{same} identical answers")
+    note = f"{same} identical answers. Ours reads the chat template's common prefix once in each slot"
+    yield Comparison(work, STOCK, "ms/token", *found.values(), at_least=2, note=note)
 
 
 def int8(subject: Subject, prompts: list[list[int]], count: int, rounds: int) -> Iterator[Comparison]:

@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from benchmarks.measuring import Comparison, Contender, take_turns
-from benchmarks.subjects import Subject
+from benchmarks.subjects import Subject, check_graphs
 from lit_dlm.backbone.cache import KVCache
 from lit_dlm.data.codec import Codec
 from lit_dlm.decoding.row import Request, Row
@@ -24,10 +24,10 @@ PROMPT = 128
 
 
 def prefilled(subject: Subject, stepper: Stepper) -> tuple[KVCache, Row]:
-    cache, codec = KVCache(1, 2 * PROMPT + stepper.scratch), Codec(subject.tokenizer, stop_token_ids=[])
+    cache, codec = KVCache(1, 0), Codec(subject.tokenizer, stop_token_ids=[])
     request = Request(subject.tokens(PROMPT), seed=0)
     row = Row(request, slot=0, reused=0, limit=2 * PROMPT, sampler=stepper.sampler, codec=codec)
-    stepper.launch.bind(cache)
+    stepper.launch.bind(cache, 2 * PROMPT + stepper.scratch)
     stepper.prefill(cache, [row], [PROMPT])
     return cache, row
 
@@ -56,6 +56,7 @@ def block_pass(
             past.crop(-size)
 
         found = take_turns(rounds, {"ours": ours, "theirs": theirs}, warm_up=2)
+    check_graphs(stepper)
     work, note = f"One BlockDLM pass of {size} tokens" + ", compiled" * compile, ""
     if (subject.name, size) == ("Qwen3-8B", 32):
         note = "The H100 target is 8 ms" + ", missed" * (statistics.median(found["ours"]) > 8)
@@ -75,6 +76,7 @@ def guided_pass(subject: Subject, size: int, rounds: int, *, against_unguided: b
         def run() -> None:
             for sees_prefix in branches:
                 stepper.read(window, z, 0, None, stepper._means, sees_prefix=sees_prefix)
+            check_graphs(stepper)
 
         return run
 

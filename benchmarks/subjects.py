@@ -62,3 +62,8 @@ class Subject:
         if not stops:
             codec.stop_token_ids = ()
         return Session(Loop(stepper, codec, batch_size))
+
+
+def check_graphs(stepper: Stepper) -> None:
+    if stepper.backbone.device.type == "cuda" and not stepper.launch.records:
+        raise RuntimeError("The CUDA graphs were not recorded, so the time is not that of the default path.")

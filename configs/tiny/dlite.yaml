@@ -23,5 +23,5 @@ data:
   batch_size: 16
 trainer:
   accelerator: cpu
-  max_steps: 2500
-  val_check_interval: 500
+  max_steps: 1800
+  val_check_interval: 600

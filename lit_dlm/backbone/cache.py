@@ -83,15 +83,16 @@ class CachedLayout(Layout):
             key_length=int(layout.ranges.max()),
         )
 
-    def padded(self) -> "CachedLayout":
-        """The same queries, then idle ones up to a power of two for every slot: one of a few shapes.
+    def padded(self, *, to_grid: bool) -> "CachedLayout":
+        """One of a few shapes: a grid of all slots, with idle queries up to a round number, or in every cell.
 
         The idle ones see nothing, and write to the last place of their slot, which no row may use.
         """
-        rows, width = self.cache.slots, 1 << (self.width - 1).bit_length()
+        rows, width = self.cache.slots, power_of_two(self.width)
         columns = (torch.arange(len(self.slots)) if self.cells is None else self.cells) % self.width
         cells = self.slots * width + columns
         idle = torch.ones(rows * width, dtype=torch.bool).index_fill_(0, cells, False).nonzero()[:, 0]
+        idle = idle if to_grid else idle[: round_up(len(cells)) - len(cells)]
         return CachedLayout(
             F.pad(self.positions, (0, len(idle))),
             F.pad(self.ranges, (0, 0, 0, len(idle))),
@@ -142,8 +143,8 @@ class Pass(NamedTuple):
         is_place = (self.token_ids < 0).view(-1, *[1] * (own.ndim - 1))
         return torch.where(is_place, supplied[(-1 - self.token_ids).clamp(min=0)], own)
 
-    def padded(self) -> "Pass":
-        layout = self.layout.padded()
+    def padded(self, *, to_grid: bool) -> "Pass":
+        layout = self.layout.padded(to_grid=to_grid)
         return Pass(F.pad(self.token_ids, (0, len(layout.slots) - len(self.token_ids))), layout)
 
 
@@ -174,3 +175,14 @@ def lay_out_segments(cache: KVCache, segments: Sequence[Segment]) -> Pass:
     layout = Layout(columns[:, 1], columns[:, 2:], columns[:, 2])
     slots, widths = [segment.slot for segment in segments], [len(segment.ends) for segment in segments]
     return Pass(columns[:, 0], CachedLayout.over(cache, layout, layout.positions, slots, widths))
+
+
+def power_of_two(count: int) -> int:
+    """The least that is `count` or more."""
+    return 1 << (count - 1).bit_length()
+
+
+def round_up(count: int) -> int:
+    """To the next of 1, 2, 3, 4, 6, 8, 12, 16, 24, …"""
+    power = power_of_two(count)
+    return 3 * power // 4 if count <= 3 * power // 4 else power

@@ -10,7 +10,7 @@ from torch import Tensor
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`, without waiting for the work that a GPU still has queued."""
-    if not tensor.is_cpu or device.type in ("cpu", "mps"):
+    if not tensor.is_cpu or device.type in ("cpu", "mps") or torch.compiler.is_compiling():
         return tensor.to(device)
     return (tensor.contiguous().pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 

@@ -1,12 +1,14 @@
 """CUDA graphs: the kernels of one call, recorded once and launched again at the cost of one."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lit_dlm.backbone.transfer import map_tensors
+from lit_dlm.errors import first_line
 
 
 class RecordingError(RuntimeError):
@@ -46,23 +48,33 @@ def record(call: Callable[[], Any], device: torch.device, pool: Any) -> tuple[to
         "cuda", torch.get_autocast_dtype("cuda"), enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False
     )
     with torch.cuda.device(device), autocast:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        graph, stream = torch.cuda.CUDAGraph(), _side_stream(device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            call()  # compiles kernels and makes workspaces, which cannot be recorded
-            stream.synchronize()
-            # Not `torch.cuda.graph`, which also empties the allocator's cache. Other threads may go on using CUDA.
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            call()  # compiles and checks kernels, which cannot be recorded
+            torch.cuda.synchronize()
+            # cuBLAS's workspace has to lie in the graph's own pool: other code frees the shared one.
+            torch._C._cuda_clearCublasWorkspaces()
+            if pool is None:
+                torch.cuda.empty_cache()  # the pools of dead graphs, which a recording cannot reclaim
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # other threads may go on using CUDA
             try:
                 try:
                     results = call()
                 finally:
                     graph.capture_end()
+                    torch._C._cuda_clearCublasWorkspaces()
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                raise RecordingError(str(error.__context__ or error).splitlines()[0]) from error
+                raise RecordingError(first_line(error.__context__ or error)) from error
     return graph, results
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Recording needs one. There is only one, because each stream has cached memory of its own."""
+    return torch.cuda.Stream(device)
 
 
 def _tensors(value: Any) -> list[Tensor]:

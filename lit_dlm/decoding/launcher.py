@@ -8,13 +8,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import KVCache, Pass
+from lit_dlm.backbone.cache import KVCache, Pass, power_of_two, round_up
 from lit_dlm.backbone.compiling import call_compiled
 from lit_dlm.backbone.transfer import map_tensors, upload
 from lit_dlm.decoding import graphs
 from lit_dlm.decoding.sampler import Sampler
 
 log = logging.getLogger(__name__)
+
+LEAST_CAPACITY = 512
 
 Result = TypeVar("Result")
 
@@ -24,14 +26,14 @@ class Launcher:
 
     The method may not read a tensor's value, nor anything that changes between steps except its arguments and the
     cache. An argument is a `Pass`, a scalar tensor, a hashable constant, or a tensor with the rows on its first
-    axis, as every result is. For graphs and compiled code, the rows are padded to the cache's slots and cut back.
+    axis, as every result is. For graphs and compiled code, the rows are padded and cut back.
     """
 
     def __init__(self, device: torch.device, sampler: Sampler) -> None:
         self.device, self._compile = device, sampler.compile
-        self._records = sampler.cuda_graphs and graphs.can_record(device)
+        self.records = sampler.cuda_graphs and graphs.can_record(device)
         #: Whether shapes are padded to a few fixed ones.
-        self.static = self._compile or self._records
+        self.static = self._compile or self.records
         self._cache, self._capacity = KVCache(0, 0), 0
         self._graphs: dict[Hashable, graphs.Graph] = {}
 
@@ -40,8 +42,14 @@ class Launcher:
         """Whether a method may look at its tensors after all, to leave out work."""
         return self.device.type == "cpu" and not self.static
 
-    def bind(self, cache: KVCache) -> None:
-        """A graph holds the addresses of the cache, so it ends when that is replaced or grows."""
+    def bind(self, cache: KVCache, capacity: int) -> None:
+        """Give the cache room for `capacity` keys a row.
+
+        A graph holds the cache's addresses, and ends when that grows. So for graphs it grows seldom.
+        """
+        if self.static:
+            capacity += 1  # the last place takes what padding writes
+        cache.reserve(round_up(max(capacity, LEAST_CAPACITY)) if self.records else capacity)
         if cache is not self._cache or cache.capacity != self._capacity:
             self._cache, self._capacity, self._graphs = cache, cache.capacity, {}
 
@@ -50,8 +58,8 @@ class Launcher:
         if not (self.static and self._cache.layers):
             return method(*(args if self.device.type == "cpu" else self._upload(args)))
         rows = next(len(arg) for arg in args if isinstance(arg, Tensor) and arg.ndim)
-        padded = self._upload(tuple(map(self._pad, args)))
-        results = self._replay(method, padded) if self._records else self._runnable(method)(*padded)
+        padded = self._upload(tuple(self._pad(arg) for arg in args))
+        results = self._replay(method, padded) if self.records else self._runnable(method)(*padded)
         return map_tensors(lambda result: result[:rows], results)
 
     def _replay(self, method: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -61,7 +69,7 @@ class Launcher:
                 self._graphs[key] = graphs.Graph(self._runnable(method), args, self.device, self._graphs.values())
             except graphs.RecordingError as error:
                 log.warning(f"Decoding goes on without CUDA graphs, more slowly: {error}")
-                self._records = False
+                self.records = False
                 return self._runnable(method)(*args)
         return self._graphs[key](args)
 
@@ -69,10 +77,12 @@ class Launcher:
         return partial(call_compiled, method) if self._compile else method
 
     def _pad(self, arg: Any) -> Any:
+        """Another graph is cheap to record and dear to compile, so compiled code gets the fewer, larger shapes."""
         if isinstance(arg, Pass):
-            return arg.padded()
+            return arg.padded(to_grid=self._compile)
         if isinstance(arg, Tensor) and arg.ndim:
-            return torch.cat([arg, arg[-1:].expand(self._cache.slots - len(arg), *arg.shape[1:])])
+            rows = self._cache.slots if self._compile else min(self._cache.slots, power_of_two(len(arg)))
+            return torch.cat([arg, arg[-1:].expand(rows - len(arg), *arg.shape[1:])])
         return arg.clone() if isinstance(arg, Tensor) else arg
 
     def _upload(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -80,6 +90,7 @@ class Launcher:
 
 
 def _signature(arg: Any) -> Hashable:
-    tensor = arg.token_ids if isinstance(arg, Pass) else arg
+    if isinstance(arg, Pass):
+        return len(arg.token_ids), arg.layout.width
     # A bound method would tie its stepper into a cycle, and keep the cache until the next garbage collection.
-    return (tensor.shape, tensor.dtype) if isinstance(tensor, Tensor) else getattr(arg, "__func__", arg)
+    return (arg.shape, arg.dtype) if isinstance(arg, Tensor) else getattr(arg, "__func__", arg)

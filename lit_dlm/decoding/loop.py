@@ -31,8 +31,7 @@ class Loop:
         """Answers in the order of the requests, each as soon as it and all before it have finished."""
         self._check(requests)
         waiting, running, unreported = deque(requests), dict[int, Row](), deque[Row]()
-        # The last place of a slot takes what padding writes.
-        capacity = max((self._limit(request) for request in requests), default=0) + self.stepper.scratch + 1
+        capacity = max((self._limit(request) for request in requests), default=0) + self.stepper.scratch
         sampler = self.stepper.sampler
         weights: Weights = "plain" if sampler.compile else "int8" if sampler.int8 else "packed"
         while waiting or unreported:
@@ -41,8 +40,7 @@ class Loop:
                 self.stepper.backbone.inference(weights),
                 explain_out_of_memory("decoding", "batch_size or max_new_tokens"),
             ):
-                self.cache.reserve(capacity)
-                self.stepper.launch.bind(self.cache)
+                self.stepper.launch.bind(self.cache, capacity)
                 while not (unreported and unreported[0].finish_reason):
                     admitted = self._admit(waiting, running)
                     unreported.extend(admitted)

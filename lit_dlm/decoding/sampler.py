@@ -70,6 +70,7 @@ class Sampler:
 
 def draw(weights: Tensor, uniform: Tensor) -> Tensor:
     """[n, V] and [n] → [n] tokens, in proportion to the weights."""
-    cumulative = weights.cumsum(-1)
+    # A parallel sum in fp32 is not exactly flat over weights of 0.
+    cumulative = weights.cumsum(-1, dtype=torch.float32 if weights.is_mps else torch.float64)
     # 1 − u is in (0, 1], so the first sum to reach it is never that of an impossible token.
     return torch.searchsorted(cumulative, (1 - uniform[:, None]) * cumulative[:, -1:])[:, 0]

@@ -63,6 +63,7 @@ def load(
         location,
         config=config,
         dtype=torch.float32,
+        use_kernels=False,  # or on CUDA it would fetch code from the Hub, and run that in place of its layers
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that they are in the report
         **({"use_safetensors": True} if weights is None else {"state_dict": weights}),

@@ -7,7 +7,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from lit_dlm.decoding import graphs
+from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
+from lit_dlm.decoding import graphs, launcher
 from lit_dlm.decoding.session import Session
 from tests.decoding import stand_ins
 from tests.methods.every_method import DECODERS, decoder
@@ -21,8 +22,18 @@ PROMPTS = [random_tokens(length) for length in (5, 30, 8, 1, 12)]
 def recordings(monkeypatch):
     """One entry for each graph that is recorded: a real one on a GPU."""
     seen, record = [], graphs.record if HAS_GPU else stand_ins.record
+
+    def counted(*args):
+        try:
+            recorded = record(*args)
+        except graphs.RecordingError as error:
+            pytest.fail(f"Not recorded: {error}")
+        seen.append(1)
+        return recorded
+
+    monkeypatch.setattr(launcher, "LEAST_CAPACITY", 32)
     monkeypatch.setattr(graphs, "can_record", lambda device: True)
-    monkeypatch.setattr(graphs, "record", lambda *args: seen.append(1) or record(*args))
+    monkeypatch.setattr(graphs, "record", counted)
     monkeypatch.setattr("lit_dlm.backbone.model.can_fuse", lambda transformer: False)
     return seen
 
@@ -45,14 +56,14 @@ def test_a_few_graphs_give_the_answers_of_plain_calls_as_rows_come_and_go(name, 
     expected = answers(model.generate(PROMPTS, cuda_graphs=False, **settings))
     assert not recordings
     assert answers(model.generate(PROMPTS, **settings)) == expected
-    assert 1 <= len(recordings) <= 5
+    assert 1 <= len(recordings) <= 16
 
 
 @pytest.mark.parametrize("name", ["block_dlm", "dlite with history"])
 def test_graphs_last_while_the_cache_does_and_padding_spares_what_it_holds(name, recordings, tmp_path):
     model, counts = on_device(name, tmp_path), []
-    session, prompt = model.session(max_new_tokens=9), random_tokens(40)
-    for length in (9, 40, 21, 40):
+    session, prompt = model.session(max_new_tokens=9), random_tokens(41)
+    for length in (9, 37, 21, 41):
         [expected] = model.generate([prompt[:length]], max_new_tokens=9, cuda_graphs=False)
         assert session.generate(prompt[:length]).token_ids == expected.token_ids
         counts.append(len(recordings))
@@ -72,6 +83,13 @@ def test_graphs_decode_in_bf16_and_are_freed_with_their_session(name, autocast, 
     cache = weakref.ref(session._loop.cache)
     del session
     assert cache() is None
+
+
+@pytest.mark.parametrize(("widths", "tight", "grid"), [([32], 32, 128), ([17, 16], 48, 128), ([1, 1, 1], 3, 4)])
+def test_padding_for_a_graph_follows_the_tokens_and_not_the_slots(widths, tight, grid):
+    segments = [Segment.block_causal(slot, 0, [5] * width) for slot, width in enumerate(widths)]
+    inputs = lay_out_segments(KVCache(4, 64), segments)
+    assert [len(inputs.padded(to_grid=whole).token_ids) for whole in (False, True)] == [tight, grid]
 
 
 def test_a_call_that_cannot_be_recorded_runs_plainly_with_a_warning(recordings, tmp_path, monkeypatch, caplog):
@@ -113,7 +131,7 @@ def test_a_step_waits_for_the_device_once(name, padded, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("name", DECODERS)
-def test_cuda_itself_counts_one_wait_in_a_step(name, tmp_path):
+def test_cuda_itself_counts_one_wait_in_a_step(name, recordings, tmp_path):
     session, waits = on_device(name, tmp_path).session(max_new_tokens=13, seed=0), []
     session.generate(PROMPTS[0])
     session.generate(PROMPTS[0])

@@ -74,7 +74,7 @@ def test_a_row_ends_with_length_at_the_end_of_the_context():
 def test_the_cache_is_sized_by_the_request_and_not_by_the_context():
     session = tiny(Autoregressive).session(max_new_tokens=5)
     session.generate(random_tokens(7))
-    assert session._loop.cache.layers[0][0].shape[2] == 7 + 5 + 1
+    assert session._loop.cache.layers[0][0].shape[2] == 12
 
 
 @pytest.mark.parametrize(("stop", "tokens"), [("\n\n", 8), ("<|user|>", 7)])

@@ -69,6 +69,13 @@ def test_a_training_step(name, graphs, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_sigma_with_no_block_to_self_condition(graphs, tmp_path, monkeypatch):
+    monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)
+    model = METHODS["sigma"](tmp_path, ONE_LAYER, self_conditioning=1e-9).to(DEVICE)
+    assert_compiled_training_is_plain_training(model, (9, 14))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["teacher", "warm_up", "stable"])
 def test_each_stage_of_a_drafter(stage, graphs, tmp_path, monkeypatch):
     monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)

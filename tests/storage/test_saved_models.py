@@ -101,6 +101,11 @@ def test_only_our_own_settings_are_built_without_trust(path):
         from_json({"class_path": path}, trust_classes=False)
 
 
+def test_a_loaded_model_takes_no_kernels_from_the_hub(tmp_path):
+    tiny(Autoregressive).save(tmp_path / "model")
+    assert not lit_dlm.load(tmp_path / "model").backbone.transformer.use_kernels
+
+
 def test_saving_never_replaces_a_folder_of_other_files(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match="not a saved model"):

@@ -56,6 +56,6 @@ class Schedule(nn.Module):
     @torch.no_grad()
     def grid(self, steps: int, *, learned: bool = False) -> Tensor:
         """[steps + 1] levels from γ₁ down to γ₀, evenly spaced in γ or, if `learned`, in t."""
-        t = precise(torch.linspace(1, 0, steps + 1, dtype=torch.float64), self.endpoints.device)
-        gamma_0, gamma_1 = precise(self.endpoints, t.device)
+        gamma_0, gamma_1 = precise(self.endpoints, self.endpoints.device)
+        t = torch.linspace(1, 0, steps + 1, dtype=gamma_0.dtype, device=gamma_0.device)
         return self(t).gamma if learned else gamma_0 + (gamma_1 - gamma_0) * t
