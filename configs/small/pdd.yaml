@@ -20,5 +20,5 @@ data:
   max_length: 1024
   batch_size: 1
 trainer:
-  max_steps: 30
+  max_steps: 20
   val_check_interval: 10

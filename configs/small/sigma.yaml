@@ -21,5 +21,5 @@ data:
   max_length: 1024
   batch_size: 2
 trainer:
-  max_steps: 90
-  val_check_interval: 30
+  max_steps: 60
+  val_check_interval: 20
