@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("prompts")
     parser.add_argument("--limit", type=int, default=30)
     parser.add_argument("--max_new_tokens", type=int, default=128)
+    parser.add_argument("--prompt_match", type=int, default=0, help="Adds a contender with this setting.")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
     model, length = lit_dlm.load(arguments.run, dtype=getattr(torch, arguments.dtype)), arguments.max_new_tokens
@@ -65,8 +66,11 @@ def main() -> None:
         OURS: ours(lit_dlm.Sampler()),
         f"DLite, K = {model.draft_length}": ours(DraftSampler()),
         "DLite, adaptive": ours(DraftSampler(adaptive=True)),
-        "DLite, adaptive, prompt match": ours(DraftSampler(adaptive=True, prompt_match=3)),
     }
+    if arguments.prompt_match:
+        contenders["DLite, adaptive, prompt match"] = ours(
+            DraftSampler(adaptive=True, prompt_match=arguments.prompt_match)
+        )
     for contender in contenders.values():
         contender(prompts[0][-8:])
     for prompt in prompts:

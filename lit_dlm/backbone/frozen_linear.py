@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_dlm.backbone.linear import has_one_dnn, product
+from lit_dlm.backbone.linear import has_few_rows, has_one_dnn, product
+from lit_dlm_kernels.few_rows import few_rows_product
 
 SMALLEST_PACKED = 2**17  # weights. Smaller ones stay in the processor's cache, and `F.linear` is best
 TYPICAL_ROWS = 16
@@ -28,6 +29,8 @@ class FrozenLinear:
         if rows == 1 and self.is_large:
             # BLAS streams a matrix at the speed of memory, but may use one thread. A batch gives each a slab.
             return self._add_bias(torch.bmm(self._slabs, x.T.expand(len(self._slabs), -1, -1)).view(1, -1))
+        if has_few_rows(x, self.weight):
+            return self._add_bias(few_rows_product(x, self.weight))
         return product(x, self._packed, self.bias) if rows and self.packs else F.linear(x, self.weight, self.bias)
 
     @cached_property

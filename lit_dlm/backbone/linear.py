@@ -1,10 +1,18 @@
-"""Faster fp32 matrix products for training on the CPU, through oneDNN. Without oneDNN, this is `nn.Linear`."""
+"""Faster fp32 matrix products on the CPU. Without oneDNN and a C compiler, this is `nn.Linear`."""
 
+import functools
+import logging
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lit_dlm_kernels.few_rows import build_failure, few_rows_product, few_rows_supports
+
+log = logging.getLogger(__name__)
+
+SMALLEST_STREAMED = 2**16  # weights. Smaller ones are quickest through `F.linear`
+FEW_ROWS = 24  # with more, arithmetic and not memory is the limit
 SMALLEST_PRODUCT = 2**23  # multiplications. Below this, a call into oneDNN costs more than it saves
 
 
@@ -16,14 +24,29 @@ def has_one_dnn() -> bool:
     )
 
 
+def has_few_rows(x: Tensor, weight: Tensor) -> bool:
+    """Whether `few_rows_product` is the way to multiply these."""
+    is_worth_it = x.shape[0] <= FEW_ROWS and weight.numel() >= SMALLEST_STREAMED
+    return is_worth_it and few_rows_supports(x, weight) and _has_kernel()
+
+
+@functools.cache
+def _has_kernel() -> bool:
+    if cause := build_failure():
+        log.info(f"Passes of a few tokens will be slower, as their CPU kernel could not be built: {cause}")
+    return cause is None
+
+
 class Linear(nn.Linear):
-    """For training. torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors."""
+    """torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors."""
 
     def forward(self, x: Tensor) -> Tensor:
         plain_fp32 = x.is_cpu and x.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if torch.compiler.is_compiling() or not plain_fp32 or x.numel() * self.out_features < SMALLEST_PRODUCT:
+        if torch.compiler.is_compiling() or not plain_fp32 or x.ndim < 2:
             return super().forward(x)
-        if not has_one_dnn():
+        if not torch.is_grad_enabled() and self.bias is None and has_few_rows(x.flatten(0, -2), self.weight):
+            return few_rows_product(x.flatten(0, -2), self.weight).view(*x.shape[:-1], self.out_features)
+        if x.numel() * self.out_features < SMALLEST_PRODUCT or not has_one_dnn():
             return super().forward(x)
         return _Product.apply(x.flatten(0, -2), self.weight, self.bias).unflatten(0, x.shape[:-1])
 

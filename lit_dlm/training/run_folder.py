@@ -108,7 +108,7 @@ class RunFolder:
 def _hash_code() -> str:
     digest = hashlib.sha256()
     for package in (lit_dlm, lit_dlm_kernels):
-        for file in sorted(Path(package.__path__[0]).rglob("*.py")):
+        for file in sorted(file for file in Path(package.__path__[0]).rglob("*") if file.suffix in (".py", ".c")):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:16]
 

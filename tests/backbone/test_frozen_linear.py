@@ -4,19 +4,32 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from lit_dlm import Autoregressive, Sampler, UserError
+from lit_dlm.backbone import frozen_linear, linear
 from lit_dlm.backbone.frozen_linear import FrozenLinear, Int8Linear
 from tests.methods.dlite.drafters import greedy
 from tests.tiny import random_tokens, stock, tiny
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
-@pytest.mark.parametrize("rows", [0, 1, 2, 17])
-def test_every_number_of_rows_gets_the_product(rows, threads, monkeypatch):
+@pytest.mark.parametrize("rows", [0, 1, 2, 17, 30])
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_every_number_of_rows_gets_the_product(rows, threads, has_compiler, monkeypatch):
+    if not has_compiler:
+        monkeypatch.setattr(linear, "_has_kernel", lambda: False)
+        monkeypatch.setattr(frozen_linear, "few_rows_product", None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     weight, bias, x = torch.randn(384, 512), torch.randn(384), torch.randn(rows, 512)
     assert_close(
         FrozenLinear(weight, bias)(x), F.linear(x.double(), weight.double(), bias.double()).float(), atol=1e-4, rtol=0
     )
+
+
+def test_a_trainable_layer_decodes_from_its_present_weights():
+    layer, x = linear.Linear(512, 384, bias=False), torch.randn(2, 3, 512)
+    with torch.no_grad():
+        layer(x)
+        layer.weight.mul_(2)
+        assert_close(layer(x), x @ layer.weight.T, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("width", [64, 24])
