@@ -44,6 +44,9 @@ def program() -> str:
 def _run(args: list[str]) -> None:
     if args[0] not in COMMANDS:
         raise UserError(f"Unknown command {args[0]!r}: choose from {', '.join(COMMANDS)}.")
+    # Every step has other shapes. oneDNN would keep a kernel for each, and fragment the heap by gigabytes.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
     from lit_dlm.cli.console import set_up_console
 
     set_up_console()
