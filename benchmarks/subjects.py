@@ -54,7 +54,7 @@ class Subject:
         return layers + self.stock.get_output_embeddings().weight.nbytes
 
     def tokens(self, count: int) -> list[int]:
-        return torch.randint(self.backbone.vocab_size, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+        return torch.randint(len(self.tokenizer), (count,), generator=torch.Generator().manual_seed(0)).tolist()
 
     def session(self, stepper: Stepper, batch_size: int = 1, *, stops: bool = False) -> Session:
         """Without `stops`, every answer has the full length."""

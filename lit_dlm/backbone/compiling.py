@@ -13,7 +13,8 @@ MOST_VARIANTS = 128
 
 def call_compiled(method: Callable[..., Any], *args: Any) -> Any:
     """`method(*args)` as one graph. Sizes are fixed, apart from those marked by `may_vary`."""
-    with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS):
+    # transformers' attention sets and restores a global, which torch would refuse inside a checkpointed layer.
+    with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS, skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         return _compiled(method.__func__)(method.__self__, *args)  # type: ignore[attr-defined]
 
 
