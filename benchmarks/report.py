@@ -31,7 +31,7 @@ def environment(device: torch.device) -> dict[str, str]:
 
 
 def table_row(row: Comparison) -> str:
-    ours, theirs = (f"{statistics.median(samples):,.4g} {row.unit}" for samples in (row.ours, row.theirs))
+    ours, theirs = (f"{_figure(statistics.median(samples))} {row.unit}" for samples in (row.ours, row.theirs))
     spread = f" ({min(row.ratios):.2f}–{max(row.ratios):.2f})" if len(row.ratios) > 1 else ""
     target = f"≤ {row.at_most}" if row.at_most else f"≥ {row.at_least}" if row.at_least else ""
     target += ", missed" if row.met is False else ""
@@ -47,3 +47,7 @@ def write_report(stem: Path, rows: Sequence[Comparison], failures: dict[str, str
     lines = ["; ".join(f"{key}: {value}" for key, value in found.items()), "", HEADER, *map(table_row, rows), ""]
     lines += [f"Failed: {name}: {cause}" for name, cause in failures.items()]
     Path(f"{stem}.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

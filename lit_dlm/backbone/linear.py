@@ -12,7 +12,8 @@ from lit_dlm_kernels.few_rows import build_failure, few_rows_product, few_rows_s
 log = logging.getLogger(__name__)
 
 SMALLEST_STREAMED = 2**16  # weights. Smaller ones are quickest through `F.linear`
-FEW_ROWS = 24  # with more, arithmetic and not memory is the limit
+# With more rows oneDNN is faster: sooner on weights that were packed for it than on those it has to pack in the call.
+FEW_ROWS, FEW_ROWS_UNPACKED = 32, 64
 SMALLEST_PRODUCT = 2**23  # multiplications. Below this, a call into oneDNN costs more than it saves
 
 
@@ -24,9 +25,9 @@ def has_one_dnn() -> bool:
     )
 
 
-def has_few_rows(x: Tensor, weight: Tensor) -> bool:
+def has_few_rows(x: Tensor, weight: Tensor, most: int = FEW_ROWS) -> bool:
     """Whether `few_rows_product` is the way to multiply these."""
-    is_worth_it = x.shape[0] <= FEW_ROWS and weight.numel() >= SMALLEST_STREAMED
+    is_worth_it = x.shape[0] <= most and weight.numel() >= SMALLEST_STREAMED
     return is_worth_it and few_rows_supports(x, weight) and _has_kernel()
 
 
@@ -44,11 +45,12 @@ class Linear(nn.Linear):
         plain_fp32 = x.is_cpu and x.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if torch.compiler.is_compiling() or not plain_fp32 or x.ndim < 2:
             return super().forward(x)
-        if not torch.is_grad_enabled() and self.bias is None and has_few_rows(x.flatten(0, -2), self.weight):
-            return few_rows_product(x.flatten(0, -2), self.weight).view(*x.shape[:-1], self.out_features)
+        rows = x.flatten(0, -2)
+        if not torch.is_grad_enabled() and self.bias is None and has_few_rows(rows, self.weight, FEW_ROWS_UNPACKED):
+            return few_rows_product(rows, self.weight).view(*x.shape[:-1], self.out_features)
         if x.numel() * self.out_features < SMALLEST_PRODUCT or not has_one_dnn():
             return super().forward(x)
-        return _Product.apply(x.flatten(0, -2), self.weight, self.bias).unflatten(0, x.shape[:-1])
+        return _Product.apply(rows, self.weight, self.bias).unflatten(0, x.shape[:-1])
 
 
 def speed_up_linear_layers(model: nn.Module) -> None:

@@ -11,7 +11,7 @@ from tests.tiny import random_tokens, stock, tiny
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
-@pytest.mark.parametrize("rows", [0, 1, 2, 17, 30])
+@pytest.mark.parametrize("rows", [0, 1, 2, 17, 40])
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_every_number_of_rows_gets_the_product(rows, threads, has_compiler, monkeypatch):
     if not has_compiler:

@@ -2,10 +2,13 @@
 
 from itertools import accumulate
 from operator import mul
+from statistics import median_low
 
 MEMORY = 0.97  # per observation of acceptance
 PROBE_EVERY = 16  # rounds
+PROBE_IDLE_EVERY = 48  # while no draft pays, when every probe is a loss
 COST_SAMPLES = 5
+LEAST_GAIN = 1.15  # of drafting over not drafting. A smaller one is as likely to be noise
 
 
 class AdaptiveLength:
@@ -24,14 +27,16 @@ class AdaptiveLength:
         # A length that has not been tried counts as costing what the next shorter one does, and so gets its turn.
         seconds, known = [], 1e-9
         for length in range(self.longest + 1):
-            # The least of the latest, because other work on the machine only ever adds time.
-            known = min(self._seconds.get((rows, length), [known]))
+            # A longer draft never costs less: if it seems to, it was timed at a shorter context.
+            known = max(known, median_low(self._seconds.get((rows, length), [known])))
             seconds.append(known)
-        if (rows, 0) not in self._seconds:
+        if len(self._seconds.get((rows, 0), ())) < 2:  # the first may have included setting up
             return 0
         best = max(range(self.longest + 1), key=lambda length: tokens[length] / seconds[length])
+        if tokens[best] / seconds[best] < LEAST_GAIN / seconds[0]:
+            best = 0
         self._rounds += 1
-        if self._rounds % PROBE_EVERY:
+        if self._rounds % (PROBE_EVERY if best else PROBE_IDLE_EVERY):
             return best
         # Costs drift with the context, and acceptance with the text. A neighbour, or no draft, is tried now and then.
         probes = [min(best + 1, self.longest), max(best - 1, 0), min(best + 1, self.longest), 0]

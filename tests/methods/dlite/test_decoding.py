@@ -205,3 +205,13 @@ def test_the_adaptive_length_settles_on_the_most_tokens_per_second(acceptance, p
         chooser.observe(1, length, [accepted], seconds(length))
         tokens, spent = tokens + 1 + accepted, spent + seconds(length)
     assert tokens / spent > 0.93 * rate(best)
+
+
+def test_a_poor_drafter_costs_under_three_percent_as_the_context_grows_on_a_noisy_machine():
+    chooser, tokens, spent, plain = AdaptiveLength(7), 0, 0, 0
+    for step, (noise, draws) in enumerate(zip(1 + 0.3 * torch.rand(2000), torch.rand(2000, 7), strict=True)):
+        length, one_token = chooser.choose(rows=1), float(noise) * (1 + step / 1000)
+        accepted, seconds = int((draws[:length] < 0.1).cumprod(0).sum()), one_token * (1.5 if length else 1)
+        chooser.observe(1, length, [accepted], seconds)
+        tokens, spent, plain = tokens + 1 + accepted, spent + seconds, plain + (1 + accepted) * one_token
+    assert plain / spent > 0.97
