@@ -1,7 +1,7 @@
 """The tested families' forward pass, rewritten for decoding on the CPU.
 
-Adapters and norm weights are folded into the projections, Q, K and V are one matrix, gate and up another,
-and the matrices are packed. This takes copies of the weights. Tests hold it equal to the plain model.
+Adapters and norm weights are folded into the projections, Q, K and V are one matrix, and gate and up another.
+This takes copies of the weights. Tests hold it equal to the plain model.
 """
 
 from collections.abc import Mapping, Sequence

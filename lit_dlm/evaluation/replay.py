@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lit_dlm.backbone.cache import power_of_two
 from lit_dlm.data.questions import Question
 from lit_dlm.decoding.loop import Loop
 from lit_dlm.decoding.results import Generation
@@ -72,6 +73,6 @@ class Replaying:
 def _record_speed(ratios: Ratios, answer: Generation) -> None:
     """Over the whole turn, by the power of two that its prompt fits into."""
     stats = answer.stats
-    context = max(SHORTEST_CONTEXT, 1 << (stats.prompt_tokens - 1).bit_length())
+    context = max(SHORTEST_CONTEXT, power_of_two(stats.prompt_tokens))
     seconds = stats.time_to_first_token + stats.decode_time
     ratios.update({f"context_{context}/tokens_per_second": (stats.new_tokens, seconds)})
