@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from lit_dlm.methods.loading import load
     from lit_dlm.methods.pdd import PDDStudent
     from lit_dlm.methods.sigma import SigmaContinuous
+    from lit_dlm.training.fsdp import FSDP
     from lit_dlm.training.optimizer import AdamW
 
 __all__ = [
+    "FSDP",
     "AdamW",
     "Autoregressive",
     "BlockDLM",
@@ -42,6 +44,7 @@ _HOMES = {
     "BlockDLM": "methods.block_dlm",
     "DLiteDrafter": "methods.dlite",
     "DataModule": "data.module",
+    "FSDP": "training.fsdp",
     "Generation": "decoding.results",
     "LoRA": "backbone.lora",
     "PDDStudent": "methods.pdd",

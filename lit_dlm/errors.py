@@ -1,4 +1,4 @@
-"""The one error that users are expected to meet."""
+"""The errors that users are expected to meet."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,18 @@ from contextlib import contextmanager
 
 class UserError(ValueError):
     """Bad input or a bad setting. The message is one line that names the cause and, if possible, the fix."""
+
+
+class SharedError(UserError):
+    """An error that every rank raises, so that one of them is enough to report it."""
+
+
+class Interrupted(Exception):
+    """A signal asked the work to stop, and it has."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number  # as a shell reports it
 
 
 def require(condition: object, message: str) -> None:

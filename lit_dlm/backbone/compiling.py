@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # Each batch size, width of a step and model in the process counts against this. torch's own limit is 8.
 MOST_VARIANTS = 128
@@ -13,9 +13,19 @@ MOST_VARIANTS = 128
 
 def call_compiled(method: Callable[..., Any], *args: Any) -> Any:
     """`method(*args)` as one graph. Sizes are fixed, apart from those marked by `may_vary`."""
-    # transformers' attention sets and restores a global, which torch would refuse inside a checkpointed layer.
-    with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS, skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+    with _settings():
         return _compiled(method.__func__)(method.__self__, *args)  # type: ignore[attr-defined]
+
+
+def compile_layer(layer: nn.Module) -> None:
+    """For a sharded model, where no graph can span the gathering between layers. Like layers share their graphs."""
+    compiled = torch.compile(type(layer).forward, fullgraph=True)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with _settings():
+            return compiled(layer, *args, **kwargs)
+
+    layer.forward = forward
 
 
 def may_vary(tensor: Tensor, dim: int = 0) -> Tensor:
@@ -28,3 +38,8 @@ def may_vary(tensor: Tensor, dim: int = 0) -> Tensor:
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def _settings() -> Any:
+    # transformers' attention sets and restores a global, which torch would refuse inside a checkpointed layer.
+    return torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS, skip_fwd_side_effects_in_bwd_under_checkpoint=True)

@@ -53,6 +53,7 @@ class Backbone(nn.Module):
         self._snapshots: dict[tuple[int, Weights], FusedDecoder] = {}
         self._fused: FusedDecoder | None = None
         self._updates = 0
+        self.may_fuse = True  # not once it is sharded, when its weights come and go
 
     @property
     def token_embeddings(self) -> Tensor:
@@ -70,6 +71,11 @@ class Backbone(nn.Module):
     @property
     def vocab_size(self) -> int:
         return self.transformer.get_input_embeddings().num_embeddings
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether nothing of it trains but adapters."""
+        return not any(weight.requires_grad for name, weight in self.named_parameters() if ".lora_" not in name)
 
     def check_token_ids(self, token_ids: Sequence[int], name: str) -> None:
         require(len(token_ids), f"{name} has no tokens.")
@@ -146,7 +152,7 @@ class Backbone(nn.Module):
             parameter.data = parameter.data.to(dtype)
 
     def _current_snapshot(self, weights: Weights) -> FusedDecoder | None:
-        if weights == "plain" or not can_fuse(self.transformer) or torch.is_autocast_enabled("cpu"):
+        if weights == "plain" or not (self.may_fuse and can_fuse(self.transformer)) or torch.is_autocast_enabled("cpu"):
             require(weights != "int8", "int8 decoding needs a model of a tested family, on the CPU and in fp32.")
             return None
         version = self.weights_version()

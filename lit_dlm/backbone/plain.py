@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_dlm.backbone.families import TESTED_FAMILIES
@@ -22,6 +22,12 @@ def plain_forward(
     return states[-1] if layers is None else torch.stack(states, dim=1)
 
 
+def separate_layers(transformer: PreTrainedModel) -> list[nn.Module]:
+    """The layers that a pass only ever calls as a whole."""
+    layers = list(getattr(transformer.base_model, "layers", ()))
+    return layers[:-1] if transformer.config.model_type in TESTED_FAMILIES else layers
+
+
 def _layer_by_layer(
     model: Any, hidden: Tensor, layout: Layout, wanted: Tensor | slice, inner: Sequence[int]
 ) -> list[Tensor]:
@@ -29,7 +35,7 @@ def _layer_by_layer(
     rotary = model.rotary_emb(hidden, positions)
     shared = {"position_embeddings": rotary, "position_ids": positions, "attention_mask": None, "span_layout": layout}
     *earlier, last = model.layers
-    if torch.compiler.is_compiling():
+    if model.training or torch.compiler.is_compiling():
         # Made here, because a compiled layer that is checkpointed may not change the layout.
         for window in (None, getattr(model.config, "sliding_window", None)):
             layout.spans(window)

@@ -45,6 +45,8 @@ class PredictionWriter(Callback):
     def on_predict_batch_end(  # type: ignore[override]
         self, trainer: Trainer, module: LightningModule, answer: Generation | Replay, question: Question, *_: Any
     ) -> None:
+        if not trainer.is_global_zero:
+            return
         record = {
             "index": question.index,
             "input": question.record,

@@ -16,11 +16,16 @@ class SampleText(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         boards = [logger.experiment for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
-        if trainer.sanity_checking or not boards or not trainer.is_global_zero:
+        if trainer.sanity_checking or not boards:
             return
         prompts = [question.token_ids for question in module.data.prompts("val")[:PROMPTS]]
-        sampler = replace(module.sampler, max_new_tokens=min(module.sampler.max_new_tokens, MAX_NEW_TOKENS), seed=0)
-        for index, (prompt, answer) in enumerate(zip(prompts, module.generate(prompts, sampler=sampler), strict=True)):
+        length = min(module.sampler.max_new_tokens, MAX_NEW_TOKENS)
+        sampler = replace(module.sampler, max_new_tokens=length, seed=0, cuda_graphs=False, compile=False, int8=False)
+        with module.decodable():
+            if not trainer.is_global_zero:
+                return
+            answers = module.generate(prompts, sampler=sampler)
+        for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
             # Indented, so that TensorBoard shows the text and does not read it as Markdown.
             shown = [textwrap.indent(text, "    ") for text in (module.codec.decode(prompt), answer.text)]
             page = f"Prompt\n\n{shown[0]}\n\nAnswer, at {answer.stats.tpf:.2f} tokens per forward\n\n{shown[1]}"

@@ -3,37 +3,59 @@
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
 
-from lit_dlm.errors import UserError
+from lit_dlm.errors import Interrupted, SharedError, UserError
 
 USAGE = """\
 usage: {program} COMMAND [--config FILE] [--key value ...]
 
-  fit       Train a model, or resume its run
-  validate  Measure a model's loss or bound on validation data
-  test      Answer questions, and report accuracy and speed
-  predict   Answer prompts into a JSON Lines file
-  demo      Train and compare the methods on the built-in task
+{commands}
 
 `{program} COMMAND --help` lists a command's settings, and
 `{program} fit --model.help lit_dlm.BlockDLM` those of a method.
 Set LIT_DLM_TRACEBACK=1 to see where an error came from."""
 
-COMMANDS = ("fit", "validate", "test", "predict", "demo")
+#: Each command's module, whose `main` takes the arguments from the command on, and its line of help.
+COMMANDS = {
+    "plan": ("plan", "Estimate a config's parameters, memory, steps and GPU-hours"),
+    "prepare": ("prepare", "Fetch a config's models and tokenise its data, so that `fit` works offline"),
+    "fit": ("commands", "Train a model, or resume its run"),
+    "validate": ("commands", "Measure a model's loss or bound on validation data"),
+    "test": ("commands", "Answer questions, and report accuracy and speed"),
+    "predict": ("commands", "Answer prompts into a JSON Lines file"),
+    "demo": ("demo", "Train and compare the methods on the built-in task"),
+}
 
 
 def main(args: Sequence[str] | None = None) -> None:
     args = list(sys.argv[1:] if args is None else args)
     if not args or args[0] in ("-h", "--help"):
-        print(USAGE.format(program=program()))
+        commands = "\n".join(f"  {name:<9} {summary}" for name, (_, summary) in COMMANDS.items())
+        print(USAGE.format(program=program(), commands=commands))
         return
     try:
         _run(args)
     except (UserError, OSError) as error:
         if os.environ.get("LIT_DLM_TRACEBACK"):
             raise
-        print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
-        raise SystemExit(2) from None
+        _leave(f"error: {' '.join(str(error).split())}", 2, once=isinstance(error, SharedError))
+    except Interrupted as stop:
+        _leave(str(stop), stop.exit_status, once=True)
+    except KeyboardInterrupt:
+        _leave("Stopped.", 130, once=True)
+
+
+def is_first_process() -> bool:
+    """By the environment, which knows before the ranks have met."""
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+
+
+def _leave(message: str, status: int, *, once: bool) -> NoReturn:
+    if is_first_process() or not once:
+        print(message, file=sys.stderr)
+    raise SystemExit(status) from None
 
 
 def program() -> str:
@@ -50,11 +72,4 @@ def _run(args: list[str]) -> None:
     from lit_dlm.cli.console import set_up_console
 
     set_up_console()
-    if args[0] == "demo":
-        from lit_dlm.cli.demo import demo
-
-        demo(args[1:])
-    else:
-        from lit_dlm.cli.commands import CLI
-
-        CLI(args)
+    import_module(f"lit_dlm.cli.{COMMANDS[args[0]][0]}").main(args)

@@ -1,31 +1,37 @@
 """`fit`, `validate`, `test` and `predict`, as a LightningCLI."""
 
+import copy
 import logging
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from jsonargparse import Namespace
+from jsonargparse.typing import NonNegativeFloat
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lit_dlm import ranks
 from lit_dlm.callbacks.prediction_writer import PredictionWriter
 from lit_dlm.callbacks.progress import Progress
 from lit_dlm.cli.arguments import Arguments
 from lit_dlm.cli.configs import SUFFIXES, locate_config
 from lit_dlm.cli.experiment import prediction_fingerprint
 from lit_dlm.cli.fitting import fit_in_run_folder
+from lit_dlm.cli.launching import connected, hold_on_first_rank, launched_by_another
 from lit_dlm.cli.parser import Parser, describe, register_methods
 from lit_dlm.data.module import DataModule
-from lit_dlm.data.sources import open_source
+from lit_dlm.data.sources import check_names
 from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import is_fast_in_bf16
+from lit_dlm.storage.transformer_files import mapped_layers
 from lit_dlm.training.run_folder import RunFolder
 from lit_dlm.training.steps import check_precision, check_trainer
 
@@ -100,6 +106,13 @@ class CLI(LightningCLI):
             default=False,
             help="Let --ckpt_path import classes from outside lit_dlm.",
         )
+        if "fit" in self.subcommands():
+            parser.add_argument(
+                "--checkpoint_minutes",
+                type=NonNegativeFloat,
+                default=15.0,
+                help="Save a checkpoint at least this often, and after every validation. 0 saves every step.",
+            )
         if "predict" in self.subcommands():
             parser.add_argument(
                 "--output", type=str, default="predictions.jsonl", help="The file to write or continue."
@@ -114,7 +127,7 @@ class CLI(LightningCLI):
         require(self.settings.get("model"), "There is no model: give --config or --ckpt_path.")
         for split in SPLITS[self.subcommand]:
             if name := self.settings.data[split]:
-                open_source(name)  # A misspelt name should not wait for the model to load.
+                check_names(name)  # A misspelt name should not wait for the model to load.
         init_args = self.settings.model.init_args
         if self.arguments.model_name is not None:
             init_args.backbone = self.arguments.model_name
@@ -130,7 +143,10 @@ class CLI(LightningCLI):
 
     def instantiate_classes(self) -> None:
         try:
-            with explain_out_of_memory("loading the model", "its size (model.backbone)"):
+            with (
+                explain_out_of_memory("loading the model", "its size (model.backbone)"),
+                mapped_layers() if self.subcommand in ("fit", "validate") else nullcontext(),
+            ):
                 super().instantiate_classes()
         except (ValueError, MisconfigurationException) as error:
             raise _own_cause(error) or UserError(describe(str(error))) from error
@@ -154,6 +170,11 @@ class CLI(LightningCLI):
             self.before_training(self.model)
         log.info(f"model.{key} is the run of {config}, which has not finished: training that first.")
 
+    def instantiate_trainer(self, **overrides: Any) -> Trainer:
+        # A strategy serves one Trainer only.
+        strategy = copy.deepcopy(self.config_init[self.subcommand].trainer.strategy)
+        return super().instantiate_trainer(**{"strategy": strategy, **overrides})
+
     def make_trainer(self, callbacks: list[Callback], **overrides: Any) -> Trainer:
         configured = self.config_init[self.subcommand].trainer
         given = configured.callbacks or []
@@ -175,8 +196,12 @@ class CLI(LightningCLI):
         bits = self.precision().partition("-")[0]
         require(bits in dtypes, f"trainer.precision must have 32, bf16 or 16 bits, not {bits}.")
         self.model.backbone.cast_weights(dtypes[bits])
-        devices = 1 if self.settings.trainer.devices == "auto" else self.settings.trainer.devices
-        return self.make_trainer(callbacks, precision="32-true", devices=devices, logger=self._chosen_logger())
+        devices = self.settings.trainer.devices
+        if devices == "auto" and not launched_by_another():
+            devices = 1
+        # Every rank decodes with a whole model of its own, whatever training used.
+        settings = {"precision": "32-true", "devices": devices, "strategy": "auto", "logger": self._chosen_logger()}
+        return self.make_trainer(callbacks, **settings)
 
     def _chosen_logger(self) -> Any:
         return self.config_init[self.subcommand].trainer.logger or False
@@ -184,39 +209,58 @@ class CLI(LightningCLI):
     # The commands
 
     def fit(self, **_: Any) -> None:
-        fit_in_run_folder(self)
+        with connected(self.trainer):
+            fit_in_run_folder(self)
 
     def validate(self, **_: Any) -> None:
         check_precision(self.trainer)
         trainer = self.make_trainer([], logger=self._chosen_logger())
-        with explain_out_of_memory("validating", "data.batch_size or data.max_length"):
+        with connected(trainer), explain_out_of_memory("validating", "data.batch_size or data.max_length"):
             trainer.validate(self.model, self.datamodule, verbose=False)
         self._report()
 
     def test(self, **_: Any) -> None:
-        self._decoding_trainer([]).test(self.model, self.datamodule, verbose=False)
+        with connected(trainer := self._decoding_trainer([])):
+            trainer.test(self.model, self.datamodule, verbose=False)
         self._report()
 
     def predict(self, **_: Any) -> None:
         questions, output = self.datamodule.prompts("predict"), Path(self.settings.output)
         writer = PredictionWriter(output, prediction_fingerprint(self.model, self.precision(), self.datamodule.replay))
-        with writer.locked():
-            done = self.datamodule.skip_predictions = writer.resume(questions)
+        with connected(trainer := self._decoding_trainer([writer])), ExitStack() as held:
+            hold_on_first_rank(held, writer.locked())
+            done = self.datamodule.skip_predictions = ranks.on_first(lambda: writer.resume(questions))
             if done:
                 log.info(f"{output} answers {done:,} of the {len(questions):,} prompts already.")
             if done < len(questions):
-                self._decoding_trainer([writer]).predict(self.model, self.datamodule, return_predictions=False)
+                trainer.predict(self.model, self.datamodule, return_predictions=False)
                 _print(self.model.decoding_figures())
         log.info(f"The answers are in {output}.")
 
     def _report(self) -> None:
         self.figures = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
-        if self.trainer.is_global_zero:
-            _print(self.figures)
+        _print(self.figures)
+
+
+class ParsedFit(CLI):
+    """The settings that `fit` would have with these arguments. Nothing is loaded, built or run."""
+
+    def before_instantiate_classes(self) -> None:
+        require(self.settings.get("model"), "There is no model: give --config or --ckpt_path.")
+
+    def instantiate_classes(self) -> None:
+        pass
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        pass
+
+
+def main(args: list[str]) -> None:
+    CLI(args)
 
 
 def _print(figures: dict[str, float]) -> None:
-    if log.isEnabledFor(logging.INFO):
+    if log.isEnabledFor(logging.INFO) and ranks.rank() == 0:
         for name, value in figures.items():
             print(f"{name:<39} {value:.6g}")
 

@@ -9,6 +9,8 @@ import huggingface_hub.utils
 import lightning  # noqa: F401  It sets its loggers' levels on import.
 import transformers
 
+from lit_dlm.cli import is_first_process
+
 EXPECTED_WARNINGS = (
     r".*does not have many workers",  # a batch is a slice of a memory-mapped file
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
@@ -22,8 +24,7 @@ EXPECTED_WARNINGS = (
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        ranks = (os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
-        if all(rank == "0" for rank in ranks):
+        if is_first_process():
             print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
 
 

@@ -19,10 +19,10 @@ RESULTS = Path("runs/demo/results.json")
 HEADER = f"{'method':<16}{'setting':<28}{'accuracy':>9}{'TPF':>7}{'tokens/s':>10}"
 
 
-def demo(args: list[str]) -> None:
+def main(args: list[str]) -> None:
     parser = argparse.ArgumentParser(prog=f"{program()} demo", description=__doc__)
     parser.add_argument("--config", default="demo", help="What to train and compare. See configs/demo.yaml.")
-    plan = read_config(locate_config(parser.parse_args(args).config))
+    plan = read_config(locate_config(parser.parse_args(args[1:]).config))
     rows = []
     for entry in plan["runs"]:
         trained = CLI(["fit", "--config", entry["config"]], before_training=lambda _: None)

@@ -1,7 +1,7 @@
 """`fit`: find the run's folder, then start, resume, or say that it has finished."""
 
 import logging
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,16 +9,18 @@ import yaml
 from lightning import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lit_dlm import ranks
 from lit_dlm.callbacks.checkpoint import AtomicCheckpointIO, LastCheckpoint
 from lit_dlm.callbacks.sample_text import SampleText
 from lit_dlm.callbacks.training_log import TrainingLog
 from lit_dlm.cli import program
 from lit_dlm.cli.configs import default_run_folder
 from lit_dlm.cli.experiment import training_experiment
+from lit_dlm.cli.launching import hold_on_first_rank
 from lit_dlm.errors import explain_out_of_memory, require
 from lit_dlm.methods.loading import stored_config
-from lit_dlm.storage.sources import read_checkpoint
 from lit_dlm.training.run_folder import LOG_FOLDER, RunFolder
+from lit_dlm.training.sharding import is_sharded
 from lit_dlm.training.steps import planned_steps
 
 if TYPE_CHECKING:
@@ -34,22 +36,17 @@ def fit_in_run_folder(cli: "CLI") -> None:
         cli.make_trainer([TrainingLog()]).fit(cli.model, cli.datamodule)
         log.info("The trial run passed. Nothing was saved.")
         return
-    run = cli.run_folder = _claim(cli)
+    run = cli.run_folder = ranks.on_first(lambda: _claim(cli))
     steps = planned_steps(cli.trainer, cli.datamodule)
-    if run.code_has_changed():
-        log.warning(f"{run.path} was trained with other source code. Delete the folder to train it afresh.")
-    if run.model_step >= steps:
-        if stored_config(run.model)["init_args"]["sampler"] != cli.model.settings()["init_args"]["sampler"]:
-            log.warning("The saved model keeps its own sampler settings. Give the new ones to `predict` or `test`.")
-        log.info(f"{run.path} has finished, at step {run.model_step:,}.")
+    if ranks.on_first(lambda: _has_finished(cli, run, steps)):
         return
-    require(
-        run.checkpoint.is_file() or not run.model_step,
-        f"{run.path} has a model but no checkpoint to go on from: name it as --model.backbone for a new run.",
-    )
     if cli.before_training is not None:
         cli.before_training(cli.model)
-    with run.locked() if cli.trainer.is_global_zero else nullcontext():
+    with ExitStack() as held:
+        # Several jobs may need the same earlier run. One trains it, and the others wait.
+        hold_on_first_rank(held, run.locked(wait=cli.before_training is not None))
+        if ranks.on_first(lambda: run.model_step >= steps):
+            return
         _train(cli, run)
     reached = cli.trainer.global_step
     if reached < steps:
@@ -57,6 +54,21 @@ def fit_in_run_folder(cli: "CLI") -> None:
     log.info(f"The model is in {run.model}.")
     if cli.before_training is None:
         log.info(f"Next: {program()} predict --ckpt_path {run.path} --data.predict PROMPTS --output out.jsonl")
+
+
+def _has_finished(cli: "CLI", run: RunFolder, steps: int) -> bool:
+    if run.code_has_changed():
+        log.warning(f"{run.path} was trained with other source code. Delete the folder to train it afresh.")
+    if run.model_step >= steps:
+        if stored_config(run.model)["init_args"]["sampler"] != cli.model.settings()["init_args"]["sampler"]:
+            log.warning("The saved model keeps its own sampler settings. Give the new ones to `predict` or `test`.")
+        log.info(f"{run.path} has finished, at step {run.model_step:,}.")
+        return True
+    require(
+        run.checkpoint.is_file() or not run.model_step,
+        f"{run.path} has a model but no checkpoint to go on from: name it as --model.backbone for a new run.",
+    )
+    return False
 
 
 def _claim(cli: "CLI") -> RunFolder:
@@ -72,28 +84,27 @@ def _claim(cli: "CLI") -> RunFolder:
 
 
 def _train(cli: "CLI", run: RunFolder) -> None:
-    checkpoint = run.checkpoint if run.checkpoint.is_file() else None
-    step = read_checkpoint(checkpoint)["global_step"] if checkpoint else 0
+    step = ranks.on_first(run.checkpoint_step)
+    checkpoint = run.checkpoint if step else None
     log.info(f"Resuming {run.path} from step {step:,}." if checkpoint else f"Training in {run.path}.")
     if cli.arguments.model_name is not None and not checkpoint:
         log.info(f"This is a new run, from the weights of {cli.arguments.model_name}.")
 
     callbacks: list[Callback] = [TrainingLog(), SampleText()]
     if cli.settings.trainer.enable_checkpointing is not False:
-        callbacks.append(LastCheckpoint(run.checkpoint))
+        callbacks.append(LastCheckpoint(run.checkpoint, cli.settings.checkpoint_minutes))
     trainer = cli.make_trainer(callbacks, **_trainer_settings(cli, run, step))
-    if trainer.is_global_zero:
-        cli.settings.ckpt_path = None
-        run.record_start(step, cli.resolved_config())
+    cli.settings.ckpt_path = None
+    ranks.on_first(lambda: run.record_start(step, cli.resolved_config()))
     try:
         with explain_out_of_memory("training", LESS_MEMORY):
             trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
     finally:
         if trainer.is_global_zero and not checkpoint and trainer.global_step == 0:
             run.give_up()
-    if trainer.is_global_zero:
-        cli.model.save(run.model)
-    trainer.strategy.barrier()
+    with ranks.together():
+        if trainer.is_global_zero or is_sharded(cli.model):
+            cli.model.save(run.model)
 
 
 def _trainer_settings(cli: "CLI", run: RunFolder, step: int) -> dict[str, Any]:

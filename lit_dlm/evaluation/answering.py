@@ -3,8 +3,7 @@
 import time
 from collections.abc import Sequence
 
-import torch
-
+from lit_dlm import ranks
 from lit_dlm.data.questions import Question
 from lit_dlm.decoding.loop import Loop
 from lit_dlm.decoding.results import Generation
@@ -12,14 +11,21 @@ from lit_dlm.decoding.row import make_requests
 from lit_dlm.evaluation.answers import is_correct
 from lit_dlm.evaluation.metrics import Fraction, Ratios
 
+BATCHES_AT_A_TIME = 4  # more would even out the ranks' times further, but a kill would lose more
+
 
 class Answering:
-    """Lightning asks for one answer at a time, while the loop works ahead on a full batch."""
+    """Lightning asks for one answer at a time, while the loop works ahead on a full batch.
+
+    The ranks take the questions in turn, and each of them learns all the answers.
+    """
 
     def __init__(self, loop: Loop, questions: Sequence[Question], *, seed: int, skip: int = 0) -> None:
         requests = make_requests([question.token_ids for question in questions], seed)
-        self._answers = zip(questions[skip:], loop.run(requests[skip:]), strict=True)
-        self._ratios = Ratios(torch.device("cpu"))
+        own = loop.run(requests[skip + ranks.rank() :: ranks.count()])
+        answers = ranks.interleave(own, BATCHES_AT_A_TIME * loop.cache.slots)
+        self._answers = zip(questions[skip:], answers, strict=True)
+        self._ratios = Ratios()
 
     def answer(self, question: Question) -> Generation:
         started = time.perf_counter()

@@ -15,8 +15,8 @@ class Ratio(Metric):
 
     sums: Tensor
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
+    def __init__(self, device: torch.device, across_ranks: bool) -> None:
+        super().__init__(sync_on_compute=across_ranks)
         self.add_state("sums", torch.zeros(2, dtype=torch.float64), dist_reduce_fx="sum")
         self.to("cpu" if device.type == "mps" else device)  # MPS has no float64
 
@@ -28,16 +28,16 @@ class Ratio(Metric):
 
 
 class Ratios:
-    """Ratios by name. Every rank must update the same names."""
+    """Ratios by name. Across ranks, every rank must update the same names."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device = torch.device("cpu"), *, across_ranks: bool = False) -> None:
+        self.device, self.across_ranks = device, across_ranks
         self.ratios: dict[str, Ratio] = {}
 
     def update(self, fractions: Mapping[str, Fraction]) -> None:
         for name, fraction in fractions.items():
             if name not in self.ratios:
-                self.ratios[name] = Ratio(self.device)
+                self.ratios[name] = Ratio(self.device, self.across_ranks)
             self.ratios[name].update(*fraction)
 
     def compute(self) -> dict[str, float]:

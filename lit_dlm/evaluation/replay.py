@@ -1,10 +1,10 @@
 """Playing conversations back turn by turn, on a cache that lasts from one turn to the next."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from lit_dlm import ranks
 from lit_dlm.backbone.cache import power_of_two
 from lit_dlm.data.questions import Question
 from lit_dlm.decoding.loop import Loop
@@ -27,40 +27,46 @@ class Replay:
 class Replaying:
     """`baseline`, if there is one, answers every turn too, for the speed-up at each length of context."""
 
-    def __init__(self, loop: Loop, baseline: Loop | None, *, seed: int) -> None:
+    def __init__(self, loop: Loop, baseline: Loop | None, questions: Sequence[Question], *, seed: int) -> None:
         self._loop, self._baseline, self._seed, self._left_out, self._turns = loop, baseline, seed, 0, 0
-        self._ratios, self._baseline_ratios = Ratios(torch.device("cpu")), Ratios(torch.device("cpu"))
+        self._ratios, self._baseline_ratios = Ratios(), Ratios()
+        self._played = ranks.interleave(map(self._play, questions[ranks.rank() :: ranks.count()]), 1)
 
     def answer(self, question: Question) -> Replay:
+        played = next(self._played)
+        for answer, baseline in played:
+            self._ratios.update(costs(answer, answer.stats.time_to_first_token + answer.stats.decode_time))
+            self._ratios.update({"reused": (answer.stats.reused_tokens, answer.stats.prompt_tokens)})
+            _record_speed(self._ratios, answer)
+            if baseline is not None:
+                _record_speed(self._baseline_ratios, baseline)
+        left_out = len(question.turns) - len(played)
+        self._left_out += left_out
+        return Replay([answer for answer, _ in played], left_out)
+
+    def _play(self, question: Question) -> list[tuple[Generation, Generation | None]]:
+        """Our answer and the baseline's to each turn that fits."""
         history: list[Any] = []
-        answers = []
+        played = []
         for turn in question.turns:
             history += turn.messages
             prompt = self._loop.codec.encode_prompt(history, turn.tools)
             if len(prompt) >= self._loop.stepper.backbone.context_length:
                 break
-            requests = make_requests([prompt], derive_seed(self._seed, question.index))
-            answer = self._run_both(requests)
-            answers.append(answer)
-            self._ratios.update(costs(answer, answer.stats.time_to_first_token + answer.stats.decode_time))
-            self._ratios.update({"reused": (answer.stats.reused_tokens, len(prompt))})
-            _record_speed(self._ratios, answer)
-            history.append(turn.recorded or {"role": "assistant", "content": answer.text})
-        left_out = len(question.turns) - len(answers)
-        self._left_out += left_out
-        return Replay(answers, left_out)
+            played.append(self._run_both(make_requests([prompt], derive_seed(self._seed, question.index))))
+            history.append(turn.recorded or {"role": "assistant", "content": played[-1][0].text})
+        return played
 
-    def _run_both(self, requests: list[Request]) -> Generation:
+    def _run_both(self, requests: list[Request]) -> tuple[Generation, Generation | None]:
         """Whoever meets a shape first pays for its kernels. So there is a warm-up, and the two take turns to start."""
         if self._baseline is None:
-            return next(self._loop.run(requests))
+            return next(self._loop.run(requests)), None
         if not self._turns:
             next(self._baseline.run([Request(requests[0].token_ids[::-1][:WARM_UP_TOKENS], seed=0)]))
         self._turns += 1
         order = (self._loop, self._baseline) if self._turns % 2 else (self._baseline, self._loop)
         answers = {loop: next(loop.run(requests)) for loop in order}
-        _record_speed(self._baseline_ratios, answers[self._baseline])
-        return answers[self._loop]
+        return answers[self._loop], answers[self._baseline]
 
     def figures(self) -> dict[str, float]:
         figures = {**self._ratios.compute(), "turns_left_out": float(self._left_out)}

@@ -29,6 +29,7 @@ from lit_dlm.storage.fingerprint import fingerprint_weights
 from lit_dlm.storage.settings import class_path, to_json
 from lit_dlm.storage.sources import open_source
 from lit_dlm.training.optimizer import AdamW
+from lit_dlm.training.sharding import own_class, state_on_first_rank
 from lit_dlm_kernels import Backend
 
 
@@ -186,21 +187,25 @@ class Method(TrainerHooks):
         return means
 
     def save(self, folder: str | Path) -> None:
-        """Write the portable model that `lit_dlm.load` reads."""
+        """Write the portable model that `lit_dlm.load` reads. Under FSDP, every rank must call this."""
+        state, prefix = state_on_first_rank(self), formats.BACKBONE_PREFIX
+        if state is None:
+            return
         formats.save_model(
             Path(folder),
             method=self.settings(),
             step=self.global_step,
             backbone=self.backbone,
             tokenizer=self.tokenizer,
-            method_weights=self._own_weights(),
+            backbone_weights={name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)},
+            method_weights=self._own_weights(state),
             refers_to=self.refers_to,
         )
 
     def settings(self) -> dict[str, Any]:
         """The `model` section of a config for this method as it is now."""
         init_args = {name: to_json(getattr(self, name)) for name in self.setting_names()}
-        return {"class_path": class_path(type(self)), "init_args": {"backbone": self.backbone_name, **init_args}}
+        return {"class_path": class_path(own_class(self)), "init_args": {"backbone": self.backbone_name, **init_args}}
 
     @classmethod
     def setting_names(cls) -> list[str]:
@@ -222,7 +227,9 @@ class Method(TrainerHooks):
 
     def restore_own_weights(self, prefix: str = "") -> None:
         """Load the weights outside the backbone, of those whose names start so, from the model that it came from."""
-        wanted = {name: value for name, value in self._own_weights().items() if name.startswith(prefix)}
+        wanted = {
+            name: value for name, value in self._own_weights(self.state_dict()).items() if name.startswith(prefix)
+        }
         stored = {name: value for name, value in self.stored_weights.items() if not name.startswith(self.unsaved)}
         self.stored_weights = {}
         faults = {
@@ -237,12 +244,8 @@ class Method(TrainerHooks):
             )
         self.load_state_dict(stored, strict=False)
 
-    def _own_weights(self) -> dict[str, Tensor]:
-        return {
-            name: value
-            for name, value in self.state_dict().items()
-            if not name.startswith((formats.BACKBONE_PREFIX, *self.unsaved))
-        }
+    def _own_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: state[name] for name in state if not name.startswith((formats.BACKBONE_PREFIX, *self.unsaved))}
 
     def _sampler_with(self, sampler: Sampler | None, settings: Mapping[str, Any]) -> Sampler:
         sampler = sampler or self.sampler

@@ -1,18 +1,21 @@
 """How Lightning's four commands drive a method."""
 
+import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
 from lightning import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_dlm.backbone.compiling import call_compiled, may_vary
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.plain import separate_layers
 from lit_dlm.backbone.transfer import map_tensors, upload
 from lit_dlm.data.batch import Batch
 from lit_dlm.data.module import DataModule
@@ -20,11 +23,13 @@ from lit_dlm.data.questions import Question
 from lit_dlm.decoding.loop import Loop
 from lit_dlm.decoding.results import Generation
 from lit_dlm.decoding.sampler import Sampler
-from lit_dlm.errors import require
 from lit_dlm.evaluation.answering import Answering
 from lit_dlm.evaluation.metrics import Fraction, Ratios
 from lit_dlm.evaluation.replay import Replay, Replaying
+from lit_dlm.training.fsdp import FSDP
+from lit_dlm.training.gradients import GradientGate, spread_non_finite
 from lit_dlm.training.optimizer import AdamW
+from lit_dlm.training.sharding import ShardPlan, is_sharded, shard, unsharded
 from lit_dlm.training.steps import align_progress, check_trainer, planned_steps
 
 Result = TypeVar("Result")
@@ -38,6 +43,8 @@ class TrainerHooks(LightningModule, ABC):
     gradient_norm: Tensor  # of the last step, before clipping
     #: Whether a plain `Sampler` decodes the model, one token at a time.
     has_autoregressive_mode = True
+    #: Beside `forward`, the methods for which a sharded model gathers its root.
+    entry_points = ("measures", "derived_measures")
 
     @abstractmethod
     def forward(self, batch: Batch) -> dict[str, Tensor]:
@@ -56,7 +63,7 @@ class TrainerHooks(LightningModule, ABC):
         The method may not read a tensor's value, and only the first axis of a tensor may change between steps.
         """
         args = map_tensors(partial(upload, device=self.backbone.device), args)
-        if not (self.torch_compile and torch.is_grad_enabled()):
+        if not (self.torch_compile and torch.is_grad_enabled()) or is_sharded(self):
             return method(*args)
         self.backbone.expect_update()
         # Copies, so that no graph depends on which arguments happen to be views of one another.
@@ -77,6 +84,15 @@ class TrainerHooks(LightningModule, ABC):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return self.optimizer.groups("backbone", self.parameters())
+
+    def shard_plan(self) -> ShardPlan:
+        return ShardPlan(separate_layers(self.backbone.transformer))
+
+    @contextmanager
+    def decodable(self) -> Iterator[None]:
+        """For decoding during training. All ranks enter, and each may then decode as much or little as it likes."""
+        with unsharded(self), self.trainer.precision_plugin.forward_context():
+            yield
 
     @property
     def context_length(self) -> int:
@@ -101,6 +117,25 @@ class TrainerHooks(LightningModule, ABC):
         if stage == "fit":
             self.prepare_for(self.data)
 
+    def configure_model(self) -> None:
+        if self._trainer is None or self.trainer.state.fn not in ("fit", "validate") or is_sharded(self):
+            return
+        strategy, in_bf16 = self.trainer.strategy, self.trainer.precision == "bf16-mixed"
+        frozen_dtype = torch.bfloat16 if in_bf16 and self.backbone.is_frozen else torch.float32
+        backbone_weights = set(self.backbone.parameters())
+
+        def set_precision(part: nn.Module) -> None:
+            for weight in backbone_weights.intersection(part.parameters()):
+                weight.data = weight.data.to(torch.float32 if weight.requires_grad else frozen_dtype)
+                backbone_weights.remove(weight)  # or the whole weight would outlive its sharding
+
+        if not isinstance(strategy, FSDP):
+            set_precision(self)
+            return
+        plan, dtype = self.shard_plan(), torch.bfloat16 if in_bf16 else None
+        self.backbone.may_fuse = self.backbone in plan.whole
+        shard(self, plan, strategy.device_mesh, prepare=set_precision, compute_dtype=dtype, compiled=self.torch_compile)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         check_trainer(self.trainer)
         # Under fp16 a fused step would unscale the gradients itself, after we have clipped them.
@@ -112,6 +147,7 @@ class TrainerHooks(LightningModule, ABC):
 
     def on_fit_start(self) -> None:
         self.trainer.fit_loop.epoch_loop.max_steps = planned_steps(self.trainer, self.data)
+        self._gate = GradientGate()
         self.train()
 
     def training_step(self, batch: Batch) -> dict[str, Any]:
@@ -120,7 +156,7 @@ class TrainerHooks(LightningModule, ABC):
         # Lightning and DDP average over the shares, which should add up.
         shares = self.trainer.world_size * self.trainer.accumulate_grad_batches
         return {
-            "loss": terms["loss"] * shares,
+            "loss": spread_non_finite(terms["loss"]) * shares,
             "terms": {name: term.detach() for name, term in terms.items()},
         }
 
@@ -130,19 +166,10 @@ class TrainerHooks(LightningModule, ABC):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
-        self.gradient_norm = torch.nn.utils.get_total_norm(
-            [p.grad for p in parameters if p.grad is not None], foreach=None
-        )
-        # fp16's scaler expects overflows, and skips those steps itself.
-        require(
-            self.trainer.precision == "16-mixed" or self.gradient_norm.isfinite(),
-            f"The gradient of step {self.global_step + 1} is not finite: lower model.optimizer.learning_rate.",
-        )
-        if gradient_clip_val and gradient_clip_algorithm == "value":
-            torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)
-        elif gradient_clip_val:
-            torch.nn.utils.clip_grads_with_norm_(parameters, gradient_clip_val, self.gradient_norm)
+        step, by_value = self.global_step + 1, gradient_clip_algorithm == "value"
+        self.gradient_norm = self._gate(self.parameters(), step, gradient_clip_val, by_value)
+        for logger in self.loggers if self._gate.skipped_in_a_row else ():
+            logger.log_metrics({"train/skipped_in_a_row": self._gate.skipped_in_a_row}, step=step)
 
     def on_train_batch_end(self, *_: Any) -> None:
         # Lightning validates when it is told to stop, but not when it runs out of steps.
@@ -151,7 +178,7 @@ class TrainerHooks(LightningModule, ABC):
     # validate
 
     def on_validation_epoch_start(self) -> None:
-        self._ratios = Ratios(self.device)
+        self._ratios = Ratios(self.device, across_ranks=True)
 
     def validation_step(self, batch: Batch) -> None:
         self._ratios.update(self.measures(batch))
@@ -159,6 +186,8 @@ class TrainerHooks(LightningModule, ABC):
     def on_validation_epoch_end(self) -> None:
         measures = self._ratios.compute()
         self._log_figures("val", measures | self.derived_measures(measures))
+        if is_sharded(self):
+            self.reshard()  # type: ignore[operator]  # only a backward pass does so by itself
 
     # test and predict
 
@@ -181,14 +210,21 @@ class TrainerHooks(LightningModule, ABC):
         """Of the last `test` or `predict`."""
         return self._answering.figures()
 
+    def on_test_end(self) -> None:
+        self._decoding.close()
+
+    on_predict_end = on_test_end
+
     def _answer(self, split: Literal["test", "predict"], count: float, skip: int) -> Answering | Replaying:
-        require(self.trainer.world_size == 1, f"{split} runs on one device: set trainer.devices to 1.")
+        self._decoding = ExitStack()
+        if is_sharded(self):
+            self._decoding.enter_context(self.decodable())
+        questions = self.data.prompts(split)[: skip + int(count)]
         if self.data.replay:
             plain = Sampler(**{field.name: getattr(self.sampler, field.name) for field in fields(Sampler)})
             baseline = self.loop(plain, 1) if self.has_autoregressive_mode and self.sampler != plain else None
-            return Replaying(self.loop(self.sampler, 1), baseline, seed=self.decoding_seed)
-        questions = self.data.prompts(split)[: skip + int(count)]
-        loop = self.loop(self.sampler, min(self.data.batch_size, int(count)))
+            return Replaying(self.loop(self.sampler, 1), baseline, questions[skip:], seed=self.decoding_seed)
+        loop = self.loop(self.sampler, min(self.data.batch_size, math.ceil(count / self.trainer.world_size)))
         return Answering(loop, questions, seed=self.decoding_seed, skip=skip)
 
     def _log_figures(self, stage: str, figures: dict[str, float]) -> None:

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from lit_dlm.backbone.lora import merge_adapters
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.errors import require
 from lit_dlm.storage.atomic import replacing
@@ -31,6 +32,7 @@ def save_model(
     step: int,
     backbone: Backbone,
     tokenizer: PreTrainedTokenizerBase,
+    backbone_weights: Mapping[str, Tensor],
     method_weights: dict[str, Tensor],
     refers_to: str | None,
 ) -> None:
@@ -45,7 +47,9 @@ def save_model(
     )
     with replacing(folder) as partial:
         if refers_to is None:
-            backbone.transformer.save_pretrained(partial, state_dict=backbone.plain_weights())
+            backbone.transformer.save_pretrained(
+                partial, state_dict=merge_adapters(backbone_weights, backbone.lora_scale)
+            )
         _write_description(partial, tokenizer, method=method, step=step, refers_to=refers_to)
         if method_weights:
             save_file(method_weights, partial / METHOD_WEIGHTS_FILE)

@@ -7,16 +7,18 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lit_dlm.errors import UserError
+from lit_dlm.storage.atomic import writing
 
 
 @contextmanager
-def exclusive(lock_file: Path, refusal: str) -> Iterator[None]:
+def exclusive(lock_file: Path, refusal: str, *, wait: bool = False) -> Iterator[None]:
     """The system frees the lock when its holder dies, so a dead job never blocks the next."""
     lock = FileLock(lock_file)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise UserError(refusal) from None
+    with writing(lock_file.parent):
+        try:
+            lock.acquire(timeout=-1 if wait else 0)
+        except Timeout:
+            raise UserError(refusal) from None
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from lightning import LightningModule
+from lightning.pytorch.strategies import Strategy
 
 from lit_dlm.errors import UserError, first_line, require
 
@@ -68,5 +69,5 @@ def import_class(path: str, *, trust_classes: bool) -> type:
     except (ImportError, AttributeError) as error:
         raise UserError(f"The model needs the class {path}, which was not found: {first_line(error)}") from error
     ours = isinstance(cls, type) and cls.__module__.startswith("lit_dlm.")
-    require(trust_classes or (ours and (is_dataclass(cls) or issubclass(cls, LightningModule))), refusal)
+    require(trust_classes or (ours and (is_dataclass(cls) or issubclass(cls, LightningModule | Strategy))), refusal)
     return cls

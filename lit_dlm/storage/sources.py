@@ -2,14 +2,12 @@
 
 import json
 import logging
-import pickle
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -20,6 +18,7 @@ from lit_dlm.backbone.lora import merge_adapters
 from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.errors import UserError, first_line, require
 from lit_dlm.storage import formats, transformer_files
+from lit_dlm.storage.checkpoints import assemble, open_checkpoint
 
 BUILTIN = "builtin:"
 
@@ -60,7 +59,7 @@ class Source:
         raise NotImplementedError
 
     def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
-        """In fp32, whatever it was stored in: a step of 1e-5 would vanish in bf16."""
+        """In fp32, whatever it was stored in: a step of 1e-5 would vanish in bf16. But see `mapped_layers`."""
         raise NotImplementedError
 
     def method_weights(self) -> dict[str, Tensor]:
@@ -137,8 +136,8 @@ class Checkpoint(Pretrained):
     """A Lightning checkpoint, which carries the small files of a `model/` folder inside it."""
 
     def __init__(self, name: str, path: Path) -> None:
-        checkpoint = read_checkpoint(path)
-        self._state, self._entry = checkpoint["state_dict"], checkpoint[formats.CHECKPOINT_KEY]
+        checkpoint = open_checkpoint(path)
+        self._state, self._entry = assemble(checkpoint["state_dict"]), checkpoint[formats.CHECKPOINT_KEY]
         self._folder = tempfile.TemporaryDirectory()
         folder = Path(self._folder.name).resolve()
         for file, content in self._entry["files"].items():
@@ -162,19 +161,9 @@ class Checkpoint(Pretrained):
         return {name: value for name, value in self._state.items() if not name.startswith(formats.BACKBONE_PREFIX)}
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-        raise UserError(f"{path} is not a whole lit-dlm checkpoint: {first_line(error)}") from error
-    ours = isinstance(checkpoint, dict) and formats.CHECKPOINT_KEY in checkpoint
-    require(ours, f"{path} is not a checkpoint that lit-dlm wrote.")
-    return checkpoint
-
-
 def _is_ahead(checkpoint: Path, step: int) -> bool:
     try:
-        return checkpoint.is_file() and read_checkpoint(checkpoint)["global_step"] > step
+        return checkpoint.is_file() and open_checkpoint(checkpoint)["global_step"] > step
     except UserError as error:
         log.warning(str(error))  # A damaged checkpoint is no reason to withhold a whole model.
         return False

@@ -1,13 +1,19 @@
 """Making transformers' models: strictly from stored weights, or tiny and at random."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
+from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from lit_dlm.backbone.families import TESTED_FAMILIES, check_config
 from lit_dlm.errors import UserError, require
@@ -25,6 +31,21 @@ TINY = {
     "bos_token_id": None,
     "pad_token_id": None,
 }
+
+_layers_stay_mapped = ContextVar("layers_stay_mapped", default=False)
+
+
+@contextmanager
+def mapped_layers() -> Iterator[None]:
+    """Models that load in here keep layers that are stored in bf16 as views of their files, as fp32 ones always are.
+
+    The ranks of a machine then share one copy. Such a model cannot run until a Trainer has set its precision.
+    """
+    token = _layers_stay_mapped.set(True)
+    try:
+        yield
+    finally:
+        _layers_stay_mapped.reset(token)
 
 
 def build_tiny(family: str, tokenizer: PreTrainedTokenizerBase, overrides: Mapping[str, Any]) -> PreTrainedModel:
@@ -59,10 +80,11 @@ def load(
         f"{name} is a {config.model_type} model, which is not a causal language model.",
     )
     cls = transformers.Mistral3ForConditionalGeneration if has_vision else _causal_class(config)
+    mapped = _layers_stay_mapped.get() and text_config.model_type in TESTED_FAMILIES and _is_all_bf16(location)
     model, report = cls.from_pretrained(
         location,
         config=config,
-        dtype=torch.float32,
+        dtype=torch.bfloat16 if mapped else torch.float32,
         use_kernels=False,  # or on CUDA it would fetch code from the Hub, and run that in place of its layers
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that they are in the report
@@ -71,7 +93,25 @@ def load(
     for kind in ("missing", "unexpected", "mismatched"):
         keys = sorted(key if isinstance(key, str) else key[0] for key in report[f"{kind}_keys"])
         require(not keys, f"{name} has {len(keys)} {kind} weights, such as {', '.join(keys[:3])}.")
-    return _text_half(model) if has_vision else model
+    model = _text_half(model) if has_vision else model
+    # A method may read or change these as it is built.
+    for part in (model.get_input_embeddings(), model.get_output_embeddings()):
+        part.float()
+    model.config.dtype = torch.float32
+    return model
+
+
+def _is_all_bf16(location: str | None) -> bool:
+    """By the files themselves: a config's `dtype` may be narrower than they are."""
+    if location is None:
+        return False
+    index = cached_file(location, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)
+    names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
+    for name in names:
+        with safe_open(cached_file(location, name), "pt") as file:
+            if any(file.get_slice(key).get_dtype() != "BF16" for key in file.keys()):  # noqa: SIM118
+                return False
+    return True
 
 
 def _causal_class(config: PreTrainedConfig) -> Any:

@@ -10,13 +10,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 import lit_dlm
 import lit_dlm_kernels
 from lit_dlm.errors import UserError, require
 from lit_dlm.storage import formats
-from lit_dlm.storage.atomic import replacing
+from lit_dlm.storage.atomic import replacing, writing
+from lit_dlm.storage.checkpoints import open_checkpoint
 from lit_dlm.storage.locks import exclusive
 
 RECORD_FILE = "run.json"
@@ -35,9 +34,11 @@ class RunFolder:
         `experiment` is a flat mapping of everything that decides the result.
         """
         experiment = json.loads(json.dumps(experiment))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Under torchrun all ranks get here at once.
-        with FileLock(path.parent / ".claim.lock"):
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if (path / RECORD_FILE).exists() and cls(path)._obstacle(experiment) is None:
+            return cls(path)  # without a lock, so that a finished run may be read-only
+        with exclusive(path.parent / ".claim.lock", "", wait=True):
             for number in count(1):
                 run = cls(path if number == 1 else path.with_name(f"{path.name}-{number}"))
                 obstacle = run._obstacle(experiment)
@@ -61,6 +62,13 @@ class RunFolder:
         """How many steps the weights in `model/` have had, or 0."""
         return formats.saved_step(self.model)
 
+    def checkpoint_step(self) -> int:
+        """The step from which the run would resume, or 0."""
+        try:
+            return open_checkpoint(self.checkpoint)["global_step"] if self.checkpoint.is_file() else 0
+        except UserError as error:
+            raise UserError(f"{str(error).rstrip('.')}. Restore it, or move it away to train from step 0.") from error
+
     def code_has_changed(self) -> bool:
         return any(entry["fingerprint"] != CODE_FINGERPRINT for entry in self._read()["code"])
 
@@ -77,8 +85,8 @@ class RunFolder:
         for name in (CONFIG_FILE, RECORD_FILE):
             (self.path / name).unlink(missing_ok=True)
 
-    def locked(self) -> AbstractContextManager[None]:
-        return exclusive(self.path / ".lock", f"Another process is training in {self.path}.")
+    def locked(self, *, wait: bool) -> AbstractContextManager[None]:
+        return exclusive(self.path / ".lock", f"Another process is training in {self.path}.", wait=wait)
 
     def _obstacle(self, experiment: Mapping[str, Any]) -> str | None:
         if not (self.path / RECORD_FILE).exists():

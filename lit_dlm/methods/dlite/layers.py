@@ -40,6 +40,8 @@ class Rotation(NamedTuple):
 
 
 class DraftLayer(nn.Module):
+    entry_points = ("history",)  # for which a sharded layer is gathered too
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         width, self.head_dim = sizes.width, sizes.head_dim
@@ -51,14 +53,18 @@ class DraftLayer(nn.Module):
         self.gate_up = Linear(width, 2 * sizes.intermediate, bias=False)
         self.down = Linear(sizes.intermediate, width, bias=False)
 
-    def keys_and_values(self, states: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor]:
+    def history(self, states: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor]:
+        k, v = self._keys_and_values(states, rotate)
+        return k, v.clone()  # FSDP warns of a view
+
+    def _keys_and_values(self, states: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor]:
         k, v = self.kv(states).unflatten(-1, (-1, self.head_dim)).chunk(2, dim=-2)
         return rotate(self.k_norm(k.float())).to(v.dtype), v
 
     def forward(self, x: Tensor, slots: Tensor, rotate: Rotation, attend: Attend) -> Tensor:
         """x is [A, Q, width], and slots [A, S, width]."""
         normed = self.attention_norm(x)
-        k, v = self.keys_and_values(torch.cat([slots, normed], dim=1), rotate)
+        k, v = self._keys_and_values(torch.cat([slots, normed], dim=1), rotate)
         q = rotate(self.q_norm(self.q(normed).unflatten(-1, (-1, self.head_dim)).float())).to(v.dtype)
         x = x + self.out(attend(q, k, v).flatten(2))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)

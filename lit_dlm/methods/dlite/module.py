@@ -14,7 +14,7 @@ from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction
 from lit_dlm.methods.dlite.decoding import DraftSampler, DraftStepper
 from lit_dlm.methods.dlite.heads import Head, HeadSizes, SequentialHead
-from lit_dlm.methods.dlite.layers import Sizes
+from lit_dlm.methods.dlite.layers import DraftLayer, Sizes
 from lit_dlm.methods.dlite.network import Composition, DraftNetwork, Taps
 from lit_dlm.methods.dlite.objectives import OUTSIDE, Predictions
 from lit_dlm.methods.dlite.recipes import Distillation, Recipe, Stage
@@ -22,6 +22,7 @@ from lit_dlm.methods.dlite.rounds import Examples, Rounds, draw_rounds, possible
 from lit_dlm.methods.dlite.target_states import TargetReader, TargetStates
 from lit_dlm.methods.frozen import AroundFrozenModel
 from lit_dlm.training.optimizer import AdamW
+from lit_dlm.training.sharding import ShardPlan, is_sharded
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +138,7 @@ class DLiteDrafter(AroundFrozenModel):
         (rounds, total_weight), (documents, states) = self._rounds(batch), self._read(batch)
         sums = self.launch(self._sums, Examples.of(documents, rounds), states, self.stage)
         loss, outside = (total / total_weight for total in sums)
-        if self._trainer and self.trainer.world_size > 1:
+        if self._trainer and self.trainer.world_size > 1 and not is_sharded(self):
             # DDP waits for a gradient of every weight, whichever stage it belongs to.
             loss = loss + 0 * sum(parameter.sum() for parameter in self._idle())
         return {"loss": loss, "outside_vocabulary": outside}
@@ -177,6 +178,11 @@ class DLiteDrafter(AroundFrozenModel):
             raise UserError(f"A drafter cannot decode with a {type(sampler).__name__}: use DraftSampler.")
         return DraftStepper(self.backbone, sampler, self.drafter, self.vocabulary, self._frozen_head())
 
+    def shard_plan(self) -> ShardPlan:
+        """The target stays whole: it has no gradients, and with a cache of features the ranks run it unequally."""
+        layers = [module for module in self.modules() if isinstance(module, DraftLayer)]
+        return ShardPlan(layers, whole=[self.backbone])
+
     # The stages
 
     def schedule_position(self) -> tuple[int, int]:
@@ -203,8 +209,8 @@ class DLiteDrafter(AroundFrozenModel):
         self.teacher_is_done.fill_(self.stage == "stable")
         for parameter in self.teacher.parameters():
             self.trainer.optimizers[0].state.pop(parameter, None)
-            # DDP's buckets are fixed, so with several ranks the weights have to stay.
-            if self.stage == "stable" and self.trainer.world_size == 1:
+            # DDP's buckets are fixed, and so are FSDP's shards, so there the weights have to stay.
+            if self.stage == "stable" and self.trainer.world_size == 1 and not is_sharded(self):
                 parameter.data, parameter.grad = parameter.new_empty(0), None
 
     def on_train_end(self) -> None:

@@ -88,7 +88,7 @@ class DraftNetwork(nn.Module):
         """Each layer's keys and values [N, kv_heads, D] for features [N, layers, H] at these positions."""
         states = self.history_norm(self.from_history(_unit(_pick(features, self.taps.history)).flatten(1)).float())
         rotate = Rotation.at(positions.to(states.device), self.head_dim)
-        return [layer.keys_and_values(states, rotate) for layer in self.layers]  # type: ignore[operator]
+        return [layer.history(states, rotate) for layer in self.layers]  # type: ignore[operator]
 
     def visible_history(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The half-open range of positions that each anchor sees. Slots stand in for a − 1."""

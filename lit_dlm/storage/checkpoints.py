@@ -1,0 +1,130 @@
+"""Checkpoint files, whole or sharded.
+
+A checkpoint is always one file, so one rename commits it. A sharded one has `Rows` in place of its large tensors,
+and names a folder beside it in which each rank has put its rows of them. torch's own sharded format is not used,
+because it is written in place and its index is a pickle.
+"""
+
+import pickle
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from glob import escape
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lit_dlm import ranks
+from lit_dlm.errors import UserError, first_line, require
+from lit_dlm.storage.atomic import flush, remove, replacing, writing
+from lit_dlm.storage.formats import CHECKPOINT_KEY
+
+SHARDS_KEY = "lit_dlm_shards"
+ROWS_KEY = "rows_in_shards"
+
+
+class Rows:
+    """A tensor that lies in pieces along its first axis. Only the rows that are asked for are read."""
+
+    def __init__(self, pieces: list[Tensor]) -> None:
+        self._pieces = pieces
+        self.shape = torch.Size([sum(map(len, pieces)), *pieces[0].shape[1:]])
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(self.shape[0])
+        parts = []
+        for piece in self._pieces:
+            parts.append(piece[max(0, start) : max(0, stop)])
+            start, stop = start - len(piece), stop - len(piece)
+        return torch.cat(parts)
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:
+        torch.save(checkpoint, file)
+    remove_shards(path, keep=checkpoint.get(SHARDS_KEY, {}).get("folder"))
+
+
+def write_sharded_checkpoint(checkpoint: dict[str, Any], path: Path, shard_count: int) -> None:
+    """All ranks call this. The first `shard_count` hold the shards in order, and the others hold copies."""
+    own: dict[str, Tensor] = {}
+
+    def set_aside(tensor: DTensor) -> dict[str, str]:
+        own[key := str(len(own))] = tensor.to_local()
+        return {ROWS_KEY: key}
+
+    index = _replace(checkpoint, lambda value: isinstance(value, DTensor), set_aside)
+    # A name of its own, so that not even a straggler of a killed job can write into it.
+    folder = path.with_name(ranks.on_first(lambda: f"{path.name}.shards-{secrets.token_hex(4)}"))
+    index[SHARDS_KEY] = {"folder": folder.name, "count": shard_count}
+    try:
+        with ranks.together(), writing(path):
+            if ranks.rank() < shard_count:
+                folder.mkdir(parents=True, exist_ok=True)
+                file = _shard_file(folder, ranks.rank())
+                # Copies, because safetensors refuses tied weights.
+                save_file({key: rows.detach().to("cpu", copy=True) for key, rows in own.items()}, file)
+                flush(file, folder)
+    except UserError:
+        with suppress(OSError):
+            remove(folder)
+        raise
+    ranks.on_first(lambda: write_checkpoint(index, path))
+
+
+def remove_shards(path: Path, keep: str | None = None) -> None:
+    """Those of older checkpoints of this name, and what killed jobs left."""
+    for folder in path.parent.glob(f"{escape(path.name)}.shards-*"):
+        if folder.name != keep:
+            with suppress(OSError):  # a network file system keeps files that are open; the next save tries again
+                remove(folder)
+
+
+def open_checkpoint(path: Path) -> dict[str, Any]:
+    """With all tensors still on the disk. Those of a sharded checkpoint are `Rows`."""
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        ours = isinstance(checkpoint, dict) and CHECKPOINT_KEY in checkpoint
+        require(ours, f"{path} is not a checkpoint that lit-dlm wrote.")
+        return _attach_shards(checkpoint, path) if SHARDS_KEY in checkpoint else checkpoint
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+        raise UserError(f"{path} is not a whole lit-dlm checkpoint: {first_line(error)}") from error
+
+
+def assemble(value: Any) -> Any:
+    """A part of an open checkpoint, with whole tensors in place of its `Rows`."""
+    return _replace(value, lambda item: isinstance(item, Rows), lambda rows: rows[:])
+
+
+def _attach_shards(index: dict[str, Any], path: Path) -> dict[str, Any]:
+    shards = index.pop(SHARDS_KEY)
+    folder, pieces = path.with_name(shards["folder"]), []
+    for file in (_shard_file(folder, shard) for shard in range(shards["count"])):
+        require(file.is_file(), f"{path} is not a whole lit-dlm checkpoint: its shard {file} is missing.")
+        try:
+            with safe_open(file, "pt") as opened:
+                pieces.append({key: opened.get_tensor(key) for key in opened.keys()})  # noqa: SIM118
+        except SafetensorError as error:
+            raise UserError(f"{path} is not a whole lit-dlm checkpoint: its shard {file} is damaged.") from error
+    return _replace(
+        index,
+        lambda value: isinstance(value, dict) and ROWS_KEY in value,
+        lambda mark: Rows([piece[mark[ROWS_KEY]] for piece in pieces]),
+    )
+
+
+def _shard_file(folder: Path, shard: int) -> Path:
+    return folder / f"{shard:05d}.safetensors"
+
+
+def _replace(value: Any, matches: Callable[[Any], bool], replacement: Callable[[Any], Any]) -> Any:
+    if matches(value):
+        return replacement(value)
+    if isinstance(value, dict):
+        return {key: _replace(item, matches, replacement) for key, item in value.items()}
+    return [_replace(item, matches, replacement) for item in value] if isinstance(value, list) else value

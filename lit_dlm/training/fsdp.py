@@ -1,0 +1,99 @@
+"""The FSDP2 strategy."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lit_dlm.errors import require
+from lit_dlm.storage import checkpoints
+from lit_dlm.storage.checkpoints import Rows
+
+
+class FSDP(ModelParallelStrategy):
+    """Divides weights, gradients and optimiser state among the ranks, layer by layer."""
+
+    def __init__(self, shard_size: int | None = None, timeout_minutes: float = 30) -> None:
+        """
+        Args:
+            shard_size: The ranks that share one copy of the model. By default those of a node, so that only
+                gradients cross between nodes.
+            timeout_minutes: How long a rank waits for the others in a step.
+        """
+        require(shard_size is None or shard_size >= 1, f"shard_size must be at least 1, not {shard_size}.")
+        require(timeout_minutes > 0, f"timeout_minutes must be positive, not {timeout_minutes}.")
+        super().__init__(timeout=timedelta(minutes=timeout_minutes))
+        self._shard_size = shard_size
+
+    @property
+    def shard_size(self) -> int:
+        return self._shard_size or self.num_processes
+
+    def setup_environment(self) -> None:
+        copies, left_over = divmod(self.world_size, self.shard_size)
+        require(not left_over, f"shard_size {self.shard_size} does not divide the {self.world_size} ranks.")
+        self._setup_distributed()
+        if self._device_mesh is None:
+            sizes = {"replicate": copies, "shard": self.shard_size} if copies > 1 else {"shard": self.shard_size}
+            self._device_mesh = init_device_mesh(self.root_device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    # A checkpoint has the structure that one device gives it, so that either resumes from the other's.
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        return self.lightning_module.state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return optimizer.state_dict()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        checkpoints.write_sharded_checkpoint(checkpoint, Path(self.broadcast(filepath)), self.shard_size)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero:
+            Path(filepath).unlink(missing_ok=True)
+            checkpoints.remove_shards(Path(filepath))
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        checkpoint = checkpoints.open_checkpoint(Path(checkpoint_path))
+        current = self.lightning_module_state_dict()
+        stored = checkpoint["state_dict"]
+        checkpoint["state_dict"] = {name: _own_rows(value, current.get(name)) for name, value in stored.items()}
+        for optimizer, saved in zip(self.optimizers, checkpoint.get("optimizer_states", []), strict=False):
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            for index, state in saved["state"].items():
+                state.update({name: _own_rows(value, weights[index]) for name, value in state.items()})
+        return checkpoint
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        self.lightning_module.load_state_dict(checkpoint["state_dict"], strict=strict)
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            optimizer.load_state_dict(state)
+
+
+def _own_rows(stored: Any, like: Tensor | None) -> Any:
+    """A stored tensor, sharded as `like` is. Each rank reads only its own rows."""
+    if not (isinstance(like, DTensor) and isinstance(stored, Tensor | Rows) and stored.shape == like.shape):
+        return checkpoints.assemble(stored)
+    mesh = like.device_mesh
+    size = -(-len(like) // mesh.size(mesh.ndim - 1))
+    start = size * mesh.get_local_rank("shard")
+    rows = stored[start : start + size].to(like.device, copy=True)
+    return DTensor.from_local(rows, mesh, like.placements, shape=like.shape, stride=like.stride())

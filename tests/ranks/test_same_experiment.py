@@ -1,0 +1,103 @@
+"""However a step is divided, it is the step that one process takes."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.cli.lab import METHODS
+from tests.cli.shell import curve, events, weights
+from tests.ranks.worker import execute, job
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("same_experiment")]
+
+DDP = "--trainer.devices 2"
+FSDP = "--trainer.devices 2 --config trainer/fsdp"
+# With one example in a step, rank 0 has nothing to score. Eight steps pass through all of a drafter's stages.
+BATCHES = (1, 5)
+ON_TWO = {"ddp": DDP, "fsdp": FSDP}
+FURTHER = {
+    "accumulating": f"{FSDP} --trainer.accumulate_grad_batches 2 --model.activation_checkpointing true",
+    "replicated": f"{FSDP} --trainer.strategy.shard_size 1",
+    "compiled": f"{FSDP} --model.torch_compile true --model.activation_checkpointing true",
+}
+ON_ONE = {"one": "", "accumulation": "--trainer.accumulate_grad_batches 3"}
+IN_BF16 = "--trainer.precision bf16-mixed"
+
+
+def fit(method, batch, way, flags):
+    name = f"{method}-{batch}-{way}"
+    steps = "--trainer.max_steps 8 --trainer.val_check_interval 3"
+    command = f"fit --config lab/{method}.yaml --data.batch_size {batch} {steps} --trainer.default_root_dir {name}"
+    return name, [f"{command} {flags}", "sgd", "gradients", "layout", "without_inductor"]
+
+
+@pytest.fixture(scope="module")
+def trained(lab):
+    on_one = [fit(m, b, *way) for m in METHODS for b in BATCHES for way in ON_ONE.items()]
+    on_two = [fit(m, b, *way) for m in METHODS for b in BATCHES for way in ON_TWO.items()]
+    on_two += [fit(m, 5, *way) for m in METHODS for way in FURTHER.items()]
+    on_two += [fit(m, 5, f"{way}-bf16", f"{flags} {IN_BF16}") for m in METHODS for way, flags in ON_TWO.items()]
+    reports = job(lab, dict(on_two)) | {name: [execute(name, *entry)] for name, entry in on_one}
+    for name, report in reports.items():
+        assert not any(rank["status"] for rank in report), (name, report)
+    return reports
+
+
+def assert_same(name, reference, tolerance=1e-5):
+    for tag in events(reference).Tags()["scalars"]:
+        if "per_second" not in tag:
+            assert curve(name, tag) == pytest.approx(curve(reference, tag), rel=tolerance, abs=tolerance), tag
+    ours, expected = torch.load(f"{name}.pt"), torch.load(f"{reference}.pt")
+    assert len(ours) == 8
+    for step, expected_step in zip(ours, expected, strict=True):
+        # One process frees a drafter's teacher when that is done.
+        pairs = [(a, b) for a, b in zip(step, expected_step, strict=True) if a.numel() and b.numel()]
+        a, b = (torch.cat([grad.flatten() for grad in side]) for side in zip(*pairs, strict=True))
+        assert 0 < b.norm() < torch.inf
+        assert (a - b).norm() <= tolerance * b.norm()
+    torch.testing.assert_close(weights(name), weights(reference), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("batch", "way"), [*((b, w) for b in BATCHES for w in (*ON_TWO, "accumulation")), *((5, w) for w in FURTHER)]
+)
+def test_losses_gradients_and_weights_are_those_of_one_process(trained, method, batch, way):
+    assert_same(f"{method}-{batch}-{way}", f"{method}-{batch}-one")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_samples_during_validation_are_those_of_one_process(trained, method):
+    def samples(way):
+        found = events(f"{method}-5-{way}").Tensors("samples/0/text_summary")
+        return [(event.step, event.tensor_proto.string_val[0]) for event in found]
+
+    assert [step for step, _ in samples("one")] == [3, 6, 8]
+    assert samples("fsdp") == samples("ddp") == samples("one")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_in_bf16_the_first_gradient_is_close_to_that_in_fp32(trained, method):
+    exact, *rounded = (
+        torch.cat([grad.float().flatten() for grad in torch.load(f"{method}-5-{way}.pt")[0]])
+        for way in ("one", "ddp-bf16", "fsdp-bf16")
+    )
+    for gradient in rounded:
+        assert 0.98 < torch.cosine_similarity(gradient, exact, dim=0) < 1
+    assert {tensor.dtype for tensor in weights(f"{method}-5-fsdp-bf16").values()} <= {torch.float32, torch.int64}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_rank_holds_half_of_each_weight_and_frozen_models_in_bf16(trained, method):
+    for name, (dtype, share) in json.loads(Path(f"{method}-5-fsdp-bf16.json").read_text()).items():
+        frozen = method in ("pdd", "dlite") and name.startswith("backbone.") and ".lora_" not in name
+        assert dtype == ("torch.bfloat16" if frozen else "torch.float32"), name
+        assert share == (1 if frozen and method == "dlite" else pytest.approx(0.5, abs=0.08)), name
+
+
+def test_a_normal_run_prints_once_and_warns_of_nothing(trained):
+    for name, (first, *others) in trained.items():
+        assert "warning" not in first["output"].lower(), name
+        assert not any(other["output"] for other in others), name
