@@ -33,7 +33,7 @@ from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import is_fast_in_bf16
 from lit_dlm.storage.transformer_files import mapped_layers
 from lit_dlm.training.run_folder import RunFolder
-from lit_dlm.training.steps import check_precision, check_trainer
+from lit_dlm.training.steps import check_precision, check_trainer, planned_steps
 
 log = logging.getLogger(__name__)
 
@@ -158,6 +158,7 @@ class CLI(LightningCLI):
         if self.subcommand == "fit":
             check_trainer(self.trainer)
             self.datamodule.load_training_data()
+            planned_steps(self.trainer, self.datamodule)
             self.model.prepare_for(self.datamodule)
 
     def _rehearse(self, key: str, config: str, untrained: Method) -> None:

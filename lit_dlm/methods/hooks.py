@@ -147,7 +147,7 @@ class TrainerHooks(LightningModule, ABC):
 
     def on_fit_start(self) -> None:
         self.trainer.fit_loop.epoch_loop.max_steps = planned_steps(self.trainer, self.data)
-        self._gate = GradientGate()
+        self._gate = GradientGate(self.trainer.max_steps, loss_is_scaled=self.trainer.precision == "16-mixed")
         self.train()
 
     def training_step(self, batch: Batch) -> dict[str, Any]:

@@ -47,9 +47,8 @@ def save_model(
     )
     with replacing(folder) as partial:
         if refers_to is None:
-            backbone.transformer.save_pretrained(
-                partial, state_dict=merge_adapters(backbone_weights, backbone.lora_scale)
-            )
+            weights = _in_fp32(merge_adapters(backbone_weights, backbone.lora_scale))
+            backbone.transformer.save_pretrained(partial, state_dict=weights)
         _write_description(partial, tokenizer, method=method, step=step, refers_to=refers_to)
         if method_weights:
             save_file(method_weights, partial / METHOD_WEIGHTS_FILE)
@@ -84,6 +83,12 @@ def package_version() -> str:
         return version("lit-dlm")
     except PackageNotFoundError:
         return "not installed"
+
+
+def _in_fp32(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Tied weights stay one tensor."""
+    widened = {address: x.float() for address, x in {x.data_ptr(): x for x in weights.values()}.items()}
+    return {name: widened[x.data_ptr()] for name, x in weights.items()}
 
 
 def _write_description(folder: Path, tokenizer: PreTrainedTokenizerBase, **entries: Any) -> None:

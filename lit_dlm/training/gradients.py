@@ -23,7 +23,9 @@ def spread_non_finite(loss: Tensor) -> Tensor:
 class GradientGate:
     """The norm is of the reduced gradient, so all ranks decide alike."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps: int, *, loss_is_scaled: bool) -> None:
+        # Or a short run that has diverged would end as if it had gone well.
+        self._most = MOST_SKIPPED_IN_A_ROW if loss_is_scaled else min(MOST_SKIPPED_IN_A_ROW, max(2, steps // 2))
         self.skipped_in_a_row = 0
 
     def __call__(self, parameters: Iterable[nn.Parameter], step: int, limit: float | None, by_value: bool) -> Tensor:
@@ -39,7 +41,7 @@ class GradientGate:
             nn.utils.clip_grad_value_(trained, limit)
         elif limit:
             nn.utils.clip_grads_with_norm_(trained, limit, norm)
-        if self.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+        if self.skipped_in_a_row >= self._most:
             raise SharedError(
                 f"The loss or gradient of steps {step - self.skipped_in_a_row + 1:,} to {step:,} is not finite: "
                 "lower model.optimizer.learning_rate."

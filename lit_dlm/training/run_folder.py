@@ -85,7 +85,7 @@ class RunFolder:
         for name in (CONFIG_FILE, RECORD_FILE):
             (self.path / name).unlink(missing_ok=True)
 
-    def locked(self, *, wait: bool) -> AbstractContextManager[None]:
+    def locked(self, *, wait: bool = False) -> AbstractContextManager[None]:
         return exclusive(self.path / ".lock", f"Another process is training in {self.path}.", wait=wait)
 
     def _obstacle(self, experiment: Mapping[str, Any]) -> str | None:

@@ -10,7 +10,6 @@ import torch
 from torch.testing import assert_close
 
 import lit_dlm
-from lit_dlm.callbacks import checkpoint
 from lit_dlm.callbacks.training_log import TrainingLog
 from lit_dlm.training import run_folder
 from tests.cli.shell import curve, events, refused, run, weights
@@ -128,10 +127,9 @@ def test_a_run_goes_on_from_its_folder_alone_with_more_steps_and_other_accumulat
 
 def test_an_old_checkpoint_is_replaced_without_a_validation_and_beats_an_older_model(monkeypatch):
     run(f"{AR} --trainer.max_steps 2")
-    monkeypatch.setattr(checkpoint, "MAX_AGE", 0)
     die_after(5, monkeypatch)
     with pytest.raises(Killed):
-        run(f"{AR} --trainer.max_steps 9")
+        run(f"{AR} --trainer.max_steps 9 --checkpoint_minutes 0")
     saved = torch.load("runs/lab-ar/checkpoints/last.ckpt")
     assert saved["global_step"] == 4
     assert_close(lit_dlm.load("runs/lab-ar", device="cpu").state_dict(), saved["state_dict"])

@@ -19,9 +19,9 @@ BATCHES = (1, 5)
 ON_TWO = {"ddp": DDP, "fsdp": FSDP}
 FURTHER = {
     "accumulating": f"{FSDP} --trainer.accumulate_grad_batches 2 --model.activation_checkpointing true",
-    "replicated": f"{FSDP} --trainer.strategy.shard_size 1",
     "compiled": f"{FSDP} --model.torch_compile true --model.activation_checkpointing true",
 }
+HYBRID = "--trainer.devices 4 --config trainer/fsdp --trainer.strategy.shard_size 2"
 ON_ONE = {"one": "", "accumulation": "--trainer.accumulate_grad_batches 3"}
 IN_BF16 = "--trainer.precision bf16-mixed"
 
@@ -66,6 +66,13 @@ def assert_same(name, reference, tolerance=1e-5):
 )
 def test_losses_gradients_and_weights_are_those_of_one_process(trained, method, batch, way):
     assert_same(f"{method}-{batch}-{way}", f"{method}-{batch}-one")
+
+
+def test_two_copies_of_two_shards_train_as_one_process_and_store_one_copy(trained, lab):
+    job(lab, dict(fit(method, 5, "hybrid", HYBRID) for method in METHODS), count=4)
+    for method in METHODS:
+        assert_same(f"{method}-5-hybrid", f"{method}-5-one")
+        assert len(list(lab.glob(f"{method}-5-hybrid/checkpoints/*/*"))) == 2
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -72,7 +72,7 @@ def gradients(name):
     def recording(self, parameters, *rest):
         parameters = list(parameters)
         grads = [torch.zeros(p.shape) if p.grad is None else p.grad for p in parameters]
-        steps.append([grad.full_tensor() if hasattr(grad, "full_tensor") else grad.clone() for grad in grads])
+        steps.append([(grad.full_tensor() if hasattr(grad, "full_tensor") else grad).clone() for grad in grads])
         return gate(self, parameters, *rest)
 
     with mock.patch.object(GradientGate, "__call__", recording):
@@ -131,7 +131,7 @@ def layout(name):
     def recording(self, model, *args, **more):
         fit(self, model, *args, **more)
         local = {key: p.to_local() if hasattr(p, "to_local") else p for key, p in model.named_parameters()}
-        found = {key: [str(p.dtype), local[key].numel() / p.numel()] for key, p in model.named_parameters()}
+        found = {key: [str(p.dtype), local[key].numel() / max(1, p.numel())] for key, p in model.named_parameters()}
         if ranks.rank() == 0:
             Path(f"{name}.json").write_text(json.dumps(found))
 

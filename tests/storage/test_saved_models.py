@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from lit_dlm.methods.block_dlm import FixedCountSampler, NoisyPrefix, TiltedMask
 from lit_dlm.storage.atomic import replacing
 from lit_dlm.storage.fingerprint import fingerprint_weights
 from lit_dlm.storage.settings import from_json
+from lit_dlm.storage.transformer_files import mapped_layers
 from tests.tiny import random_tokens, stock, tiny, write_rows
 
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {}}}
@@ -131,3 +133,26 @@ def test_a_fingerprint_sees_one_changed_weight_and_a_changed_order():
     prints = [fingerprint_weights({"w": tensor}) for tensor in (weight, weight.clone(), nudged, weight.flip(0))]
     assert prints[0] == prints[1]
     assert len(set(prints)) == 3
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_mapped_layers_are_views_of_a_bf16_file_and_train_in_fp32(tmp_path, tied):
+    model = tiny(lit_dlm.Autoregressive, config={"tie_word_embeddings": tied})
+    model.backbone.cast_weights(torch.bfloat16)
+    model.backbone.transformer.save_pretrained(tmp_path / "bf16")
+    model.tokenizer.save_pretrained(tmp_path / "bf16")
+    model.save(tmp_path / "fp32")  # whose config says bf16
+    with mapped_layers():
+        mapped, wide = (lit_dlm.BlockDLM(str(tmp_path / name)) for name in ("bf16", "fp32"))
+    assert {weight.dtype for weight in wide.parameters()} == {torch.float32}
+    layers = list(mapped.backbone.transformer.model.layers.parameters())
+    assert {weight.dtype for weight in layers} == {torch.bfloat16}
+    if (maps := Path("/proc/self/maps")).exists():
+        lines = [line for line in maps.read_text().splitlines() if line.endswith(f"{tmp_path}/bf16/model.safetensors")]
+        spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+        assert all(any(weight.data_ptr() in span for span in spans) for weight in layers)
+
+    for each in (mapped, wide):
+        data = lit_dlm.DataModule("builtin:word_problems:val", batch_size=2, val_size=2)
+        Trainer(max_steps=1, logger=False, enable_checkpointing=False, accelerator="cpu").fit(each, data)
+    torch.testing.assert_close(mapped.state_dict(), wide.state_dict(), rtol=0, atol=0)

@@ -39,14 +39,21 @@ class Rotation(NamedTuple):
         return (x * cos + x.roll(x.shape[-1] // 2, dims=-1) * sin).to(x.dtype)
 
 
+class Norm(nn.RMSNorm):
+    """In its input's precision, also when FSDP hands it a weight in bf16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), eps=1e-6)
+
+
 class DraftLayer(nn.Module):
     entry_points = ("history",)  # for which a sharded layer is gathered too
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         width, self.head_dim = sizes.width, sizes.head_dim
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(width, eps=1e-6), nn.RMSNorm(width, eps=1e-6)
-        self.q_norm, self.k_norm = nn.RMSNorm(self.head_dim, eps=1e-6), nn.RMSNorm(self.head_dim, eps=1e-6)
+        self.attention_norm, self.mlp_norm = Norm(width), Norm(width)
+        self.q_norm, self.k_norm = Norm(self.head_dim), Norm(self.head_dim)
         self.q = Linear(width, sizes.heads * self.head_dim, bias=False)
         self.kv = Linear(width, 2 * sizes.kv_heads * self.head_dim, bias=False)
         self.out = Linear(sizes.heads * self.head_dim, width, bias=False)
