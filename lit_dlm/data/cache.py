@@ -1,99 +1,95 @@
-"""Tokenised sources on disk: one Arrow file each, memory-mapped, named for all that went into it."""
+"""Tokenised sources on disk: a folder of shards for each, named for all that went into it."""
 
 import hashlib
 import json
+import logging
 import os
-from array import array
-from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-import numpy as np
-import pyarrow as pa
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from lit_dlm.data.codec import Codec
-from lit_dlm.data.sources import Source
-from lit_dlm.data.tokenising import Lengths, Piece, Report, tokenise
-from lit_dlm.errors import UserError, require
+from lit_dlm.data.manifest import Manifest
+from lit_dlm.data.sharding import Recipe, extend
+from lit_dlm.data.shards import Shard
+from lit_dlm.data.tokenising import Report
+from lit_dlm.errors import UserError
 
-# Raise this with any change to how rows become tokens, or to the file's layout.
-CACHE_VERSION = 1
+log = logging.getLogger(__name__)
+
+# Raise this with any change to how rows become tokens, to where shards end, or to the files' layout.
+CACHE_VERSION = 2
 
 
-class TokenFile:
-    """P pieces of N tokens in all. The arrays are views of the file, which is one record batch."""
+@dataclass(frozen=True)
+class Corpus:
+    """The leading shards of a source: as many as were asked for, however many more the cache holds."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        pieces = pa.ipc.open_stream(pa.memory_map(str(path))).read_next_batch()
-        self.report = Report(**json.loads(pieces.schema.metadata[b"report"]))
-        self.token_ids: np.ndarray = pieces["token_ids"].values.to_numpy()  # [N] int32
-        self.supervised: np.ndarray = pieces["supervised"].values.to_numpy().view(bool)  # [N]
-        self.offsets: np.ndarray = pieces["token_ids"].offsets.to_numpy()  # [P + 1] into the tokens
-        self.rows: np.ndarray = pieces["row"].to_numpy()  # [P] the source row of each piece
-        self.digests: np.ndarray = pieces["digest"].to_numpy()  # [P] uint64, of its tokens and flags
+    folder: Path
+    shards: list[Shard]
+    held_out: Shard | None
+    report: Report
+    whole: bool  # no row of the source is left
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        # Another process maps the file, rather than being sent a copy.
-        return TokenFile, (self.path,)
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+    @property
+    def examples(self) -> int:
+        return sum(shard.examples for shard in self.shards)
 
 
 def default_cache_dir() -> str:
     return os.environ.get("LIT_DLM_CACHE") or "~/.cache/lit_dlm"
 
 
-def cached_tokens(source: Source, codec: Codec, lengths: Lengths, cache_dir: str) -> TokenFile:
-    """Tokenise unless it has been done. Of several ranks, one does the work and the others wait."""
-    content = source.digest()
-    key = [CACHE_VERSION, content, codec.fingerprint, lengths.max_length, lengths.window, lengths.overlong]
-    folder = Path(cache_dir).expanduser()
-    path = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.arrow"
+def cached_corpus(recipe: Recipe, tokens: float, cache_dir: str, workers: int) -> Corpus:
+    """At least this many tokens, or all that there are. What is cached needs no lock and no row of the source."""
+    folder = Path(cache_dir).expanduser() / _key(recipe)
     try:
-        if not path.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")), TemporaryDirectory(".partial", dir=folder) as scratch:
-                if not path.exists():
-                    report = Report()
-                    written = _write(tokenise(source, codec, lengths, report), report, Path(scratch))
-                    require(source.digest() == content, f"{source.name} changed while it was read; run again")
-                    written.replace(path)
+        manifest = Manifest.read(folder)
+        if not manifest.covers(tokens):
+            manifest = _fill(folder, recipe, tokens, workers)
     except OSError as error:
         raise UserError(
-            f"the token cache in {folder} cannot be written ({error.strerror or error}); "
+            f"the token cache in {folder.parent} cannot be written ({error.strerror or error}); "
             "set --data.cache_dir or LIT_DLM_CACHE to another folder"
         ) from error
-    try:
-        return TokenFile(path)
-    except (OSError, StopIteration, pa.ArrowException) as error:
-        raise UserError(f"the cached tokens of {source.name} cannot be read; delete {path}") from error
+    before = accumulate((shard.tokens for shard in manifest.shards), initial=0)
+    shards = [shard for shard, count in zip(manifest.shards, before, strict=False) if count < tokens]
+    for shard in filter(None, [*shards, manifest.held_out]):
+        shard.check(folder)
+    whole = manifest.complete and len(shards) == len(manifest.shards)
+    return Corpus(folder, shards, manifest.held_out, manifest.report, whole)
 
 
-def _write(pieces: Iterable[Piece], report: Report, scratch: Path) -> Path:
-    # The tokens pass through plain files, so that one contiguous array is written without being in memory.
-    offsets, rows, digests = array("q", [0]), array("q"), array("Q")
-    with (scratch / "token_ids").open("wb") as id_file, (scratch / "supervised").open("wb") as flag_file:
-        for piece in pieces:
-            ids, flags = array("i", piece.token_ids).tobytes(), bytes(piece.supervised)
-            id_file.write(ids)
-            flag_file.write(flags)
-            offsets.append(offsets[-1] + len(flags))
-            rows.append(piece.row)
-            digests.append(int.from_bytes(hashlib.blake2b(ids + flags, digest_size=8).digest(), "little"))
+def _key(recipe: Recipe) -> str:
+    lengths = recipe.lengths
+    parts = [CACHE_VERSION, recipe.content, recipe.text_field, recipe.codec.fingerprint, recipe.hold_out]
+    parts += [lengths.max_length, lengths.window, lengths.overlong]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
-    def lists(name: str, dtype: type) -> pa.Array:
-        values = np.memmap(scratch / name, dtype, mode="r")
-        return pa.LargeListArray.from_arrays(np.asarray(offsets), pa.array(np.asarray(values)))
 
-    columns = {
-        "token_ids": lists("token_ids", np.int32),
-        "supervised": lists("supervised", np.uint8),  # Arrow's booleans are bits, which numpy cannot view.
-        "row": np.asarray(rows),
-        "digest": np.asarray(digests),
-    }
-    batch = pa.record_batch(columns, metadata={"report": json.dumps(asdict(report))})
-    path = scratch / "pieces.arrow"
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, batch.schema) as writer:
-        writer.write_batch(batch)
-    return path
+def _fill(folder: Path, recipe: Recipe, tokens: float, workers: int) -> Manifest:
+    """Of several processes, one does the work. The system frees its lock if it dies, and the next goes on."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock, announced = FileLock(folder.with_suffix(".lock")), False
+    # The holder may be after far more tokens than we are.
+    while not (manifest := Manifest.read(folder)).covers(tokens):
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            if not announced:
+                log.info(f"{recipe.source.name}: waiting for another process that is tokenising it.")
+            announced = True
+            continue
+        try:
+            if not (manifest := Manifest.read(folder)).covers(tokens):
+                if manifest.shards:
+                    log.info(f"{recipe.source.name}: going on after the {manifest.tokens:,} tokens in the cache.")
+                extend(manifest, folder, recipe, tokens, workers)
+        finally:
+            lock.release()
+    return manifest

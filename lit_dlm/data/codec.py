@@ -1,8 +1,10 @@
 """Text to tokens and back. The model owns one `Codec`, so that training sees what decoding will see."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -11,6 +13,9 @@ from lit_dlm.data.messages import Tools, standard_messages, standard_tools
 from lit_dlm.errors import UserError, require
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+#: What a method adds to a tokenizer that has no mask token.
+MASK_TOKEN = "<|mask|>"
 
 
 class Turn(NamedTuple):
@@ -69,12 +74,27 @@ class Codec:
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
         template = [
             tokenizer.chat_template,
-            tokenizer.special_tokens_map,
+            {name: token for name, token in tokenizer.special_tokens_map.items() if token != MASK_TOKEN},
             self.chat_template_kwargs,
             self.tools,
         ]
         parts = [rules, getattr(tokenizer, "split_special_tokens", False), template, self.stop_token_ids]
         return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
+
+    @cached_property
+    def without_mask(self) -> "Codec":
+        """As before a mask token was added. Training text never holds a mask, and all methods share its tokens."""
+        tokenizer = self.tokenizer
+        if not tokenizer.is_fast or tokenizer.convert_ids_to_tokens(len(tokenizer) - 1) != MASK_TOKEN:
+            return self
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        rules["added_tokens"] = [token for token in rules["added_tokens"] if token["content"] != MASK_TOKEN]
+        plain = copy.copy(tokenizer)
+        # transformers has no way to take a token back.
+        plain._tokenizer = type(tokenizer.backend_tokenizer).from_str(json.dumps(rules))
+        return Codec(
+            plain, stop_token_ids=self.stop_token_ids, chat_template_kwargs=self.chat_template_kwargs, tools=self.tools
+        )
 
     def encode_prompt(self, prompt: Prompt, tools: Tools | None = None) -> list[int]:
         """A string is a user message if there is a template, else raw text. Ids are taken as they are."""

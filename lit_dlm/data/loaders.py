@@ -1,11 +1,11 @@
 """Batches for training and validation.
 
-Neither loader is a `DataLoader`, so Lightning has nowhere to inject a sampler: each rank finds its own share.
+No loader is a `DataLoader`, so Lightning has nowhere to inject a sampler: each rank finds its own share.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from lit_dlm.data.batch import Batch
 from lit_dlm.data.examples import Examples
-from lit_dlm.seeds import derive_seed, seeded_generator
+from lit_dlm.data.mixture import Mixture
+from lit_dlm.seeds import derive_seed
 
 VALIDATION_GROUP = 256
 
@@ -44,22 +45,13 @@ class Sharing:
 class TrainingSteps(Dataset[list[Batch]]):
     """This rank's batches of any optimiser step, as a function of the seed and the step alone."""
 
-    def __init__(self, examples: Examples, sharing: Sharing, seed: int) -> None:
-        self._examples, self._sharing, self._seed = examples, sharing, seed
-        self._epoch, self._order = -1, np.empty(0, np.int64)
+    def __init__(self, examples: Examples, mixture: Mixture, sharing: Sharing, seed: int) -> None:
+        self._examples, self._mixture, self._sharing, self._seed = examples, mixture, sharing, seed
 
     def __getitem__(self, step: int) -> list[Batch]:
-        size = self._sharing.batch_size
-        epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(self._examples))
-        chosen = [self._order_of(epoch)[places[epochs == epoch]] for epoch in range(epochs[0], epochs[-1] + 1)]
+        chosen = self._mixture.step(step, self._sharing.batch_size)
         seed = derive_seed(self._seed, "train", step)
-        return self._sharing.batches(self._examples, np.concatenate(chosen), seed, self._sharing.accumulation)
-
-    def _order_of(self, epoch: int) -> np.ndarray:
-        if epoch != self._epoch:
-            generator = seeded_generator(self._seed, "order", epoch)
-            self._epoch, self._order = epoch, torch.randperm(len(self._examples), generator=generator).numpy()
-        return self._order
+        return self._sharing.batches(self._examples, chosen, seed, self._sharing.accumulation)
 
 
 @dataclass
@@ -109,6 +101,19 @@ class ValidationLoader:
 
     def _shares_per_rank(self, group: np.ndarray) -> int:
         return math.ceil(len(group) / (self.sharing.largest_share * self.sharing.world_size))
+
+
+@dataclass
+class InOrder:
+    """All the items, on every rank."""
+
+    items: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
 
 
 def one_by_one(items: Any, **options: Any) -> DataLoader:

@@ -2,29 +2,31 @@
 
 import hashlib
 import logging
+import math
 import os
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader
+from lightning.pytorch import LightningDataModule, Trainer
 
 from lit_dlm.data.batch import Documents
-from lit_dlm.data.cache import TokenFile, cached_tokens, default_cache_dir
+from lit_dlm.data.cache import Corpus, cached_corpus, default_cache_dir
 from lit_dlm.data.codec import Codec
-from lit_dlm.data.examples import Examples, hold_out
-from lit_dlm.data.loaders import Sharing, TrainingLoader, TrainingSteps, ValidationLoader, one_by_one
+from lit_dlm.data.examples import Examples
+from lit_dlm.data.loaders import InOrder, Sharing, TrainingLoader, TrainingSteps, ValidationLoader
+from lit_dlm.data.mixture import WeightedSource, token_shares, weighted_sources
 from lit_dlm.data.questions import Question, question_from_document, read_questions
-from lit_dlm.data.sources import Source, open_source
+from lit_dlm.data.sharding import Recipe
+from lit_dlm.data.sources import Source, check_names, open_source
 from lit_dlm.data.tokenising import Lengths, Overlong
+from lit_dlm.data.training_data import TrainingData, describe
 from lit_dlm.errors import require
 
 log = logging.getLogger(__name__)
 
 VALIDATION_PROMPTS = 4
-EXAMPLES_PER_PIECE = 1024
 
 
 class _Attachment(NamedTuple):
@@ -40,7 +42,7 @@ class DataModule(LightningDataModule):
     `hub:repo[:config]:split`, or `builtin:word_problems:train|val|test`.
 
     Args:
-        train: The source to train on.
+        train: The source to train on, or a mixture: a list of `source`, `weight` and perhaps `text_field`.
         val: The source to validate on, used whole. Without one, part of `train` is held out.
         test: The source of prompts and expected answers for `test`.
         predict: The source of prompts for `predict`.
@@ -53,11 +55,12 @@ class DataModule(LightningDataModule):
         overlong: What to do with a chat example that is longer than `max_length`.
         num_workers: Processes that fetch training batches. The stream is the same for any number.
         cache_dir: Where tokens are cached. By default $LIT_DLM_CACHE, or else ~/.cache/lit_dlm.
+        token_budget: Train on this many tokens. It sets the number of steps, and how much of a source is read.
     """
 
     def __init__(
         self,
-        train: str | None = None,
+        train: str | list[WeightedSource] | None = None,
         val: str | None = None,
         test: str | None = None,
         predict: str | None = None,
@@ -69,6 +72,7 @@ class DataModule(LightningDataModule):
         overlong: Literal["error", "truncate", "skip"] = "error",
         num_workers: int = 0,
         cache_dir: str | None = None,
+        token_budget: float | None = None,
     ) -> None:
         super().__init__()
         require(max_length >= 2, f"data.max_length must be at least 2, not {max_length}")
@@ -77,6 +81,12 @@ class DataModule(LightningDataModule):
         require(limit is None or limit >= 1, f"data.limit must be at least 1 or null, not {limit}")
         require(overlong in get_args(Overlong), f"data.overlong must be error, truncate or skip, not {overlong}")
         require(num_workers >= 0, f"data.num_workers must be at least 0, not {num_workers}")
+        require(
+            token_budget is None or 1 <= token_budget < math.inf,
+            f"data.token_budget must be at least 1 or null, not {token_budget}",
+        )
+        weighted_sources(train)
+        self.token_budget = None if token_budget is None else round(token_budget)
         self.train, self.val, self.test, self.predict = train, val, test, predict
         self.max_length = max_length
         self.batch_size = batch_size
@@ -88,14 +98,26 @@ class DataModule(LightningDataModule):
         self.cache_dir = cache_dir
         self.skip_predictions = 0  # leading prompts that `predict` has answered already
         self._attachment: _Attachment | None = None
-        self._examples: dict[str, Examples] = {}
+        self._training: TrainingData | None = None
+        self._validation: Examples | None = None
         self._prompts: dict[str, list[Question]] = {}
         self._restored_step = 0
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        self._trainer = trainer
+        # No hook runs before Lightning, seeing no limit of its own, would warn and make one up.
+        if isinstance(trainer, Trainer) and self.token_budget and trainer.max_epochs is None:
+            trainer.fit_loop.max_epochs = -1
 
     def attach(self, codec: Codec, context_length: int, seed: int) -> None:
         """Say which model the data is for. If nobody does, it is the trainer's."""
         if self._attachment is None or self._attachment[:2] != (codec, context_length):
-            self._examples, self._prompts = {}, {}
+            self._training, self._validation, self._prompts = None, None, {}
         self._attachment = _Attachment(codec, context_length, seed)
 
     def setup(self, stage: str) -> None:
@@ -103,33 +125,38 @@ class DataModule(LightningDataModule):
         if stage == "fit":
             self.load_training_data()
         elif stage == "validate":
-            self._split("val")
+            self._val()
         else:
             self.prompts("test" if stage == "test" else "predict")
 
-    def load_training_data(self) -> None:
+    def load_training_data(self, workers: int = 1) -> None:
         """Tokenise or open the training and validation data, and raise whatever is wrong with them."""
-        if self.val is not None and "val" not in self._examples:
-            self._source("val")  # A misspelt name should not wait for `train` to be tokenised.
-        self._split("train")
-        self._split("val")
+        if self._training is None:
+            # A misspelt name should not wait for another source to be tokenised.
+            check_names(self.train)
+            check_names(self.val)
+        self._train(workers)
+        self._val(workers)
 
     def fingerprint(self) -> str:
-        """Of the training and validation tokens, wherever they came from."""
-        return hashlib.sha256(self._split("train").digest() + self._split("val").digest()).hexdigest()
+        """Of the training and validation tokens, wherever they came from, and of the mixture's weights."""
+        return hashlib.sha256(self._train().digest() + self._val().digest()).hexdigest()
 
     @property
     def train_examples(self) -> int:
-        return len(self._split("train"))
+        return len(self._train().examples)
+
+    @property
+    def budget_steps(self) -> int | None:
+        """The number of steps that comes nearest to `token_budget`."""
+        return None if self.token_budget is None else self._train().steps_for(self.token_budget, self.batch_size)
 
     def train_documents(self) -> Iterator[Documents]:
-        """All of the training data, a piece at a time."""
-        examples = self._split("train")
-        for first in range(0, len(examples), EXAMPLES_PER_PIECE):
-            yield examples.gather(np.arange(first, min(first + EXAMPLES_PER_PIECE, len(examples))))[0]
+        """The training data a piece at a time, for statistics. Of a mixture or a huge source, a fixed sample."""
+        return self._train().sample()
 
     def val_documents(self) -> Documents:
-        examples = self._split("val")
+        examples = self._val()
         return examples.gather(np.arange(len(examples)))[0]
 
     def prompts(self, split: Literal["val", "test", "predict"]) -> list[Question]:
@@ -137,7 +164,7 @@ class DataModule(LightningDataModule):
         codec, context_length, _ = self._attached()
         if split not in self._prompts:
             if split == "val":
-                examples = self._split("val")
+                examples = self._val()
                 leading = np.arange(min(len(examples), VALIDATION_PROMPTS))
                 documents = [examples.gather(example)[0].select(range(1)) for example in leading[:, None]]
                 questions = [question_from_document(*numbered, codec) for numbered in enumerate(documents)]
@@ -147,17 +174,18 @@ class DataModule(LightningDataModule):
         return self._prompts[split]
 
     def train_dataloader(self) -> TrainingLoader:
-        steps = TrainingSteps(self._split("train"), self._sharing(), self._attached().seed)
+        training, seed = self._train(), self._attached().seed
+        steps = TrainingSteps(training.examples, training.mixture(seed), self._sharing(), seed)
         return TrainingLoader(steps, self._first_step, self.num_workers)
 
     def val_dataloader(self) -> ValidationLoader:
-        return ValidationLoader(self._split("val"), self._sharing())
+        return ValidationLoader(self._val(), self._sharing())
 
-    def test_dataloader(self) -> DataLoader:
-        return one_by_one(self.prompts("test"))
+    def test_dataloader(self) -> InOrder:
+        return InOrder(self.prompts("test"))
 
-    def predict_dataloader(self) -> DataLoader:
-        return one_by_one(self.prompts("predict")[self.skip_predictions :])
+    def predict_dataloader(self) -> InOrder:
+        return InOrder(self.prompts("predict")[self.skip_predictions :])
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         # A method draws its noise and lays out its sequences on the host, and moves only the result.
@@ -192,37 +220,44 @@ class DataModule(LightningDataModule):
         require(name is not None, f"there is no {split} data; give it with --data.{split}")
         return open_source(str(name))
 
-    def _split(self, split: Literal["train", "val"]) -> Examples:
-        if split not in self._examples:
-            require(self.train or self.val or split == "train", "there is no val data; give it with --data.val")
-            if self.val is None:
-                self._examples = self._divide(self._tokens("train"))
-            else:
-                file = self._tokens(split)
-                self._examples[split] = Examples.of(file, np.arange(len(file.rows)), self._lengths.window)
-                log.info(f"{getattr(self, split)}: {_describe(self._examples[split])}.")
-        return self._examples[split]
+    def _train(self, workers: int = 1) -> TrainingData:
+        if self._training is None:
+            self._training = self._open_training(self.token_budget or math.inf, workers)
+            self._training.announce(self.batch_size, self.budget_steps)
+        return self._training
 
-    def _divide(self, file: TokenFile) -> dict[str, Examples]:
-        kept, held = hold_out(file, self.val_size)
-        require(
-            len(kept),
-            f"{self.train} has too few distinct rows to hold one out; add rows or give --data.val",
-        )
-        train, val = (Examples.of(file, pieces, self._lengths.window) for pieces in (kept, held))
-        log.info(f"{self.train}: {_describe(train)}; {len(val):,} more are held out for validation.")
-        if copies := len(file.rows) - len(kept) - len(held):
-            log.warning(f"{self.train}: left out {copies:,} document(s) that repeat held-out ones.")
-        return {"train": train, "val": val}
+    def _val(self, workers: int = 1) -> Examples:
+        if self._validation is None:
+            require(self.train or self.val, "there is no val data; give it with --data.val")
+            if self.val is None:
+                # The held-out rows come with the first shard, so `validate` reads no further.
+                self._validation = (self._training or self._open_training(0, workers)).held_out(self.val_size)
+            else:
+                corpus = self._corpus(WeightedSource(str(self.val)), math.inf, 0, workers)
+                self._validation = Examples([(corpus.folder, shard) for shard in corpus.shards])
+                log.info(f"{self.val}: {describe(corpus)}.")
+        return self._validation
+
+    def _open_training(self, budget: float, workers: int) -> TrainingData:
+        entries = weighted_sources(self.train)
+        require(entries, "there is no train data; give it with --data.train")
+        shares, hold_out = token_shares(entries), self.val_size if self.val is None else 0
+        # Steps and examples are whole, so a run may take a little more than its budget. It must not repeat for that.
+        step, rounding = self.batch_size * self._lengths.window, len(entries) * self._lengths.window
+        needs = [share * (budget + step) + rounding if budget else 1 for share in map(float, shares)]
+        corpora = [self._corpus(entry, need, hold_out, workers) for entry, need in zip(entries, needs, strict=True)]
+        return TrainingData([entry.source for entry in entries], corpora, shares)
 
     @property
     def _lengths(self) -> Lengths:
         return Lengths(self.max_length, self._attached().context_length, self.overlong)
 
-    def _tokens(self, split: str) -> TokenFile:
-        source, lengths = self._source(split), self._lengths
-        file = cached_tokens(source, self._attached().codec, lengths, self.cache_dir or default_cache_dir())
-        report = file.report
+    def _corpus(self, entry: WeightedSource, tokens: float, hold_out: int, workers: int) -> Corpus:
+        source, lengths = open_source(entry.source), self._lengths
+        codec = self._attached().codec.without_mask
+        recipe = Recipe(source, source.digest(), entry.text_field, codec, lengths, hold_out)
+        corpus = cached_corpus(recipe, tokens, self.cache_dir or default_cache_dir(), workers)
+        report = corpus.report
         if report.plain_text and lengths.window < self.max_length:
             log.warning(f"{source.name}: windows hold {lengths.window:,} tokens, which is the model's context.")
         for count, what in (
@@ -232,9 +267,6 @@ class DataModule(LightningDataModule):
         ):
             if count:
                 log.warning(f"{source.name}: {count:,} {what}.")
-        return file
-
-
-def _describe(examples: Examples) -> str:
-    shapes = " and ".join(examples.file.report.shapes)
-    return f"read as {shapes}, {len(examples):,} examples of {examples.lengths.sum():,} tokens in all"
+        if report.copies:
+            log.warning(f"{source.name}: left out {report.copies:,} document(s) that repeat held-out ones.")
+        return corpus

@@ -4,20 +4,29 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
 from lit_dlm.data import word_problems
 from lit_dlm.data.files import FORMATS, TABLES, Row, extension, file_format, read_file, reading
+from lit_dlm.data.mixture import weighted_sources
 from lit_dlm.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
 # A split may be sliced, as in train[:100], so it can hold a colon of its own.
 _HUB_NAME = re.compile(r"hub:(?P<repo>[^:\[]+)(?::(?P<config>[^:\[]+))?:(?P<split>[^:\[]+(?:\[.*\])?)")
+_STREAMED_SPLIT = re.compile(r"(?P<split>[\w.-]+)(?:\[(?P<start>\d*):(?P<stop>\d*)\])?")
 _LOOKS_LIKE_HUB = re.compile(r"[\w-][\w.-]*/[\w.-]+(:.*)?")
+
+# Every rank digests its sources, so larger ones are known by their files' names, sizes and times.
+HASHED_UP_TO = 1 << 26
+
+Part = Callable[[], Iterator[Row]]
 
 
 class Source(Protocol):
@@ -25,8 +34,11 @@ class Source(Protocol):
 
     def rows(self, *, as_prompts: bool) -> Iterator[Row]: ...
 
+    def parts(self) -> Sequence[Part]:
+        """The rows for training, in stretches that can each be opened without reading those before."""
+
     def digest(self) -> str:
-        """Of the content, wherever it lies."""
+        """Names the content, without the network and without reading much."""
 
 
 def open_source(name: str) -> Source:
@@ -35,6 +47,12 @@ def open_source(name: str) -> Source:
     if name.startswith("builtin:"):
         return BuiltinSource(name)
     return LocalSource(name)
+
+
+def check_names(value: Any) -> None:
+    """Refuse a misspelt source, or one in a mixture, without reading it or asking the Hub."""
+    for entry in weighted_sources(value):
+        open_source(entry.source)
 
 
 class LocalSource:
@@ -51,12 +69,21 @@ class LocalSource:
                 raise UserError(f"{name}: no such file or folder{hint}")
             require(path.is_dir() or path.is_file(), f"{name} is not a regular file; save the data to one")
             self._files = _data_files(path) if path.is_dir() else [path]
+        self._root = path
 
     def rows(self, *, as_prompts: bool) -> Iterator[Row]:
         for path in self._files:
             yield from read_file(path, as_prompts=as_prompts)
 
+    def parts(self) -> Sequence[Part]:
+        return [partial(read_file, path, as_prompts=False) for path in self._files]
+
     def digest(self) -> str:
+        with reading(self._root):
+            stats = {str(path.relative_to(self._root.parent)): path.stat() for path in self._files}
+        if sum(stat.st_size for stat in stats.values()) > HASHED_UP_TO:
+            listing = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+            return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
         total = hashlib.sha256()
         for path in self._files:
             with reading(path), path.open("rb") as file:
@@ -65,30 +92,56 @@ class LocalSource:
 
 
 class HubSource:
+    """Nothing is asked of the Hub until rows are."""
+
     def __init__(self, name: str) -> None:
         parts = _HUB_NAME.fullmatch(name)
         if parts is None:
             raise UserError(f"{name}: write hub:repo[:config]:split, such as hub:openai/gsm8k:main:train")
+        self.name = name
+        self._repo, self._config, self._split = parts.groups()
+
+    def rows(self, *, as_prompts: bool) -> Iterator[Row]:
+        # Downloaded, so that `datasets` has the prompts next time.
+        return self._rows_of(self._load(self._split), self.name)
+
+    def parts(self) -> Sequence[Part]:
+        streamed = _STREAMED_SPLIT.fullmatch(self._split)
+        if streamed is None:  # A percentage, for one, needs the number of rows.
+            return [partial(self.rows, as_prompts=False)]
+        stream = self._load(streamed["split"], streaming=True)
+        if streamed["start"] or streamed["stop"]:
+            start, stop = (int(edge) if edge else None for edge in (streamed["start"], streamed["stop"]))
+            return [lambda: islice(self._rows_of(stream, self.name), start, stop)]
+        return [partial(self._part, stream, index) for index in range(stream.num_shards)]
+
+    def digest(self) -> str:
+        return self.name
+
+    def _load(self, split: str, **options: bool) -> Any:
         import datasets
 
-        self.name = name
+        with self._explained():
+            return datasets.load_dataset(self._repo, self._config, split=split, **options)
+
+    def _part(self, stream: Any, index: int) -> Iterator[Row]:
+        count = stream.num_shards
+        return self._rows_of(stream.shard(count, index), f"{self.name}, file {index + 1}" if count > 1 else self.name)
+
+    def _rows_of(self, records: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
+        with self._explained():
+            yield from _numbered(records, name)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            self._dataset = datasets.load_dataset(parts["repo"], parts["config"], split=parts["split"])
+            yield
         except Exception as error:  # From the network, the Hub, the loader or the files: no common base.
             reason = " ".join(str(error).split())[:300] or type(error).__name__
             raise UserError(
-                f"{name} cannot be loaded ({reason}); check the name and the network, or give a local file"
+                f"{self.name} cannot be loaded ({reason}); check the name and the network, or give a local file. "
+                "To train offline, run `prepare` with the same settings first"
             ) from error
-
-    def rows(self, *, as_prompts: bool) -> Iterator[Row]:
-        return _numbered(self._dataset, self.name)
-
-    def digest(self) -> str:
-        total = hashlib.sha256(str(self._dataset.data.schema).encode())
-        for table in self._dataset.with_format("arrow").iter(batch_size=1024):
-            for batch in table.to_batches():
-                total.update(batch.serialize())
-        return total.hexdigest()
 
 
 class BuiltinSource:
@@ -108,6 +161,9 @@ class BuiltinSource:
 
     def rows(self, *, as_prompts: bool) -> Iterator[Row]:
         return _numbered(self._records, self.name)
+
+    def parts(self) -> Sequence[Part]:
+        return [partial(self.rows, as_prompts=False)]
 
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(self._records).encode()).hexdigest()

@@ -6,26 +6,15 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from tqdm import tqdm
-
+from lit_dlm.data.chunks import Chunk, Position
 from lit_dlm.data.codec import Codec, Document, Turn, valid_unicode
+from lit_dlm.data.files import Row
 from lit_dlm.data.messages import says_something
+from lit_dlm.data.pieces import Pieces
 from lit_dlm.data.shapes import Content, Conversation, Exchange, Prediction, Text, located, recognise
-from lit_dlm.data.sources import Source
 from lit_dlm.errors import UserError, require
 
 Overlong = Literal["error", "truncate", "skip"]
-
-# Enough for the tokenizer's threads to share, and little enough to keep memory flat.
-_CHARACTERS_PER_CALL = 1 << 18
-
-
-class Piece(NamedTuple):
-    """A chat document, or a stretch of plain text no longer than a window."""
-
-    token_ids: list[int]
-    supervised: list[bool]
-    row: int
 
 
 @dataclass(frozen=True)
@@ -41,11 +30,50 @@ class Lengths:
 
 @dataclass
 class Report:
-    shapes: list[str] = field(default_factory=list)
-    plain_text: bool = False
+    shapes: dict[str, str] = field(default_factory=dict)  # each with the first row that has it
+    rows: int = 0
     empty_rows: int = 0  # with no text, or no answer
+    pieces: int = 0
     truncated: int = 0
     skipped: int = 0
+    copies: int = 0  # pieces that repeat held-out ones
+    too_long: int = 0
+    first_too_long: str = ""
+    longest: int = 0
+
+    @property
+    def plain_text(self) -> bool:
+        return "text" in self.shapes
+
+    def add(self, later: "Report") -> None:
+        for shape, where in later.shapes.items():
+            self.shapes.setdefault(shape, where)
+            require(
+                len(self.shapes) == 1 or not self.plain_text,
+                f"{where}: this row has {shape} and earlier ones {next(iter(self.shapes))}; "
+                "keep plain text and chat in separate sources",
+            )
+        for count in ("rows", "empty_rows", "pieces", "truncated", "skipped", "too_long"):
+            setattr(self, count, getattr(self, count) + getattr(later, count))
+        self.first_too_long = self.first_too_long or later.first_too_long
+        self.longest = max(self.longest, later.longest)
+
+    def check(self, name: str, lengths: Lengths, *, whole_source: bool) -> None:
+        """Lengths are judged after many rows, so that the error can give a count."""
+        require(self.rows, f"{name} is empty; there is nothing to learn from")
+        if self.too_long:
+            raise _too_long_error(self, lengths, "" if whole_source else f" in the first {self.rows:,} rows")
+        require(
+            self.pieces or not self.skipped,
+            f"{name} has nothing to learn from within data.max_length={lengths.max_length}; raise it",
+        )
+        require(self.pieces, f"{name} has nothing to learn from: none of its rows has text or an assistant's answer")
+
+
+class Tokenised(NamedTuple):
+    pieces: Pieces
+    report: Report
+    end: Position
 
 
 class _Pending(NamedTuple):
@@ -57,28 +85,24 @@ class _Pending(NamedTuple):
     documents: tuple[Document, ...] = ()
 
 
-def tokenise(source: Source, codec: Codec, lengths: Lengths, report: Report) -> Iterator[Piece]:
-    """Fills in `report` as it goes. Lengths are judged at the end, so that the error can give a count."""
-    too_long: list[tuple[str, int]] = []
-    rows = kept = 0
-    for where, documents in _encode(_render(source, codec, report), codec):
+def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths) -> Tokenised:
+    report = Report(rows=len(chunk.rows))
+    pending = [_render(row, codec, report) for row in chunk.rows]
+    rows = []
+    for row, documents in zip(pending, _encode(pending, codec), strict=True):
         report.empty_rows += not documents
-        for document in documents:
-            parts = _cut_evenly(document, lengths.window) if report.plain_text else _fit(document, lengths, report)
-            for part in parts:
-                if len(part.token_ids) > lengths.window:
-                    too_long.append((where, len(part.token_ids)))
-                kept += 1
-                yield Piece(*part, rows)
-        rows += 1
-    require(rows, f"{source.name} is empty; there is nothing to learn from")
-    if too_long:
-        raise _too_long_error(too_long, lengths)
-    require(
-        kept or not report.skipped,
-        f"{source.name} has nothing to learn from within data.max_length={lengths.max_length}; raise it",
-    )
-    require(kept, f"{source.name} has nothing to learn from: none of its rows has text or an assistant's answer")
+        if row.text:
+            pieces = _cut_evenly(documents[0], lengths.window)
+        else:
+            pieces = [piece for document in documents for piece in _fit(document, lengths, report)]
+        for piece in pieces:
+            if len(piece.token_ids) > lengths.window:
+                report.too_long += 1
+                report.first_too_long = report.first_too_long or row.where
+                report.longest = max(report.longest, len(piece.token_ids))
+        report.pieces += len(pieces)
+        rows.append(pieces)
+    return Tokenised(Pieces.of(rows), report, chunk.end)
 
 
 def prediction_ids(prediction: Prediction, codec: Codec) -> tuple[list[int], list[int]]:
@@ -95,21 +119,11 @@ def prediction_ids(prediction: Prediction, codec: Codec) -> tuple[list[int], lis
     return prompt, answer
 
 
-def _render(source: Source, codec: Codec, report: Report) -> Iterator[_Pending]:
-    # disable=None hides the bar when the output is no terminal.
-    for row in tqdm(source.rows(as_prompts=False), "Tokenising", unit=" rows", leave=False, disable=None):
-        with located(row):
-            shape, content = recognise(row.record, as_prompts=False)
-            if shape not in report.shapes:
-                report.shapes.append(shape)
-                report.plain_text |= isinstance(content, Text)
-                require(
-                    len(report.shapes) == 1 or not report.plain_text,
-                    f"this row has {shape} and earlier ones {report.shapes[0]}; "
-                    "keep plain text and chat in separate sources",
-                )
-            pending = _render_content(content, row.where, codec)
-        yield pending
+def _render(row: Row, codec: Codec, report: Report) -> _Pending:
+    with located(row):
+        shape, content = recognise(row.record, as_prompts=False)
+        report.shapes.setdefault(shape, row.where)
+        return _render_content(content, row.where, codec)
 
 
 def _render_content(content: Content, where: str, codec: Codec) -> _Pending:
@@ -127,28 +141,15 @@ def _render_content(content: Content, where: str, codec: Codec) -> _Pending:
     return _Pending(where)
 
 
-def _encode(rows: Iterator[_Pending], codec: Codec) -> Iterator[tuple[str, list[Document]]]:
-    for chunk in _chunks(rows):
-        texts = iter(codec.encode_texts([row.text for row in chunk if row.text], special_tokens=True))
-        for row, documents in zip(chunk, codec.encode_turns([row.turns for row in chunk]), strict=True):
-            if row.text:
-                token_ids = next(texts)
-                if token_ids[-1:] != [codec.eos_token_id]:
-                    token_ids.append(codec.eos_token_id)
-                documents = [Document(token_ids, [True] * len(token_ids))]
-            yield row.where, documents or list(row.documents)
-
-
-def _chunks(rows: Iterator[_Pending]) -> Iterator[list[_Pending]]:
-    chunk, size = [], 0
-    for row in rows:
-        chunk.append(row)
-        size += 1 + len(row.text) + sum(len(turn.prompt) + len(turn.answer) for turn in row.turns)
-        size += sum(len(document.token_ids) for document in row.documents)
-        if size >= _CHARACTERS_PER_CALL:
-            yield chunk
-            chunk, size = [], 0
-    yield chunk
+def _encode(rows: list[_Pending], codec: Codec) -> Iterator[list[Document]]:
+    texts = iter(codec.encode_texts([row.text for row in rows if row.text], special_tokens=True))
+    for row, documents in zip(rows, codec.encode_turns([row.turns for row in rows]), strict=True):
+        if row.text:
+            token_ids = next(texts)
+            if token_ids[-1:] != [codec.eos_token_id]:
+                token_ids.append(codec.eos_token_id)
+            documents = [Document(token_ids, [True] * len(token_ids))]
+        yield documents or list(row.documents)
 
 
 def _cut_evenly(document: Document, window: int) -> list[Document]:
@@ -170,8 +171,8 @@ def _fit(document: Document, lengths: Lengths, report: Report) -> list[Document]
     return []
 
 
-def _too_long_error(too_long: list[tuple[str, int]], lengths: Lengths) -> UserError:
-    context, longest = lengths.context_length, max(length for _, length in too_long)
+def _too_long_error(report: Report, lengths: Lengths, scope: str) -> UserError:
+    context, longest = lengths.context_length, report.longest
     limit = f"data.max_length={lengths.max_length}"
     if lengths.max_length > context:
         limit = f"the model's context of {context} tokens"
@@ -179,6 +180,6 @@ def _too_long_error(too_long: list[tuple[str, int]], lengths: Lengths) -> UserEr
     if longest > context:
         fix = f"set --data.overlong truncate or skip, with --data.max_length at most {context}, the context"
     return UserError(
-        f"{too_long[0][0]}: the first of {len(too_long):,} example(s) longer than {limit} "
+        f"{report.first_too_long}: the first of {report.too_long:,} example(s){scope} longer than {limit} "
         f"(the longest has {longest} tokens); {fix}"
     )

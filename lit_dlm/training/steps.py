@@ -12,10 +12,6 @@ from lit_dlm.errors import require
 def check_trainer(trainer: Trainer) -> None:
     """Refuse the Trainer's settings that do not fit our training."""
     require(
-        trainer.max_steps >= 0 or (trainer.max_epochs or -1) >= 0,
-        "Set trainer.max_steps or trainer.max_epochs to 1 or more: the learning rate's schedule needs an end.",
-    )
-    require(
         trainer.max_steps != 0 and trainer.max_epochs != 0,
         "trainer.max_steps and max_epochs must be at least 1.",
     )
@@ -42,10 +38,17 @@ def check_precision(trainer: Trainer) -> None:
 
 
 def planned_steps(trainer: Trainer, data: DataModule) -> int:
-    """The lower of `max_steps` and the steps that `max_epochs` comes to."""
+    """The lowest of `max_steps` and the steps that `max_epochs` and `data.token_budget` come to."""
     limits = [trainer.max_steps] if trainer.max_steps >= 0 else []
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
         limits.append(math.ceil(trainer.max_epochs * data.train_examples / data.batch_size))
+    if data.budget_steps is not None:
+        limits.append(data.budget_steps)
+    require(
+        limits,
+        "Set trainer.max_steps or trainer.max_epochs to 1 or more, or data.token_budget: "
+        "the learning rate's schedule needs an end.",
+    )
     return min(limits)
 
 

@@ -1,0 +1,82 @@
+"""A source's rows in chunks that depend on nothing but the rows, and the place from which to go on after each."""
+
+import hashlib
+import json
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from lit_dlm.data.files import Row
+from lit_dlm.data.messages import preview
+from lit_dlm.data.sources import Source
+from lit_dlm.errors import UserError
+
+# Enough for the tokenizer's threads to share, and little enough to keep memory flat.
+CHUNK_CHARACTERS = 1 << 18
+
+
+class Position(NamedTuple):
+    part: int = 0
+    rows: int = 0  # of that part, that have been read
+    landmark: str = ""  # of the last of them. The Hub's sources are known by name, and could change unnoticed.
+
+
+class Chunk(NamedTuple):
+    rows: list[Row]
+    end: Position
+
+
+class SourceChangedError(Exception):
+    """The rows are not those that were there when the position was taken."""
+
+
+def read_chunks(source: Source, text_field: str | None, start: Position) -> Generator[Chunk, None, None]:
+    parts = source.parts()
+    rows: list[Row] = []
+    size, found = 0, not start.rows
+    for part in range(start.part, len(parts)):
+        for number, whole_row in enumerate(parts[part](), 1):
+            row = whole_row if text_field is None else _only(text_field, whole_row)
+            if not found:
+                found = number == start.rows
+                if found and _landmark(row, len(parts)) != start.landmark:
+                    raise SourceChangedError
+                continue
+            rows.append(row)
+            size += _size(row.record)
+            last = part, number
+            if size >= CHUNK_CHARACTERS:
+                yield Chunk(rows, Position(*last, _landmark(row, len(parts))))
+                rows, size = [], 0
+        if not found:
+            break
+    if not found:
+        raise SourceChangedError
+    if rows:
+        yield Chunk(rows, Position(*last, _landmark(rows[-1], len(parts))))
+
+
+def _only(field: str, row: Row) -> Row:
+    if field not in row.record:
+        found = ", ".join(map(preview, row.record)) or "none"
+        raise UserError(f"{row.where}: there is no field {preview(field)} for text_field; found {found}")
+    value = row.record[field]
+    if isinstance(value, list | dict | bool | bytes):
+        raise UserError(f"{row.where}: `{field}` must be text, not {preview(value)}")
+    return Row({"text": "" if value is None else value}, row.where)
+
+
+def _size(value: Any) -> int:
+    """About the number of characters."""
+    size, pending = 0, [value]
+    while pending:
+        item = pending.pop()
+        size += 1 + len(item) if isinstance(item, str | bytes) else 1
+        if isinstance(item, list | dict):
+            pending += item.values() if isinstance(item, dict) else item
+    return size
+
+
+def _landmark(row: Row, parts: int) -> str:
+    # Other objects, such as images, print with their address.
+    text = json.dumps([parts, row.record], default=lambda value: type(value).__name__)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

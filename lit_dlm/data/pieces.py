@@ -1,0 +1,57 @@
+"""Tokenised rows as flat arrays, and the choice of those that are held out."""
+
+import hashlib
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_dlm.data.codec import Document
+
+
+class Pieces(NamedTuple):
+    """P pieces of N tokens in all. A piece is a chat document, or plain text no longer than a window."""
+
+    token_ids: np.ndarray  # [N] int32
+    supervised: np.ndarray  # [N] bool
+    lengths: np.ndarray  # [P] int64
+    opens_row: np.ndarray  # [P] bool: it is the first piece of a source's row
+    digests: np.ndarray  # [P] uint64, of its tokens and flags
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[Document]]) -> "Pieces":
+        pieces = list(chain.from_iterable(rows))
+        ids = [np.array(piece.token_ids, "<i4").tobytes() for piece in pieces]
+        flags = [bytes(piece.supervised) for piece in pieces]
+        digests = [hashlib.blake2b(a + b, digest_size=8).digest() for a, b in zip(ids, flags, strict=True)]
+        return cls(
+            np.frombuffer(b"".join(ids), "<i4"),
+            np.frombuffer(b"".join(flags), bool),
+            np.array([len(piece) for piece in flags], np.int64),
+            np.array([index == 0 for row in rows for index in range(len(row))], bool),
+            np.frombuffer(b"".join(digests), "<u8"),
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence["Pieces"]) -> "Pieces":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def held_out(self, at_most: int, *, plain_text: bool) -> np.ndarray:
+        """[P] bool: a tenth of the distinct rows, but from 1 to `at_most`.
+
+        Those with the smallest digests are taken, so that the choice depends on nothing but the content.
+        """
+        unit = self._units(plain_text)
+        units, first_pieces = np.unique(unit, return_index=True)
+        _, distinct = np.unique(self.digests[first_pieces], return_index=True)
+        return np.isin(unit, units[distinct[: min(at_most, max(len(distinct) // 10, 1))]])
+
+    def repeating(self, digests: Sequence[int], *, plain_text: bool) -> np.ndarray:
+        """[P] bool: the rows in which a piece has one of these digests."""
+        unit = self._units(plain_text)
+        return np.isin(unit, unit[np.isin(self.digests, np.array(digests, np.uint64))])
+
+    def _units(self, plain_text: bool) -> np.ndarray:
+        # The documents of a conversation repeat each other, so they go together. A long text can be divided.
+        return np.arange(len(self.lengths)) if plain_text else self.opens_row.cumsum()

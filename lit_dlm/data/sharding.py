@@ -1,0 +1,119 @@
+"""Streaming a source into shards.
+
+One process reads and writes, in order, and workers only tokenise. Where a shard ends depends on the rows alone.
+So the bytes are the same for any number of workers, and however often the work is killed or extended.
+"""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tqdm import tqdm
+
+from lit_dlm.data.chunks import SourceChangedError, read_chunks
+from lit_dlm.data.codec import Codec
+from lit_dlm.data.manifest import Manifest
+from lit_dlm.data.pieces import Pieces
+from lit_dlm.data.shards import writing_shard
+from lit_dlm.data.sources import Source
+from lit_dlm.data.tokenising import Lengths, Tokenised, tokenise
+from lit_dlm.data.workers import map_in_order
+from lit_dlm.errors import UserError, require
+
+log = logging.getLogger(__name__)
+
+# A shard is a sixteenth of all before it, within these limits: a small budget reads little, a large one has few files.
+SMALLEST_SHARD = 1 << 22
+LARGEST_SHARD = 1 << 26
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a source's shards."""
+
+    source: Source
+    content: str  # the source's digest
+    text_field: str | None
+    codec: Codec
+    lengths: Lengths
+    hold_out: int  # the most rows; 0 for none
+
+
+def extend(manifest: Manifest, folder: Path, recipe: Recipe, tokens: float, workers: int) -> None:
+    """Write shards until they hold this many tokens, or the source ends. The caller holds the folder's lock."""
+    name = recipe.source.name
+    work = partial(tokenise, codec=recipe.codec, lengths=recipe.lengths)
+    total = None if math.isinf(tokens) else tokens
+    try:
+        with (
+            closing(read_chunks(recipe.source, recipe.text_field, manifest.position)) as chunks,
+            closing(map_in_order(work, chunks, workers)) as results,
+            # disable=None hides the bar when the output is no terminal.
+            tqdm(
+                desc=name,
+                total=total,
+                initial=manifest.tokens,
+                unit=" tokens",
+                unit_scale=True,
+                leave=False,
+                disable=None,
+            ) as bar,
+        ):
+            while not manifest.covers(tokens):
+                _add_shard(manifest, folder, recipe, _next_pieces(manifest, recipe, results, bar))
+                require(recipe.source.digest() == recipe.content, f"{name} changed while it was read; run again")
+                manifest.write(folder)
+                if bar.disable and not manifest.covers(tokens):
+                    log.info(f"{name}: {manifest.tokens:,} tokens so far.")
+    except SourceChangedError:
+        raise UserError(f"{name} has changed since its first shards were written; delete {folder}") from None
+
+
+def _next_pieces(manifest: Manifest, recipe: Recipe, results: Iterator[Tokenised], bar: tqdm) -> Iterator[Pieces]:
+    """Those of one shard. The manifest's report and position move on with them."""
+    missing = min(max(manifest.tokens // 16, SMALLEST_SHARD), LARGEST_SHARD)
+    for pieces, report, end in results:
+        manifest.report.add(report)
+        manifest.position = end
+        bar.update(len(pieces.token_ids))
+        yield pieces
+        if (missing := missing - len(pieces.token_ids)) <= 0:
+            break
+    else:
+        manifest.complete = True
+    manifest.report.check(recipe.source.name, recipe.lengths, whole_source=manifest.complete)
+
+
+def _add_shard(manifest: Manifest, folder: Path, recipe: Recipe, parts: Iterator[Pieces]) -> None:
+    report = manifest.report
+    if recipe.hold_out and manifest.held_out is None:
+        first = Pieces.joined(list(parts))
+        _hold_out(manifest, folder, recipe, first)
+        parts = iter([first])
+    with writing_shard(folder) as writer:
+        for pieces in parts:
+            kept = ~pieces.repeating(manifest.held_digests, plain_text=report.plain_text)
+            report.copies += int((~kept).sum())
+            writer.add(pieces, kept, plain_text=report.plain_text)
+        if writer.tokens:
+            name = f"{len(manifest.shards):06}.tokens"
+            manifest.shards.append(writer.finish(name, recipe.lengths.window, plain_text=report.plain_text))
+    require(
+        manifest.shards or not manifest.complete,
+        f"{recipe.source.name} has too few distinct rows to hold one out; add rows or give --data.val",
+    )
+
+
+def _hold_out(manifest: Manifest, folder: Path, recipe: Recipe, pieces: Pieces) -> None:
+    """From the first shard alone, so that the choice is the same however much of the source is read."""
+    plain_text = manifest.report.plain_text
+    held = pieces.held_out(recipe.hold_out, plain_text=plain_text)
+    with writing_shard(folder) as writer:
+        writer.add(pieces, held, plain_text=plain_text)
+        manifest.held_out = writer.finish("held_out.tokens", recipe.lengths.window, plain_text=plain_text)
+    manifest.held_digests = pieces.digests[held].tolist()
+    manifest.report.copies -= int(held.sum())  # They are about to be counted as repeating themselves.
