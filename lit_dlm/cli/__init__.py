@@ -25,6 +25,9 @@ COMMANDS = {
     "validate": ("commands", "Measure a model's loss or bound on validation data"),
     "test": ("commands", "Answer questions, and report accuracy and speed"),
     "predict": ("commands", "Answer prompts into a JSON Lines file"),
+    "compare": ("compare", "Set two results of `test` side by side, with paired bootstrap intervals"),
+    "harness": ("harness", "Run tasks or a paper's suite of the lm-evaluation-harness"),
+    "mteb": ("mteb", "Run embedding tasks of MTEB"),
     "demo": ("demo", "Train and compare the methods on the built-in task"),
 }
 
