@@ -13,6 +13,7 @@ from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.block_dlm.attention import Attention, CleanPrefix
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
+from lit_dlm.methods.block_dlm.costs import BlockCosts
 from lit_dlm.methods.block_dlm.decoding import BlockStepper, Denoiser
 from lit_dlm.methods.block_dlm.likelihood import likelihood_draws
 from lit_dlm.methods.block_dlm.mask_token import ensure_mask_token
@@ -33,6 +34,7 @@ from lit_dlm.training.noise import gumbel, stratified_uniform
 class BlockDLM(Method):
     """Masked block diffusion, after Efficient-DLM: each block is denoised from the clean blocks before it."""
 
+    costs = BlockCosts
     has_autoregressive_mode = False
 
     def __init__(

@@ -12,6 +12,7 @@ from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction
+from lit_dlm.methods.pdd.costs import StudentCosts
 from lit_dlm.methods.pdd.decoding import StudentSampler, StudentStepper
 from lit_dlm.methods.pdd.heads import ResidualHeads, roll_out
 from lit_dlm.methods.sigma.continuous import ContinuousModel
@@ -26,6 +27,8 @@ DISTILLED_SETTINGS = ("steps", "fine_steps", "guidance", "score_temperature", "h
 
 class PDDStudent(ContinuousModel):
     """Distils a Sigma model's guided fine-grid sampling into a few passes. `backbone` names the teacher."""
+
+    costs = StudentCosts
 
     def __init__(
         self,

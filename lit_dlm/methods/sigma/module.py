@@ -14,9 +14,11 @@ from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.sigma.bound import route_gradients
 from lit_dlm.methods.sigma.continuous import ContinuousModel, Draws
+from lit_dlm.methods.sigma.costs import SigmaCosts
 from lit_dlm.methods.sigma.decoding import DiffusionStepper, SpeculativeStepper
 from lit_dlm.methods.sigma.denoiser import Denoiser
 from lit_dlm.methods.sigma.diagnostics import describe_geometry
+from lit_dlm.methods.sigma.inherited import inherit, is_sigma
 from lit_dlm.methods.sigma.samplers import DiffusionSampler, SpeculativeSampler
 from lit_dlm.methods.sigma.susreg import SUSReg
 from lit_dlm.seeds import seeded_generator
@@ -30,6 +32,8 @@ SCHEDULE_SHARE = 0.25
 
 class SigmaContinuous(ContinuousModel):
     """Continuous diffusion over learned token embeddings, block by block, after Sigma. It stays an AR model too."""
+
+    costs = SigmaCosts
 
     def __init__(
         self,
@@ -88,9 +92,9 @@ class SigmaContinuous(ContinuousModel):
         require(block_size is None or block_size >= 1, f"block_size must be at least 1, not {block_size}.")
         require(latent_size is None or latent_size >= 2, f"latent_size must be at least 2, not {latent_size}.")
         super().__init__(backbone, **kwargs)
-        stored = self.stored_settings if "latent_size" in self.stored_settings else {}
-        self.block_size = block_size or stored.get("block_size", 32)
-        self.latent_size = latent_size or stored.get("latent_size", 16)
+        self.block_size, self.latent_size, self.freeze_geometry = inherit(
+            self.stored_settings, block_size, latent_size, freeze_geometry
+        )
         self.initial_endpoints = (initial_endpoints[0], initial_endpoints[1])
         self.diffusion_weight = diffusion_weight
         self.late_diffusion_weight = late_diffusion_weight
@@ -99,13 +103,12 @@ class SigmaContinuous(ContinuousModel):
         self.prefix_dropout = prefix_dropout
         self.cross_entropy_weight = cross_entropy_weight
         self.susreg = susreg
-        self.freeze_geometry = bool(stored) if freeze_geometry is None else freeze_geometry
         self.geometry_learning_rate = geometry_learning_rate
         self.input_learning_rate = input_learning_rate
         self.head_learning_rate = head_learning_rate
         self.sampler = sampler
         self.denoiser = Denoiser(self.backbone.token_embeddings, self.latent_size, self.initial_endpoints)
-        if stored:
+        if is_sigma(self.stored_settings):
             self.restore_own_weights()
         self.denoiser.geometry.requires_grad_(not self.freeze_geometry)
 

@@ -1,0 +1,149 @@
+"""The base of every method's costs: next-token training, and the pieces that other losses are made of."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from lit_dlm.backbone.losses import COMPILED_CHUNKS, LOGITS_PER_CHUNK
+from lit_dlm.costs.architecture import Architecture
+from lit_dlm.costs.work import Weights, Work
+from lit_dlm.data.batch import Documents
+from lit_dlm.errors import require
+
+# A method need not pass these on to `Method`.
+SHARED_DEFAULTS = {"lora": None, "activation_checkpointing": False, "torch_compile": False}
+
+
+class Costs:
+    """A method overrides `weights` and `work`, and names its subclass in `Method.costs`. Draws count at their mean."""
+
+    #: Settings that `work` divides by or builds from. Under `plan`, no constructor has checked them.
+    counts: tuple[str, ...] = ()
+    #: Whether nothing of the backbone trains but adapters, so that bf16-mixed holds it in bf16.
+    freezes_backbone = False
+
+    def __init__(
+        self, settings: Mapping[str, Any], backbone: Architecture, stored: Mapping[str, Any], precision: str
+    ) -> None:
+        """
+        Args:
+            settings: The arguments of the method's `__init__`.
+            backbone: The model that it starts from.
+            stored: The settings that this model was trained with, if lit_dlm trained it.
+            precision: The Trainer's.
+        """
+        self.settings = SimpleNamespace(**{**SHARED_DEFAULTS, **settings})
+        self.backbone = backbone
+        self.compute_bytes = 4 if precision == "32-true" else 2
+        self.backbone_bytes = 2 if self.freezes_backbone and precision == "bf16-mixed" else 4
+        for name in self.counts:
+            require(settings[name] is None or settings[name] >= 1, f"{name} must be at least 1, not {settings[name]}.")
+        self.resolve(stored)
+
+    def resolve(self, stored: Mapping[str, Any]) -> None:
+        """Fill in the `settings` that the method takes from the model that it starts from."""
+
+    def stages(self) -> dict[str, float]:
+        """The parts of a run whose work differs, in order, with their shares of its steps."""
+        return {"training": 1.0}
+
+    def stage_at(self, progress: float) -> str:
+        for stage, share in self.stages().items():
+            if (progress := progress - share) < 0:
+                return stage
+        return stage
+
+    def weights(self) -> list[Weights]:
+        model, size = self.backbone, self.backbone_bytes
+        rest_role: Any = "frozen" if self.freezes_backbone else "trained"
+        role: Any = "frozen" if self.settings.lora else rest_role
+        head = model.vocab_size * model.width
+
+        def of_layers(count: int, place: Any) -> list[Weights]:
+            projections, adapters = count * model.projections, count * self._adapters
+            return [
+                Weights(projections, role, place, count, size, cast=projections * (size == 4)),
+                Weights(count * model.layer_parameters - projections, rest_role, place, count, size),
+                Weights(adapters, "trained", place, count, cast=adapters),
+            ]
+
+        rest = model.parameters - model.depth * model.layer_parameters
+        return [
+            *of_layers(model.depth - 1, "layers"),
+            *of_layers(1, "root"),
+            Weights(rest, rest_role, bytes_each=size, cast=head * (size == 4)),
+        ]
+
+    def work(self, documents: Documents, stage: str) -> Work:
+        """Of training on these documents in one pass."""
+        targets = len(documents.next_token_targets)
+        return self.backbone_pass(len(documents.token_ids), targets, causal_pairs(documents)) + self.head(targets)
+
+    # The pieces
+
+    def backbone_pass(self, rows: float, outputs: float, pairs: float, *, gradient: bool = True) -> Work:
+        """`outputs` of the rows go through the last MLP, and attention meets `pairs` of a query and a key."""
+        model, layer = self.backbone, self.backbone.layer
+        skipped = min(3 * layer.width * layer.intermediate, model.projections) * (rows - outputs)
+        products = 2 * (model.depth * model.projections * rows - skipped)
+        attention = 4 * model.depth * layer.queries * pairs
+        passing = rows * layer.passing_bytes(self.compute_bytes, self.backbone_bytes)
+        if not gradient:
+            return Work(products + attention, passing_bytes=passing)
+
+        adapters = 2 * model.depth * self._adapters * rows * (1 - skipped / max(1, products / 2 + skipped))
+        flops = (2 if adapters else 3) * products + 3 * (adapters + attention)
+        saved = rows * layer.saved_bytes(self.compute_bytes, self.backbone_bytes, adapted=bool(adapters))
+        last = saved - (rows - outputs) * 4 * layer.intermediate * self.compute_bytes + outputs * layer.width * 12
+        if not self.settings.activation_checkpointing:
+            return Work(flops, saved_bytes=(model.depth - 1) * saved + last, passing_bytes=passing)
+        # Repeating a layer stops before its last product, whose result no gradient needs.
+        needed = model.projections + self._adapters - layer.width * layer.intermediate * (not adapters)
+        repeated = (model.depth - 1) * 2 * needed * rows
+        repeated += attention * (model.depth - 1) / model.depth
+        # The last layer is not checkpointed. Its activations are gone before another's are made again.
+        inputs = (model.depth - 1) * rows * layer.width * self.backbone_bytes
+        return Work(flops, repeated, saved_bytes=inputs + last, passing_bytes=saved - last + passing)
+
+    def head(self, rows: float, *, gradient: bool = True) -> Work:
+        """A loss on the backbone's own logits."""
+        trained = gradient and not self.freezes_backbone
+        return self.logits(rows, self.backbone.width, gradient=gradient, trained=trained)
+
+    def logits(
+        self,
+        rows: float,
+        inputs: int,
+        *,
+        gradient: bool = True,
+        trained: bool = True,
+        in_fp32: bool = False,
+        tensors: int = 3,
+        vocab_size: int | None = None,
+    ) -> Work:
+        """A product from `inputs` numbers to the vocabulary, in chunks, and a loss that holds `tensors` such chunks."""
+        vocab_size = vocab_size or self.backbone.vocab_size
+        chunk = min(rows, max(1, LOGITS_PER_CHUNK // vocab_size))
+        if self.settings.torch_compile:
+            chunk = max(chunk, rows / COMPILED_CHUNKS)
+        forward, chunked = 2 * rows * inputs * vocab_size, chunk < rows
+        flops, repeated = forward * (1 + gradient + (gradient and trained)), forward * (gradient and chunked)
+        # The matrix's gradient is summed over the chunks before it joins the stored one.
+        matrices = (1 + chunked) * (gradient and trained)
+        passing = 4 * vocab_size * (chunk * tensors + matrices * inputs)
+        return Work(flops, repeated, (flops + repeated) * in_fp32, passing_bytes=passing)
+
+    def teacher_logits(self, rows: float, inputs: int, *, in_fp32: bool = False, vocab_size: int | None = None) -> Work:
+        """They have no gradient, but are made again with each chunk of the student's."""
+        repeated = self.logits(rows, inputs, vocab_size=vocab_size).repeated_flops
+        flops = self.logits(rows, inputs, gradient=False, vocab_size=vocab_size).flops
+        return Work(flops, repeated, (flops + repeated) * in_fp32)
+
+    @property
+    def _adapters(self) -> int:
+        """In one layer."""
+        return self.settings.lora.rank * self.backbone.projection_sides if self.settings.lora else 0
+
+
+def causal_pairs(documents: Documents) -> int:
+    return int((documents.lengths * (documents.lengths + 1)).sum()) // 2

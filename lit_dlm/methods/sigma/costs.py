@@ -1,0 +1,90 @@
+"""What Sigma's training costs, and the parts of that which its student shares."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from lit_dlm.backbone.losses import LOGITS_PER_CHUNK
+from lit_dlm.costs.method import Costs, causal_pairs
+from lit_dlm.costs.work import Weights, Work
+from lit_dlm.data.batch import Documents
+from lit_dlm.data.blocks import cut_blocks, find_answers
+from lit_dlm.methods.sigma.denoiser import FREQUENCIES
+from lit_dlm.methods.sigma.inherited import inherit
+from lit_dlm.methods.sigma.schedule import UNITS
+from lit_dlm.methods.sigma.susreg import NODES
+
+
+class Noisy(NamedTuple):
+    """One copy of every block."""
+
+    rows: int
+    scored: int
+    own_pairs: int  # of a query and a key within a block
+    prefix_pairs: int
+
+
+class ContinuousCosts(Costs):
+    def noisy(self, documents: Documents) -> Noisy:
+        size = self.settings.block_size
+        blocks = cut_blocks(find_answers(documents, stop_token_ids=()), size, from_answer_start=True)
+        rows = size * len(blocks)
+        return Noisy(rows, int(blocks.scored_count.sum()), size * rows, size * int(blocks.start.sum()))
+
+    def geometry_size(self) -> int:
+        return self.backbone.vocab_size * self.settings.latent_size + 3 * UNITS + 2
+
+    def projections_size(self) -> int:
+        """The ways into the noisy stream, and its head."""
+        return self.backbone.width * (self._input_features + self.backbone.vocab_size)
+
+    def inputs(self, rows: float, *, trained: bool) -> Work:
+        flops = 2 * rows * self._input_features * self.backbone.width * (3 if trained else 1)
+        return Work(flops, fp32_flops=flops)
+
+    def means(self, rows: float, *, gradient: bool, trained: bool = False) -> Work:
+        """The head, the output prior and the expected embedding."""
+        inputs = self.backbone.width + 2 * self.settings.latent_size
+        return self.logits(rows, inputs, gradient=gradient, trained=trained, in_fp32=True, tensors=4 if gradient else 2)
+
+    @property
+    def _input_features(self) -> int:
+        return 2 * self.settings.latent_size + 2 * FREQUENCIES
+
+
+class SigmaCosts(ContinuousCosts):
+    counts = ("block_size", "latent_size")
+
+    def resolve(self, stored: Mapping[str, Any]) -> None:
+        own = self.settings
+        own.block_size, own.latent_size, own.freeze_geometry = inherit(
+            stored, own.block_size, own.latent_size, own.freeze_geometry
+        )
+
+    def weights(self) -> list[Weights]:
+        geometry = Weights(self.geometry_size(), "frozen" if self.settings.freeze_geometry else "trained")
+        return [*super().weights(), geometry, Weights(self.projections_size(), "trained")]
+
+    def work(self, documents: Documents, stage: str) -> Work:
+        """A pass without gradient for the self-conditioned share, then one over both streams."""
+        noisy, targets = self.noisy(documents), len(documents.next_token_targets)
+        rows, conditional = len(documents.token_ids) + noisy.rows, 1 - self.settings.prefix_dropout
+        pairs = causal_pairs(documents) + noisy.own_pairs + conditional * noisy.prefix_pairs
+        share = self.settings.self_conditioning
+        estimated = share * conditional * noisy.rows
+        return (
+            self.inputs(estimated, trained=False)
+            + self.backbone_pass(share * len(documents.token_ids) + estimated, estimated, share * pairs, gradient=False)
+            + self.means(estimated, gradient=False)
+            + self.inputs(noisy.rows, trained=True)
+            + self.backbone_pass(rows, noisy.rows + targets, pairs)
+            + self.means(noisy.scored, gradient=True, trained=True)
+            + self.head(targets)
+            + self._susreg()
+        )
+
+    def _susreg(self) -> Work:
+        """Its FLOPs are next to none, but a chunk holds angles, sines, cosines and their gradients."""
+        susreg = self.settings.susreg
+        if self.settings.freeze_geometry or not susreg.weight:
+            return Work()
+        return Work(passing_bytes=4 * 4 * min(LOGITS_PER_CHUNK, susreg.directions * NODES * self.backbone.vocab_size))
