@@ -2,6 +2,7 @@ import logging
 
 import pytest
 import torch
+from tensorboard.summary.writer import event_file_writer
 
 
 @pytest.fixture(autouse=True)
@@ -12,3 +13,7 @@ def isolated(tmp_path_factory, monkeypatch):
     torch.manual_seed(0)
     yield
     logging.getLogger("lit_dlm").handlers = []
+
+
+# TensorBoard orders event files by name, which ends in this counter. Within one second, 10 would come before 9.
+event_file_writer._global_uid._value = 10**6

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from lightning import Trainer
 
+import tests.conftest  # noqa: F401
 from lit_dlm import AdamW, ranks
 from lit_dlm.cli import main
 from lit_dlm.methods.hooks import TrainerHooks
