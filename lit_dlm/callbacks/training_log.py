@@ -1,4 +1,4 @@
-"""Losses, rates, gradient norm and throughput, by optimiser step."""
+"""Losses, rates, gradient norm, throughput and MFU, by optimiser step."""
 
 import time
 from typing import Any
@@ -7,7 +7,9 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 
-from lit_dlm.data.batch import Batch
+from lit_dlm.costs.architecture import Architecture
+from lit_dlm.costs.gpus import gpu_of
+from lit_dlm.data.batch import Batch, Documents
 from lit_dlm.training.steps import step_is_complete
 
 
@@ -17,6 +19,11 @@ class TrainingLog(Callback):
     _paused_at: float | None = None  # validation and checkpoints do not count against throughput
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._gpu = gpu_of(module.device)
+        if self._gpu is not None:
+            settings = {name: getattr(module, name) for name in module.setting_names()}
+            backbone = Architecture.of(module.backbone.transformer.config)
+            self._costs = module.costs(settings, backbone, module.stored_settings, trainer.precision)
         self._restart(trainer)
 
     def on_validation_start(self, trainer: Trainer, module: Any) -> None:
@@ -36,6 +43,9 @@ class TrainingLog(Callback):
         step, interval = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
         if step == trainer.max_steps or (interval and step % interval == 0):
             figures = self._figures(trainer, module)
+            if self._gpu is not None:
+                flops = figures["train/tokens_per_second"] * self._flops_per_token(trainer, batch.whole)
+                figures["train/mfu"] = flops / (trainer.world_size * self._gpu.bf16_teraflops * 1e12)
             trainer.progress_bar_metrics["loss"] = figures["train/loss"]
             trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
             for logger in trainer.loggers:
@@ -52,6 +62,11 @@ class TrainingLog(Callback):
             "train/epoch": trainer.global_step * module.data.batch_size / module.data.train_examples,
             **{f"learning_rate/{group['name']}": group["lr"] for group in trainer.optimizers[0].param_groups},
         }
+
+    def _flops_per_token(self, trainer: Trainer, documents: Documents) -> float:
+        """The logged step stands for those before it: counting a step's work keeps the host from the next."""
+        stage = self._costs.stage_at((trainer.global_step - 0.5) / trainer.max_steps)
+        return self._costs.work(documents, stage).flops / len(documents.token_ids)
 
     def _restart(self, trainer: Trainer) -> None:
         self._sums: dict[str, Tensor] = {}

@@ -27,6 +27,7 @@ def memory_by_part(
         "Adam's state": 2 * FP32 * trained / shards,
         "DDP's buckets": FP32 * with_gradient * uses_ddp,
         "gathered by FSDP": 0 if shard_size is None else _gathered(weights, compute_bytes),
+        "FSDP's buffers": 0 if shard_size is None else FP32 * _reduced_at_once(weights),
         "autocast's copies": compute_bytes * cast * (compute_bytes < FP32),
         "activations": work.saved_bytes,
         "temporaries": work.passing_bytes,
@@ -44,3 +45,8 @@ def _gathered(weights: Sequence[Weights], compute_bytes: int) -> float:
             # One layer's whole gradient waits to be reduced.
             total += part.count / part.layers * (LAYERS_GATHERED * compute_bytes + gradient)
     return total
+
+
+def _reduced_at_once(weights: Sequence[Weights]) -> float:
+    """The gradients of the root and of a layer are copied into flat buffers, which the ranks then sum."""
+    return sum(part.count / part.layers for part in weights if part.role == "trained" and part.count)

@@ -6,7 +6,7 @@ from typing import Any
 
 from lit_dlm.backbone.losses import COMPILED_CHUNKS, LOGITS_PER_CHUNK
 from lit_dlm.costs.architecture import Architecture
-from lit_dlm.costs.work import Weights, Work
+from lit_dlm.costs.work import Place, Role, Weights, Work
 from lit_dlm.data.batch import Documents
 from lit_dlm.errors import require
 
@@ -55,11 +55,11 @@ class Costs:
 
     def weights(self) -> list[Weights]:
         model, size = self.backbone, self.backbone_bytes
-        rest_role: Any = "frozen" if self.freezes_backbone else "trained"
-        role: Any = "frozen" if self.settings.lora else rest_role
+        rest_role: Role = "frozen" if self.freezes_backbone else "trained"
+        role: Role = "frozen" if self.settings.lora else rest_role
         head = model.vocab_size * model.width
 
-        def of_layers(count: int, place: Any) -> list[Weights]:
+        def of_layers(count: int, place: Place) -> list[Weights]:
             projections, adapters = count * model.projections, count * self._adapters
             return [
                 Weights(projections, role, place, count, size, cast=projections * (size == 4)),
@@ -84,17 +84,20 @@ class Costs:
     def backbone_pass(self, rows: float, outputs: float, pairs: float, *, gradient: bool = True) -> Work:
         """`outputs` of the rows go through the last MLP, and attention meets `pairs` of a query and a key."""
         model, layer = self.backbone, self.backbone.layer
-        skipped = min(3 * layer.width * layer.intermediate, model.projections) * (rows - outputs)
-        products = 2 * (model.depth * model.projections * rows - skipped)
+        last_mlp = min(3 * layer.width * layer.intermediate / model.projections, 1)  # as a share of a layer
+        through_layers = model.depth * rows - last_mlp * (rows - outputs)
+        products = 2 * model.projections * through_layers
         attention = 4 * model.depth * layer.queries * pairs
         passing = rows * layer.passing_bytes(self.compute_bytes, self.backbone_bytes)
         if not gradient:
             return Work(products + attention, passing_bytes=passing)
 
-        adapters = 2 * model.depth * self._adapters * rows * (1 - skipped / max(1, products / 2 + skipped))
+        adapters = 2 * self._adapters * through_layers
+        # The backward pass has a product for the input's gradient, and one for the weight's if that trains.
         flops = (2 if adapters else 3) * products + 3 * (adapters + attention)
         saved = rows * layer.saved_bytes(self.compute_bytes, self.backbone_bytes, adapted=bool(adapters))
-        last = saved - (rows - outputs) * 4 * layer.intermediate * self.compute_bytes + outputs * layer.width * 12
+        final_norm = outputs * layer.width * 3 * 4
+        last = saved - (rows - outputs) * 4 * layer.intermediate * self.compute_bytes + final_norm
         if not self.settings.activation_checkpointing:
             return Work(flops, saved_bytes=(model.depth - 1) * saved + last, passing_bytes=passing)
         # Repeating a layer stops before its last product, whose result no gradient needs.

@@ -3,16 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
+#: `idle` weights train in another stage than the one that needs the most memory.
+Role = Literal["trained", "idle", "frozen"]
+#: Under FSDP: gathered a layer at a time, gathered for the whole pass, or never divided.
+Place = Literal["layers", "root", "whole"]
+
 
 @dataclass(frozen=True)
 class Weights:
     """Parameters that are stored and trained alike."""
 
     count: int
-    #: `idle` weights train in another stage than the one that needs the most memory.
-    role: Literal["trained", "idle", "frozen"]
-    #: Under FSDP: gathered a layer at a time, gathered for the whole pass, or never divided.
-    place: Literal["layers", "root", "whole"] = "root"
+    role: Role
+    place: Place = "root"
     layers: int = 1  # how many equal layers they lie in
     bytes_each: int = 4
     #: How many of them autocast copies into 16 bits for the length of a pass.

@@ -15,6 +15,7 @@ from torch import Tensor
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.lora import LoRA
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.costs.method import Costs
 from lit_dlm.data.batch import Documents
 from lit_dlm.data.codec import Codec, Prompt
 from lit_dlm.decoding.loop import Loop
@@ -43,6 +44,8 @@ class Method(TrainerHooks):
     refers_to: str | None = None
     #: How the names of weights start that only training needs.
     unsaved: tuple[str, ...] = ()
+    #: What `plan` and the logged MFU go by. The default is next-token training.
+    costs: type[Costs] = Costs
 
     def __init__(
         self,

@@ -8,12 +8,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import cached_file
 
+from lit_dlm.backbone.families import check_config
 from lit_dlm.backbone.lora import merge_adapters
 from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.errors import UserError, first_line, require
@@ -62,6 +72,11 @@ class Source:
         """In fp32, whatever it was stored in: a step of 1e-5 would vanish in bf16. But see `mapped_layers`."""
         raise NotImplementedError
 
+    def config(self, config_overrides: Mapping[str, Any]) -> PreTrainedConfig:
+        """That of `transformer`, without fetching or making its weights."""
+        with torch.device("meta"):
+            return self.transformer(config_overrides).config
+
     def method_weights(self) -> dict[str, Tensor]:
         """The weights outside the backbone."""
         return {}
@@ -108,6 +123,17 @@ class Pretrained(Source):
         with self._reading():
             config = AutoConfig.from_pretrained(self.location, trust_remote_code=False)
             return transformer_files.load(self.name, config, config_overrides, location=self.location)
+
+    def config(self, config_overrides: Mapping[str, Any]) -> PreTrainedConfig:
+        with self._reading():
+            config = AutoConfig.from_pretrained(self.location, trust_remote_code=False)
+        text_config = config.get_text_config()
+        transformer_files._override(text_config, config_overrides)
+        for part in (config, text_config):
+            check_config(part)
+        is_causal = type(text_config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
+        require(is_causal, f"{self.name} is a {config.model_type} model, which is not a causal language model.")
+        return text_config
 
     def method_weights(self) -> dict[str, Tensor]:
         with self._reading():

@@ -27,6 +27,8 @@ class HeadModule(nn.Module, ABC):
     def __init__(self, sizes: HeadSizes, rank: int) -> None:
         super().__init__()
         self.rank = rank
+        #: How many features reach the vocabulary through a matrix of its own, and through the frozen one.
+        self.logit_inputs = 0, sizes.target_width
         self.embedding = nn.Embedding(sizes.target_vocabulary, rank) if rank else None
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -64,6 +66,7 @@ class _Sequential(_Recurrent):
     def __init__(self, sizes: HeadSizes, rank: int) -> None:
         super().__init__(sizes, rank)
         self.out = Linear(rank, sizes.draft_vocabulary, bias=False)
+        self.logit_inputs = rank, 0
 
     def logits(self, features: Tensor, frozen: Tensor) -> Tensor:
         return self.out(features).float()
@@ -93,6 +96,7 @@ class _Markov(_Parallel):
     def __init__(self, sizes: HeadSizes, rank: int) -> None:
         super().__init__(sizes, rank)
         self.bias = Linear(rank, sizes.draft_vocabulary, bias=False)
+        self.logit_inputs = rank, sizes.target_width
 
     def step(self, state: Tensor, hidden: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
         return state, torch.cat([self.to_target(hidden), previous], dim=-1)

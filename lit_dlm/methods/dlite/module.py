@@ -12,10 +12,12 @@ from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction
+from lit_dlm.methods.dlite.building import build_network, choose_taps, draft_vocabulary_size, drafter_window
+from lit_dlm.methods.dlite.costs import DrafterCosts
 from lit_dlm.methods.dlite.decoding import DraftSampler, DraftStepper
-from lit_dlm.methods.dlite.heads import Head, HeadSizes, SequentialHead
-from lit_dlm.methods.dlite.layers import DraftLayer, Sizes
-from lit_dlm.methods.dlite.network import Composition, DraftNetwork, Taps
+from lit_dlm.methods.dlite.heads import Head, SequentialHead
+from lit_dlm.methods.dlite.layers import DraftLayer
+from lit_dlm.methods.dlite.network import Composition, DraftNetwork
 from lit_dlm.methods.dlite.objectives import OUTSIDE, Predictions
 from lit_dlm.methods.dlite.recipes import Distillation, Recipe, Stage
 from lit_dlm.methods.dlite.rounds import Examples, Rounds, draw_rounds, possible_anchors
@@ -36,6 +38,7 @@ class DLiteDrafter(AroundFrozenModel):
     # What has happened stays so when a run goes on with more steps.
     handed_over_at: Tensor  # the step at which the drafter took over from its teacher, or −1
     teacher_is_done: Tensor
+    costs = DrafterCosts
     unsaved = ("teacher", "handed_over_at")
 
     def __init__(
@@ -82,11 +85,6 @@ class DLiteDrafter(AroundFrozenModel):
             composition != "none" or history, "With composition none and no history, the drafter would see nothing."
         )
         super().__init__(target, optimizer=optimizer, **kwargs)
-        depth = self.backbone.transformer.config.num_hidden_layers
-        require(
-            composition == "none" or feature_count <= depth,
-            f"feature_count is {feature_count}, but the target has only {depth} layers: set it to {depth} or less.",
-        )
         self.draft_length = draft_length
         self.feature_count = feature_count
         self.composition: Composition = composition
@@ -99,15 +97,12 @@ class DLiteDrafter(AroundFrozenModel):
         self.anchors = anchors
         self.feature_cache_gb = feature_cache_gb
         self.sampler = sampler
-        window = self.context_length if history == "all" else history
-        with_history = bool(window) or isinstance(recipe, Distillation)
-        self._taps = Taps.spread(depth, 0 if composition == "none" else feature_count, with_history=with_history)
-        self._reader = TargetReader(self.backbone, self._taps.layers, feature_cache_gb * 1e9)
-        size = min(vocabulary_size or self.backbone.vocab_size, self.backbone.vocab_size)
-        self.register_buffer("vocabulary", torch.arange(size))
+        config = self.backbone.transformer.config
+        self._reader = TargetReader(self.backbone, choose_taps(self, config).layers, feature_cache_gb * 1e9)
+        self.register_buffer("vocabulary", torch.arange(draft_vocabulary_size(self, config)))
         self.register_buffer("handed_over_at", torch.tensor(-1))
         self.register_buffer("teacher_is_done", torch.tensor(False))
-        self.drafter = self._network(window)
+        self.drafter = build_network(self, config, drafter_window(self, config))
         self.teacher: DraftNetwork | None = None
         if self.backbone_name is not None:
             self.restore_own_weights()
@@ -122,7 +117,7 @@ class DLiteDrafter(AroundFrozenModel):
         if self.backbone_name is None:
             self.vocabulary.copy_(counts.argsort(descending=True, stable=True)[: len(self.vocabulary)].sort().values)
         if isinstance(self.recipe, Distillation) and self.teacher is None:
-            self.teacher = self._network(self.recipe.teacher_window)
+            self.teacher = build_network(self, self.backbone.transformer.config, self.recipe.teacher_window)
             if self.backbone_name is not None:
                 # The teacher will hand its weights back, so it must not start below the drafter.
                 self.teacher.load_state_dict(self.drafter.state_dict(), strict=False)
@@ -238,26 +233,6 @@ class DLiteDrafter(AroundFrozenModel):
         return [*self.teacher.parameters(), *(self.drafter.head.parameters() if self.stage == "warm_up" else ())]
 
     # The parts
-
-    def _network(self, window: int) -> DraftNetwork:
-        config = self.backbone.transformer.config
-        target_width, heads = config.hidden_size, config.num_attention_heads
-        head_dim = getattr(config, "head_dim", None) or target_width // heads
-        width = self.width or target_width
-        sizes = Sizes(width, heads, getattr(config, "num_key_value_heads", heads), head_dim, config.intermediate_size)
-        if width != target_width:
-            heads = max(1, width // head_dim)
-            sizes = Sizes(width, heads, heads, head_dim, config.intermediate_size * width // target_width)
-        return DraftNetwork(
-            target_width=target_width,
-            sizes=sizes,
-            depth=self.layers,
-            draft_length=self.draft_length,
-            taps=self._taps,
-            composition=self.composition,
-            window=window,
-            head=self.head.build(HeadSizes(width, target_width, self.backbone.vocab_size, len(self.vocabulary))),
-        )
 
     def _frozen_head(self) -> Tensor:
         weight = self.backbone.transformer.get_output_embeddings().weight

@@ -1,0 +1,109 @@
+"""What a config's `trainer` and `data` sections come to, on GPUs that need not be here."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jsonargparse import Namespace
+
+from lit_dlm.data.module import DataModule
+from lit_dlm.errors import UserError, require
+from lit_dlm.storage.settings import import_class
+from lit_dlm.training.fsdp import FSDP
+
+PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    ranks: int
+    shard_size: int | None  # None without FSDP
+    precision: str
+    accumulation: int
+    batch_size: int
+    max_length: int
+    max_steps: int | None
+    token_budget: int | None
+    epochs: int  # 0 for no limit
+    examples: int | None
+
+    @classmethod
+    def of(cls, settings: Namespace, examples: int | None) -> "PlannedRun":
+        trainer, data = settings.trainer, _data_module(settings.data)
+        for key in ("trainer.num_nodes", "trainer.accumulate_grad_batches"):
+            require(settings[key] >= 1, f"{key} must be at least 1, not {settings[key]}.")
+        require(
+            0 not in (trainer.max_steps, trainer.max_epochs), "trainer.max_steps and max_epochs must be at least 1."
+        )
+        budget, epochs = data.token_budget, max(0, trainer.max_epochs or 0)
+        require(
+            trainer.max_steps > 0 or epochs or budget,
+            "Set data.token_budget, trainer.max_steps or trainer.max_epochs: the run has no end.",
+        )
+        devices = _devices(trainer.devices)
+        ranks, shard_size = devices * trainer.num_nodes, _shard_size(trainer.strategy, devices)
+        require(not ranks % (shard_size or 1), f"shard_size {shard_size} does not divide the {ranks} ranks.")
+        return cls(
+            ranks=ranks,
+            shard_size=shard_size,
+            precision=_precision(trainer),
+            accumulation=trainer.accumulate_grad_batches,
+            batch_size=data.batch_size,
+            max_length=data.max_length,
+            max_steps=trainer.max_steps if trainer.max_steps > 0 else None,
+            token_budget=budget,
+            epochs=epochs,
+            examples=examples,
+        )
+
+    @property
+    def examples_per_pass(self) -> int:
+        return math.ceil(self.batch_size / (self.ranks * self.accumulation))
+
+    def steps(self, length: int) -> int | None:
+        """The lowest limit, for examples of this length. None if only the size of the data can tell."""
+        limits = [
+            self.max_steps,
+            self.token_budget and max(1, round(self.token_budget / (self.batch_size * length))),
+            math.ceil(self.epochs * (self.examples or 0) / self.batch_size),
+        ]
+        return min((limit for limit in limits if limit), default=None)
+
+
+def _data_module(settings: Namespace) -> DataModule:
+    """It checks its settings, and reads nothing."""
+    return DataModule(**{key: value for key, value in settings.as_dict().items() if not key.startswith("__")})
+
+
+def _devices(devices: list[int] | str | int) -> int:
+    """On one node. Left to Lightning, they are this machine's GPUs, or one."""
+    if str(devices) in ("auto", "-1"):
+        return max(1, torch.cuda.device_count())
+    if isinstance(devices, str) and "," in devices:
+        return len([index for index in devices.split(",") if index.strip()])
+    count = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 0
+    require(count, f"trainer.devices must be auto, a count or a list of indices, not {devices}.")
+    return count
+
+
+def _shard_size(strategy: Any, devices: int) -> int | None:
+    name = strategy if isinstance(strategy, str) else strategy.class_path
+    if not isinstance(strategy, str) and issubclass(import_class(name, trust_classes=True), FSDP):
+        size = strategy.get("init_args.shard_size")
+        require(size is None or size >= 1, f"shard_size must be at least 1, not {size}.")
+        return size or devices
+    if name == "auto" or name.startswith("ddp") or name.endswith(".DDPStrategy"):
+        return None
+    raise UserError(f"plan knows DDP and lit_dlm.FSDP (configs/trainer/fsdp.yaml), but not trainer.strategy {name}.")
+
+
+def _precision(trainer: Namespace) -> str:
+    if trainer.precision is None:
+        return "32-true" if trainer.accelerator in ("cpu", "mps") else "bf16-mixed"
+    precision = PRECISIONS.get(str(trainer.precision), str(trainer.precision))
+    require(
+        precision in PRECISIONS.values(),
+        f"trainer.precision {precision} does not keep the weights in fp32: use 32-true or bf16-mixed.",
+    )
+    return precision

@@ -1,0 +1,115 @@
+"""What training a drafter costs, stage by stage."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lit_dlm.costs.architecture import Layer, count
+from lit_dlm.costs.method import Costs, causal_pairs
+from lit_dlm.costs.work import Role, Weights, Work
+from lit_dlm.data.batch import Documents
+from lit_dlm.methods.dlite.building import build_network, draft_vocabulary_size, drafter_window, layer_sizes
+from lit_dlm.methods.dlite.network import DraftNetwork
+from lit_dlm.methods.dlite.recipes import Distillation
+from lit_dlm.methods.dlite.rounds import draw_rounds
+
+
+class Load(NamedTuple):
+    tokens: int
+    positions: torch.Tensor  # [A] of the anchors
+    labels: int
+
+
+class DrafterCosts(Costs):
+    """The target runs on every document: a feature cache is not counted."""
+
+    counts = ("draft_length", "feature_count", "layers", "anchors", "width", "vocabulary_size")
+    freezes_backbone = True
+
+    def resolve(self, stored: Mapping[str, Any]) -> None:
+        own, target = self.settings, self.backbone.config
+        self._vocab_size = draft_vocabulary_size(own, target)
+        windows = {"drafter": drafter_window(own, target)}
+        if isinstance(own.recipe, Distillation):
+            windows["teacher"] = own.recipe.teacher_window
+        with torch.device("meta"):
+            self._networks = {name: build_network(own, target, window) for name, window in windows.items()}
+
+    def stages(self) -> dict[str, float]:
+        recipe = self.settings.recipe
+        if not isinstance(recipe, Distillation):
+            return {recipe.stage(0, 1): 1.0}
+        shares = {"teacher": recipe.teacher, "warm_up": recipe.warm_up, "stable": recipe.stable}
+        return {stage: share / sum(shares.values()) for stage, share in shares.items() if share}
+
+    def weights(self) -> list[Weights]:
+        size = self.backbone_bytes
+        parts = [Weights(self.backbone.parameters, "frozen", "whole", bytes_each=size)]
+        for name, network in self._networks.items():
+            # They train in turn, and the teacher is the larger.
+            role: Role = "idle" if name == "drafter" and "teacher" in self._networks else "trained"
+            layers, is_cast = count(network.layers.parameters()), role == "trained"
+            rest, matrices = count(network.parameters()) - layers, _matrices(network) - _matrices(network.layers)
+            parts.append(Weights(layers, role, "layers", len(network.layers), cast=layers * is_cast))
+            parts.append(Weights(rest, role, cast=matrices * is_cast))
+        return parts
+
+    def work(self, documents: Documents, stage: str) -> Work:
+        own, tokens = self.settings, len(documents.token_ids)
+        rounds = draw_rounds(documents, own.draft_length, own.anchors, torch.Generator().manual_seed(0))
+        load = Load(tokens, documents.positions[rounds.anchors], int(rounds.weights.count_nonzero()))
+        network = self._networks["teacher" if stage == "teacher" else "drafter"]
+        features = tokens * len(network.taps.layers) * self.backbone.width * self.backbone_bytes
+        work = (
+            self.backbone_pass(tokens, tokens, causal_pairs(documents), gradient=False)
+            + self.head(int(documents.supervised.sum()), gradient=False)
+            + Work(saved_bytes=features, passing_bytes=features)
+            + self._drafting(network, load, gradient=True)
+        )
+        own_inputs, frozen_inputs = network.head.logit_inputs
+        tensors = 3 if stage in ("teacher", "ce") else 5
+        loss = self.logits(load.labels, own_inputs, tensors=tensors, vocab_size=self._vocab_size)
+        loss += self.logits(load.labels, frozen_inputs, trained=False, vocab_size=self._vocab_size)
+        if stage == "warm_up":
+            taught = self.teacher_logits(load.labels, own_inputs + frozen_inputs, vocab_size=self._vocab_size)
+            return work + loss + taught + self._drafting(self._networks["teacher"], load, gradient=False)
+        if stage in ("stable", "kl"):
+            work += self.teacher_logits(load.labels, self.backbone.width, vocab_size=self._vocab_size)
+        # The stable stage's two losses each make the logits.
+        return work + loss + (loss if stage == "stable" else Work())
+
+    def _drafting(self, network: DraftNetwork, load: Load, *, gradient: bool) -> Work:
+        """The network, and its head up to the logits."""
+        sizes, depth = layer_sizes(self.settings, self.backbone.config), len(network.layers)
+        layer = Layer(
+            sizes.width, sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim, sizes.intermediate, True
+        )
+        anchors, length, target_width = len(load.positions), self.settings.draft_length, self.backbone.width
+        queries, slots, past = anchors * (length + 1), anchors * network.slot_count, load.tokens * bool(network.window)
+        start, end = network.visible_history(load.positions)
+        history = int((end - start).sum()) * bool(network.window)
+        pairs = (length + 1) * (queries + slots + history)
+        in_layers = queries * _matrices(network.layers) + depth * 2 * layer.keys * (layer.width * (slots + past))
+        in_head = anchors * length * (_matrices(network.head) - network.head.logit_inputs[0] * self._vocab_size)
+        from_layers = 0 if network.from_layers is None else network.from_layers.numel()
+        from_target = anchors * (from_layers + _matrices(network.from_token)) + past * 3 * target_width * layer.width
+        inner = 2 * (in_layers + in_head + depth * 2 * layer.queries * pairs)
+
+        compute = self.compute_bytes
+        passing = queries * layer.passing_bytes(compute, 4)
+        if not gradient:
+            return Work(inner + 2 * from_target, passing_bytes=passing)
+        # A slot or a position of history has only a key and a value in each layer.
+        as_key = compute * (layer.width + 4 * layer.keys) + 8 * layer.keys
+        saved = depth * (queries * layer.saved_bytes(compute, 4) + (slots + past) * as_key)
+        # The inputs of the slots and of history, and the head's states.
+        saved += (8 * anchors * len(network.taps.slots) + 3 * compute * past) * target_width
+        saved += anchors * length * (8 * layer.width + 32 * network.head.rank)
+        # The target's states need no gradient.
+        return Work(3 * inner + 4 * from_target, saved_bytes=saved, passing_bytes=passing)
+
+
+def _matrices(module: nn.Module) -> int:
+    return sum(part.weight.numel() for part in module.modules() if isinstance(part, nn.Linear))

@@ -1,0 +1,120 @@
+"""`plan`'s figures against real modules, counted products and measured steps."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch.utils.flop_counter import FlopCounterMode
+
+from lit_dlm import Autoregressive, SigmaContinuous
+from lit_dlm.backbone import losses
+from lit_dlm.backbone.linear import Linear
+from lit_dlm.cli.plan import Plan
+from lit_dlm.costs import method as cost_method
+from lit_dlm.methods.sigma import costs as sigma_costs
+from lit_dlm_kernels import attention
+from lit_dlm_kernels.spans import visible_keys
+from tests.costs.measuring import Built, estimated_and_measured, random_text
+from tests.tiny import chat, documents, random_tokens, whole_batch
+
+SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4, "vocab_size": 1024}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+TIED = {**SIZES, "tie_word_embeddings": True}
+DRAFTER = {"target": "ar", "feature_count": 3, "layers": 2, "anchors": 64}
+SINGLE = {"class_path": "SingleStage", "init_args": {"loss": "kl"}}
+MODELS = {
+    "autoregressive": ("Autoregressive", {"backbone": "builtin:qwen2", "config_overrides": TIED}),
+    "LoRA": ("Autoregressive", {"backbone": "ar", "lora": {"rank": 4}}),
+    "BlockDLM": ("BlockDLM", {"backbone": "ar", "activation_checkpointing": True}),
+    "Sigma": (
+        "SigmaContinuous",
+        {"backbone": "ar", "self_conditioning": 1.0, "prefix_dropout": 0.0, "susreg": {"directions": 16}},
+    ),
+    "Sigma's SFT": ("SigmaContinuous", {"backbone": "sigma", "self_conditioning": 0.0}),
+    "PDD": ("PDDStudent", {"backbone": "sigma", "fine_steps": 8, "head_size": 8, "lora": {"rank": 4}}),
+    "DLite": ("DLiteDrafter", {**DRAFTER, "head": {"rank": 16}}),
+    "narrow drafter": (
+        "DLiteDrafter",
+        {**DRAFTER, "width": 32, "vocabulary_size": 300, "head": "RefiningHead", "recipe": SINGLE},
+    ),
+    "DSpark-like": (
+        "DLiteDrafter",
+        {**DRAFTER, "history": "all", "composition": "none", "head": "MarkovHead", "recipe": SINGLE},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    Autoregressive("builtin:qwen3", config_overrides=SIZES).save(folder / "ar")
+    SigmaContinuous(str(folder / "ar"), block_size=8, latent_size=4).save(folder / "sigma")
+    random_text(folder / "text", 4000)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_lab(lab, monkeypatch):
+    monkeypatch.chdir(lab)
+    # Chunks in the proportion that they have to a real model's passes.
+    for module in (losses, cost_method, sigma_costs):
+        monkeypatch.setattr(module, "LOGITS_PER_CHUNK", 2**16)
+
+
+def arguments(name, *more):
+    method, init_args = MODELS[name]
+    config = {
+        "model": {"class_path": f"lit_dlm.{method}", "init_args": init_args},
+        "data": {"train": "text", "max_length": 128, "batch_size": 4, "val_size": 1},
+        "trainer": {"accelerator": "cpu", "max_steps": 2, "accumulate_grad_batches": 2, "enable_progress_bar": False},
+    }
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    return ["--config", "config.yaml", *more]
+
+
+def counted_flops(model, whole, monkeypatch):
+    """torch counts the products. Attention is counted by its visible pairs, which torch would round up to tiles."""
+    attended, attend = [], attention.torch_attention
+
+    def counting(q, k, v, spans, scale):
+        pairs = int(visible_keys(spans.ranges, spans.key_length).sum())
+        # A pass that the backward pass repeats has no backward pass of its own.
+        with_backward = q.requires_grad and torch._C._current_graph_task_id() < 0
+        attended.append(4 * pairs * q.shape[1] * q.shape[3] * (3 if with_backward else 1))
+        return attend(q, k, v, spans, scale)
+
+    monkeypatch.setattr(attention, "torch_attention", counting)
+    monkeypatch.setattr(Linear, "forward", torch.nn.Linear.forward)  # torch does not count our faster products
+    with FlopCounterMode(display=False) as counter:
+        model(whole_batch(whole))["loss"].backward()
+    products = counter.get_flop_counts()["Global"]
+    return sum(attended) + sum(flops for operator, flops in products.items() if "attention" not in str(operator))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_parameters_and_flops_are_those_of_the_real_module(name, monkeypatch):
+    plan, model = Plan.of(arguments(name)), Built(["fit", *arguments(name)]).model
+    sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
+    assert plan.parameters() == (sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
+
+    whole = documents(*(chat(random_tokens(30), random_tokens(length)) for length in (50, 130, 71)))
+    for stage in plan.model.costs.stages():
+        with monkeypatch.context() as patch:
+            patch.setattr(type(model), "stage", stage, raising=False)
+            work = plan.model.costs.work(whole, stage)
+            counted = counted_flops(model, whole, patch)
+            assert work.flops + work.repeated_flops == pytest.approx(counted, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        *((name, "32-true") for name in ("autoregressive", "Sigma")),
+        *((name, "bf16-mixed") for name in ("BlockDLM", "PDD", "DLite")),
+    ],
+)
+def test_the_memory_estimate_is_near_the_peak_of_real_steps(name, precision):
+    stages = ["--trainer.max_steps", "3"] * (name == "DLite")
+    estimated, measured = estimated_and_measured(arguments(name, "--trainer.precision", precision, *stages))
+    assert estimated == pytest.approx(measured, rel=0.1)
