@@ -7,13 +7,14 @@ import os
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from typing import get_args
 
 from filelock import FileLock, Timeout
 
 from lit_dlm.data.manifest import Manifest
 from lit_dlm.data.sharding import Recipe, extend
 from lit_dlm.data.shards import Shard
-from lit_dlm.data.tokenising import Report
+from lit_dlm.data.tokenising import Overlong, Report
 from lit_dlm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -47,14 +48,15 @@ def default_cache_dir() -> str:
 
 def cached_corpus(recipe: Recipe, tokens: float, cache_dir: str, workers: int) -> Corpus:
     """At least this many tokens, or all that there are. What is cached needs no lock and no row of the source."""
-    folder = Path(cache_dir).expanduser() / _key(recipe)
+    root = Path(cache_dir).expanduser()
     try:
+        folder = _folder(root, recipe)
         manifest = Manifest.read(folder)
         if not manifest.covers(tokens):
             manifest = _fill(folder, recipe, tokens, workers)
     except OSError as error:
         raise UserError(
-            f"the token cache in {folder.parent} cannot be written ({error.strerror or error}); "
+            f"the token cache in {root} cannot be written ({error.strerror or error}); "
             "set --data.cache_dir or LIT_DLM_CACHE to another folder"
         ) from error
     before = accumulate((shard.tokens for shard in manifest.shards), initial=0)
@@ -65,10 +67,17 @@ def cached_corpus(recipe: Recipe, tokens: float, cache_dir: str, workers: int) -
     return Corpus(folder, shards, manifest.held_out, manifest.report, whole)
 
 
-def _key(recipe: Recipe) -> str:
+def _folder(root: Path, recipe: Recipe) -> Path:
+    # `overlong` is for chat. Setting it for one source of a mixture must not tokenise the plain text again.
+    folders = {overlong: root / _key(recipe, overlong) for overlong in get_args(Overlong)}
+    plain = (folder for folder in folders.values() if Manifest.read(folder).report.plain_text)
+    return next(plain, folders[recipe.lengths.overlong])
+
+
+def _key(recipe: Recipe, overlong: Overlong) -> str:
     lengths = recipe.lengths
     parts = [CACHE_VERSION, recipe.content, recipe.text_field, recipe.codec.fingerprint, recipe.hold_out]
-    parts += [lengths.max_length, lengths.window, lengths.overlong]
+    parts += [lengths.max_length, lengths.window, overlong]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 

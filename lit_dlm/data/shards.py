@@ -128,7 +128,7 @@ def pack(documents: np.ndarray, window: int) -> tuple[np.ndarray, np.ndarray]:
     """Cut the documents with these offsets every `window` tokens. Returns their new offsets, and the windows'."""
     window_edges = np.r_[0 : documents[-1] : window, documents[-1]]
     cuts = np.union1d(documents, window_edges)
-    return cuts, np.searchsorted(cuts, window_edges)
+    return cuts, np.flatnonzero(np.isin(cuts, window_edges))
 
 
 def _read(file: IO[bytes], at: int, dtype: str, first: int, stop: int) -> np.ndarray:

@@ -43,3 +43,10 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("../shared/data is absent")
     return folder
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    """Shards of a few hundred tokens."""
+    monkeypatch.setattr("lit_dlm.data.chunks.CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr("lit_dlm.data.sharding.SMALLEST_SHARD", 300)

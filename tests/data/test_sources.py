@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import re
 
 import pyarrow as pa
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_dlm.data import files
-from lit_dlm.data.sources import open_source
+from lit_dlm.data.sources import check_names, open_source
 from lit_dlm.errors import UserError
 
 ROWS = [{"question": "Größe?\u2028😀", "answer": "2024-01-02"}, {"question": "a\nb", "answer": "2"}]
@@ -124,13 +125,38 @@ def test_a_hub_name_is_a_repository_a_config_and_a_split(name, expected, monkeyp
     assert records(name) == ROWS
 
 
-def test_the_digest_of_a_hub_set_follows_its_rows(monkeypatch):
-    from datasets import Dataset
+@pytest.mark.parametrize(
+    ("split", "expected"),
+    [("train", range(10)), ("train[:3]", range(3)), ("train[3:7]", range(3, 7)), ("train[80%:]", range(8, 10))],
+)
+def test_the_parts_of_a_hub_set_are_its_rows_in_order(split, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "downloads")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    (tmp_path / "set").mkdir()
+    for index, numbers in enumerate([range(5), range(5, 10)]):
+        pq.write_table(pa.table({"text": [str(n) for n in numbers]}), tmp_path / "set" / f"train-{index}.parquet")
+    parts = open_source(f"hub:{tmp_path / 'set'}:{split}").parts()
+    assert [row.record["text"] for part in parts for row in part()] == [str(n) for n in expected]
+    assert len(parts) == (2 if split == "train" else 1)
 
-    served = [Dataset.from_list(ROWS), Dataset.from_list(ROWS), Dataset.from_list(ROWS).select([1])]
-    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: served.pop(0))
-    first, same, other = (open_source("hub:me/set:train").digest() for _ in range(3))
-    assert first == same != other
+
+def test_a_large_source_is_known_by_its_files_without_reading_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("lit_dlm.data.sources.HASHED_UP_TO", 2)
+    monkeypatch.setattr("hashlib.file_digest", lambda *_: pytest.fail("the file was read"))
+    digests = []
+    for text, time in [("abc", 1), ("abc", 1), ("abd", 2), ("abcd", 1)]:
+        (tmp_path / "a.txt").write_text(text)
+        os.utime(tmp_path / "a.txt", (time, time))
+        digests.append(open_source(str(tmp_path)).digest())
+    assert digests[0] == digests[1]
+    assert len(set(digests)) == 3
+
+
+def test_checking_names_asks_no_hub_and_finds_a_misspelt_one_in_a_mixture(monkeypatch):
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: pytest.fail("the Hub was asked"))
+    check_names("hub:me/set:train")
+    with pytest.raises(UserError, match=r"missing\.jsonl: no such file"):
+        check_names([{"source": "hub:me/set:train", "weight": 1}, {"source": "missing.jsonl", "weight": 1}])
 
 
 def test_a_failure_of_the_hub_is_one_line(monkeypatch):
@@ -139,4 +165,4 @@ def test_a_failure_of_the_hub_is_one_line(monkeypatch):
 
     monkeypatch.setattr("datasets.load_dataset", load_dataset)
     with pytest.raises(UserError, match=r"hub:me/set:train cannot be loaded \(no network\)"):
-        open_source("hub:me/set:train")
+        records("hub:me/set:train")

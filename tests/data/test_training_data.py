@@ -1,16 +1,16 @@
 import json
-import pickle
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_dlm.data import cache
+from lit_dlm.data import sharding
 from lit_dlm.data.codec import Codec
-from lit_dlm.data.examples import pack
 from lit_dlm.data.module import DataModule
+from lit_dlm.data.shards import pack
 from lit_dlm.data.word_problems import EOS, build_tokenizer
 from lit_dlm.errors import UserError
 
@@ -52,22 +52,18 @@ def test_windows_shrink_to_the_context_and_say_so(attached, write, codec, caplog
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 20)), min_size=1, max_size=8), st.integers(1, 9))
-def test_packing_equals_dealing_out_the_tokens_one_by_one(gaps_and_lengths, window):
-    gaps, lengths = np.array(gaps_and_lengths).T
-    starts = (gaps + lengths).cumsum() - lengths
-    expected, count = [], 0
-    for start, length in zip(starts, lengths, strict=True):
-        for token in range(start, start + length):
-            if count % window == 0:
-                expected.append([])
-            if count % window == 0 or token == start:
-                expected[-1].append([])
-            expected[-1][-1].append(token)
-            count += 1
-    starts, lengths, offsets = pack(starts, lengths, window)
-    documents = [list(range(start, start + length)) for start, length in zip(starts, lengths, strict=True)]
-    assert [documents[offsets[i] : offsets[i + 1]] for i in range(len(offsets) - 1)] == expected
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=8), st.integers(1, 9))
+def test_packing_equals_dealing_out_the_tokens_one_by_one(lengths, window):
+    edges, expected = np.cumsum([0, *lengths]), []
+    for token in range(sum(lengths)):
+        if token % window == 0:
+            expected.append([])
+        if token % window == 0 or token in edges:
+            expected[-1].append([])
+        expected[-1][-1].append(token)
+    cuts, offsets = pack(edges, window)
+    documents = [list(range(start, stop)) for start, stop in pairwise(cuts)]
+    assert [documents[first:stop] for first, stop in pairwise(offsets)] == expected
 
 
 @pytest.mark.parametrize(("rows", "val_size", "held"), [(2, 256, 1), (59, 256, 5), (59, 3, 3)])
@@ -174,7 +170,7 @@ def test_data_that_cannot_be_trained_on_gets_one_line_and_no_cache(rows, message
     with pytest.raises(UserError, match=message) as error:
         attached(train=write(rows)).load_training_data()
     assert "\n" not in str(error.value)
-    assert not list(tmp_path.glob("cache/*.partial"))
+    assert not [*tmp_path.glob("cache/*/*.partial"), *tmp_path.glob("cache/*/manifest.json")]
 
 
 @pytest.mark.parametrize(
@@ -186,6 +182,8 @@ def test_data_that_cannot_be_trained_on_gets_one_line_and_no_cache(rows, message
         {"limit": 0},
         {"overlong": "x"},
         {"num_workers": -1},
+        {"token_budget": 0},
+        {"token_budget": float("nan")},
     ],
 )
 def test_a_bad_setting_is_refused_by_name(setting):
@@ -221,8 +219,8 @@ def test_predictions_are_trained_on_as_the_ids_they_hold(attached, write, codec)
 
 
 def test_the_same_content_is_tokenised_once_wherever_it_lies_and_however_many_ask(attached, write, monkeypatch):
-    calls, tokenise = [], cache.tokenise
-    monkeypatch.setattr(cache, "tokenise", lambda *arguments: calls.append(1) or tokenise(*arguments))
+    calls, tokenise = [], sharding.tokenise
+    monkeypatch.setattr(sharding, "tokenise", lambda chunk, **rest: calls.append(1) or tokenise(chunk, **rest))
     modules = [attached(train=write(pairs(50), f"{rank}.jsonl")) for rank in range(3)]
     with ThreadPoolExecutor() as pool:
         assert len(set(pool.map(DataModule.fingerprint, modules))) == 1
@@ -245,11 +243,11 @@ def test_another_template_meets_no_stale_cache(attached, write, codec):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(attached, write, monkeypatch, tmp_path):
-    tokenise = cache.tokenise
-    monkeypatch.setattr(cache, "tokenise", lambda *arguments: write(pairs(3)) and tokenise(*arguments))
+    tokenise = sharding.tokenise
+    monkeypatch.setattr(sharding, "tokenise", lambda chunk, **rest: write(pairs(3)) and tokenise(chunk, **rest))
     with pytest.raises(UserError, match="changed while it was read"):
         attached(val=write(pairs(2))).val_documents()
-    assert not list(tmp_path.glob("cache/*.arrow"))
+    assert not list(tmp_path.glob("cache/*/manifest.json"))
 
 
 def test_an_unusable_cache_says_what_to_do(attached, write, tmp_path):
@@ -257,20 +255,24 @@ def test_an_unusable_cache_says_what_to_do(attached, write, tmp_path):
     with pytest.raises(UserError, match=r"set --data\.cache_dir"):
         attached(val=path, cache_dir=path).val_documents()
     attached(val=path).val_documents()
-    [cached] = tmp_path.glob("cache/*.arrow")
-    cached.write_bytes(cached.read_bytes()[:-40])
-    with pytest.raises(UserError, match=f"delete .*{cached.name}"):
+    opened = attached(val=path)
+    opened.setup("validate")
+    [cached] = tmp_path.glob("cache/*/*.tokens")
+    cached.write_bytes(cached.read_bytes()[:-8])
+    for data in (opened, attached(val=path)):
+        with pytest.raises(UserError, match=f"damaged; delete {cached.parent}"):
+            data.val_documents()
+    cached.with_name("manifest.json").write_text("{")
+    with pytest.raises(UserError, match=f"damaged; delete {cached.parent}"):
         attached(val=path).val_documents()
 
 
-def test_the_cache_opens_with_datasets_and_is_pickled_by_name(attached, write, tmp_path, monkeypatch):
-    from datasets import Dataset
-
+def test_a_shard_has_the_documented_layout(attached, write, codec, tmp_path, monkeypatch):
     monkeypatch.setenv("LIT_DLM_CACHE", str(tmp_path / "elsewhere"))
-    documents = attached(val=write([{"text": "x" * 999}]), cache_dir=None).val_documents()
-    [path] = tmp_path.glob("elsewhere/*.arrow")
-    assert Dataset.from_file(str(path))[0]["token_ids"] == documents.token_ids.tolist()
-    assert len(pickle.dumps(cache.TokenFile(path))) < 500
+    attached(val=write([{"text": "ab"}, {"text": "cde"}]), max_length=4, cache_dir=None).val_documents()
+    [path] = tmp_path.glob("elsewhere/*/000000.tokens")
+    token_ids = codec.tokenizer.encode(f"ab{EOS}cde{EOS}")
+    assert path.read_bytes() == np.array(token_ids, "<i4").tobytes() + np.array([0, 3, 4, 7, 0, 2, 3], "<i8").tobytes()
 
 
 def test_the_fingerprint_follows_the_tokens_and_not_the_file(attached, write, tmp_path):
