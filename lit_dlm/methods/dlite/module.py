@@ -102,7 +102,7 @@ class DLiteDrafter(AroundFrozenModel):
         self.register_buffer("vocabulary", torch.arange(draft_vocabulary_size(self, config)))
         self.register_buffer("handed_over_at", torch.tensor(-1))
         self.register_buffer("teacher_is_done", torch.tensor(False))
-        self.drafter = build_network(self, config, drafter_window(self, config))
+        self.drafter = self._network(drafter_window(self, config))
         self.teacher: DraftNetwork | None = None
         if self.backbone_name is not None:
             self.restore_own_weights()
@@ -117,7 +117,7 @@ class DLiteDrafter(AroundFrozenModel):
         if self.backbone_name is None:
             self.vocabulary.copy_(counts.argsort(descending=True, stable=True)[: len(self.vocabulary)].sort().values)
         if isinstance(self.recipe, Distillation) and self.teacher is None:
-            self.teacher = build_network(self, self.backbone.transformer.config, self.recipe.teacher_window)
+            self.teacher = self._network(self.recipe.teacher_window)
             if self.backbone_name is not None:
                 # The teacher will hand its weights back, so it must not start below the drafter.
                 self.teacher.load_state_dict(self.drafter.state_dict(), strict=False)
@@ -233,6 +233,9 @@ class DLiteDrafter(AroundFrozenModel):
         return [*self.teacher.parameters(), *(self.drafter.head.parameters() if self.stage == "warm_up" else ())]
 
     # The parts
+
+    def _network(self, window: int) -> DraftNetwork:
+        return build_network(self, self.backbone.transformer.config, window)
 
     def _frozen_head(self) -> Tensor:
         weight = self.backbone.transformer.get_output_embeddings().weight
