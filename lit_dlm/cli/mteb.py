@@ -96,7 +96,16 @@ def _configs_first(args: list[str]) -> list[str]:
         found, rest = finder.parse_known_args(args)
     except argparse.ArgumentError as error:
         raise UserError(str(error)) from error
-    return [*(f"--config={json.dumps(read_config(locate_config(name)), default=str)}" for name in found.config), *rest]
+    return [*(f"--config={_as_json(name)}" for name in found.config), *rest]
+
+
+def _as_json(name: str) -> str:
+    config = read_config(locate_config(name))
+    for key in ("tasks", "languages", "splits", "local"):
+        if isinstance(config.get(key), str):  # as in `splits: test`
+            config[key] = [config[key]]
+        require(isinstance(config.get(key), list | None), f"{name}: {key} must be a list.")
+    return json.dumps(config, default=str)
 
 
 def _listed(values: list[str] | None) -> list[str]:

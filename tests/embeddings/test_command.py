@@ -170,6 +170,11 @@ def test_a_bad_file_is_named(name, files, cause, capsys):
     assert not Path("mteb.json").exists()
 
 
+def test_a_config_may_give_one_name_in_place_of_a_list(capsys):
+    Path("one.yaml").write_text("tasks: SciFact\nlocal: SciFact=nowhere\n")
+    assert "nowhere: no such folder, for the files of SciFact" in refused(f"{MTEB} --config one.yaml", capsys)
+
+
 def test_without_the_extra_one_line_says_how_to_install_it(monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "lit_dlm.evaluation.mteb_encoder", raising=False)
     monkeypatch.setitem(sys.modules, "mteb.models.abs_encoder", None)
