@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -51,6 +51,7 @@ class DataModule(LightningDataModule):
             `predict`, the prompts that are decoded together.
         val_size: The most rows to hold out when there is no `val`. Never more than a tenth are.
         limit: Use only this many leading rows of `test` and `predict`.
+        samples: In `test`, the answers to each prompt, for pass@k.
         replay: In `test` and `predict`, answer every turn of each conversation, one after the other.
         overlong: What to do with a chat example that is longer than `max_length`.
         num_workers: Processes that fetch training batches. The stream is the same for any number.
@@ -68,6 +69,7 @@ class DataModule(LightningDataModule):
         batch_size: int = 8,
         val_size: int = 256,
         limit: int | None = None,
+        samples: int = 1,
         replay: bool = False,
         overlong: Literal["error", "truncate", "skip"] = "error",
         num_workers: int = 0,
@@ -79,6 +81,8 @@ class DataModule(LightningDataModule):
         require(batch_size >= 1, f"data.batch_size must be at least 1, not {batch_size}")
         require(val_size >= 1, f"data.val_size must be at least 1, not {val_size}")
         require(limit is None or limit >= 1, f"data.limit must be at least 1 or null, not {limit}")
+        require(samples >= 1, f"data.samples must be at least 1, not {samples}")
+        require(samples == 1 or not replay, "data.samples must be 1 with data.replay")
         require(overlong in get_args(Overlong), f"data.overlong must be error, truncate or skip, not {overlong}")
         require(num_workers >= 0, f"data.num_workers must be at least 0, not {num_workers}")
         require(
@@ -92,11 +96,13 @@ class DataModule(LightningDataModule):
         self.batch_size = batch_size
         self.val_size = val_size
         self.limit = limit
+        self.samples = samples
         self.replay = replay
         self.overlong = overlong
         self.num_workers = num_workers
         self.cache_dir = cache_dir
-        self.skip_predictions = 0  # leading prompts that `predict` has answered already
+        self.skip_predictions = 0
+        self.unanswered: Sequence[int] | None = None  # of the prompts of `predict`, if not all
         self._attachment: _Attachment | None = None
         self._training: TrainingData | None = None
         self._validation: Examples | None = None
@@ -169,7 +175,8 @@ class DataModule(LightningDataModule):
                 documents = [examples.gather(example)[0].select(range(1)) for example in leading[:, None]]
                 questions = [question_from_document(*numbered, codec) for numbered in enumerate(documents)]
             else:
-                questions = read_questions(self._source(split), codec, context_length, self.limit, replay=self.replay)
+                options = {"replay": self.replay, "keep_errors": split == "predict"}
+                questions = read_questions(self._source(split), codec, context_length, self.limit, **options)
             self._prompts[split] = questions
         return self._prompts[split]
 
@@ -185,7 +192,12 @@ class DataModule(LightningDataModule):
         return InOrder(self.prompts("test"))
 
     def predict_dataloader(self) -> InOrder:
-        return InOrder(self.prompts("predict")[self.skip_predictions :])
+        return InOrder([self.prompts("predict")[place] for place in self.places_to_predict()])
+
+    def places_to_predict(self) -> Sequence[int]:
+        return (
+            range(self.skip_predictions, len(self.prompts("predict"))) if self.unanswered is None else self.unanswered
+        )
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         # A method draws its noise and lays out its sequences on the host, and moves only the result.

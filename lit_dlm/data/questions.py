@@ -37,30 +37,45 @@ class Question:
     reference: str | None
     pattern: re.Pattern[str] | None = None  # if given, the whole answer must match it
     turns: Sequence[Turn] = ()  # for a replay
+    error: str | None = None  # why the row cannot be answered, with its file and line
 
 
 def read_questions(
-    source: Source, codec: Codec, context_length: int, limit: int | None, *, replay: bool = False
+    source: Source,
+    codec: Codec,
+    context_length: int,
+    limit: int | None,
+    *,
+    replay: bool = False,
+    keep_errors: bool = False,
 ) -> list[Question]:
+    """With `keep_errors`, a bad row becomes a question with an `error`, unless no row is good."""
     questions, shapes = [], []
     for index, row in enumerate(islice(source.rows(as_prompts=True), limit)):
-        with located(row):
-            shape, content = recognise(row.record, as_prompts=True)
-            turns = _turns(content) if replay else []
-            if replay:
-                shape, content = "conversations", Conversation(turns[0].messages, turns[0].tools)
-            token_ids, reference = _prompt_and_reference(content, codec)
-            require(
-                replay or len(token_ids) < context_length,
-                f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer in the "
-                f"model's context of {context_length:,}; shorten it",
-            )
-            pattern = _pattern(row.record.get("answer_pattern"))
         # Parquet can hold dates and bytes, which JSON cannot.
         record = json.loads(json.dumps(row.record, default=str))
+        try:
+            with located(row):
+                shape, content = recognise(row.record, as_prompts=True)
+                turns = _turns(content) if replay else []
+                if replay:
+                    shape, content = "conversations", Conversation(turns[0].messages, turns[0].tools)
+                token_ids, reference = _prompt_and_reference(content, codec)
+                require(
+                    replay or len(token_ids) < context_length,
+                    f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer in the "
+                    f"model's context of {context_length:,}; shorten it",
+                )
+                pattern = _pattern(row.record.get("answer_pattern"))
+        except UserError as error:
+            if not keep_errors:
+                raise
+            questions.append(Question(index, record, [], None, error=str(error)))
+            continue
         questions.append(Question(index, record, token_ids, reference, pattern, turns))
         shapes.append(shape)
     require(questions, f"{source.name} is empty; it needs at least one prompt")
+    require(shapes, str(questions[0].error))
     log.info(f"{source.name}: {len(questions):,} prompts, read as {' and '.join(dict.fromkeys(shapes))}.")
     return questions
 

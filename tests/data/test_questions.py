@@ -53,7 +53,7 @@ def test_a_record_from_parquet_can_be_written_as_json(attached, tmp_path):
 
 def test_the_loader_is_sized_ordered_limited_resumable_and_can_be_walked_twice_at_once(attached, write):
     data = attached(predict=write([{"prompt": str(i)} for i in range(9)]), limit=5)
-    data.skip_predictions = 2
+    data.unanswered = [2, 3, 4]
     loader = data.predict_dataloader()
     assert len(loader) == 3
     assert [(a.index, b.index) for a, b in zip(loader, loader, strict=True)] == [(2, 2), (3, 3), (4, 4)]

@@ -3,7 +3,7 @@
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-MASK_TOKEN = "<|mask|>"
+from lit_dlm.data.codec import MASK_TOKEN
 
 
 @torch.no_grad()

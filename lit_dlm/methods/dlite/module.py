@@ -113,7 +113,7 @@ class DLiteDrafter(AroundFrozenModel):
         for documents in data.train_documents():
             counts += documents.token_ids[documents.supervised].bincount(minlength=len(counts))
             anchors += len(possible_anchors(documents))
-        require(anchors, f"{data.train} has nothing to draft: no answer in it has two tokens or more.")
+        require(anchors, "data.train has nothing to draft: no answer in it has two tokens or more.")
         if self.backbone_name is None:
             self.vocabulary.copy_(counts.argsort(descending=True, stable=True)[: len(self.vocabulary)].sort().values)
         if isinstance(self.recipe, Distillation) and self.teacher is None:
