@@ -11,7 +11,9 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun --kill-on-bad-exit=0 "${PYTHON:-.venv/bin/python}" main.py fit "$@" --config configs/trainer/fsdp.yaml \
+# The ranks end together, and killing the last of them would change the status. Two minutes on, any that is left is
+# waiting for one that has failed.
+srun --kill-on-bad-exit=0 --wait=120 "${PYTHON:-.venv/bin/python}" main.py fit "$@" --config configs/trainer/fsdp.yaml \
     --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE"
 status=$?
 

@@ -1,8 +1,10 @@
 """The checkpoint from which a run resumes, and stopping for one."""
 
 import signal
-import threading
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +14,29 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lit_dlm import ranks
 from lit_dlm.errors import Interrupted
+from lit_dlm.storage.atomic import writing
 from lit_dlm.storage.checkpoints import assemble, open_checkpoint, write_checkpoint
+from lit_dlm.training.signals import listening
 from lit_dlm.training.steps import step_is_complete
-
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 
 
 class LastCheckpoint(Checkpoint):
-    """Replaces one checkpoint after every validation, when it is `minutes` old, and when training ends.
-
-    After a stop signal to any rank, all finish their step, save, and raise `Interrupted`.
-    """
+    """Replaces one checkpoint after every validation, when it is `minutes` old, and when training ends."""
 
     def __init__(self, path: Path, minutes: float) -> None:
         self.path, self.minutes = path, minutes
         self._signal = 0
 
+    @contextmanager
+    def deferring_signals(self, trainer: Trainer) -> Iterator[None]:
+        """After a stop signal to any rank, all finish their step or this block, save, and raise `Interrupted`."""
+        with listening(self._note_signal):
+            yield
+            self._stop_if(ranks.largest(self._signal)[0], trainer)
+
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        # Lightning's own handlers talk to the other ranks in mid-step. It puts the original ones back at the end.
-        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            signal.signal(number, self._note_signal)
+        self._check(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if step_is_complete(trainer):
@@ -49,26 +53,28 @@ class LastCheckpoint(Checkpoint):
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._save(trainer)
 
-    def _note_signal(self, number: int, _: Any) -> None:
+    def _note_signal(self, number: int) -> None:
         self._signal = number
-        if number == signal.SIGINT:
-            signal.signal(number, signal.default_int_handler)  # a second Ctrl-C does not wait
 
     def _check(self, trainer: Trainer) -> None:
         # The ranks' clocks and signals differ, and all must save or none.
         is_old, stop = ranks.largest(int(time.monotonic() - self._saved_at >= 60 * self.minutes), self._signal)
-        if is_old or stop:
+        # A run that resumed from its last step would never validate it.
+        if stop or (is_old and trainer.global_step < trainer.max_steps):
             self._save(trainer)
-        if stop:
-            name = signal.Signals(stop).name
-            raise Interrupted(
-                f"Stopped by {name}. Step {trainer.global_step:,} is saved: the same command resumes.", stop
-            )
+        self._stop_if(stop, trainer)
+
+    def _stop_if(self, number: int, trainer: Trainer) -> None:
+        if number:
+            step = trainer.global_step
+            state = f"Step {step:,} is saved: the same command resumes" if step else "No step was taken"
+            raise Interrupted(f"Stopped by {signal.Signals(number).name}. {state}.", number)
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.global_step != self._saved_step:
-            checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
             # `trainer.save_checkpoint` would leave the other ranks waiting for one that could not write.
+            with ranks.together(), writing(Path(tempfile.gettempdir())):  # the tokenizer's files pass through there
+                checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
             with ranks.together():
                 trainer.strategy.save_checkpoint(checkpoint, self.path)
             self._saved_step, self._saved_at = trainer.global_step, time.monotonic()

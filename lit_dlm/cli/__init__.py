@@ -52,12 +52,14 @@ def main(args: Sequence[str] | None = None) -> None:
 
 def is_first_process() -> bool:
     """By the environment, which knows before the ranks have met."""
-    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+    # torchrun numbers the nodes in an order of its own, also under srun.
+    names = ("RANK",) if "RANK" in os.environ else ("NODE_RANK", "SLURM_PROCID")
+    return all(os.environ.get(name, "0") == "0" for name in ("LOCAL_RANK", *names))
 
 
 def _leave(message: str, status: int, *, once: bool) -> NoReturn:
     if is_first_process() or not once:
-        print(message, file=sys.stderr)
+        sys.stderr.write(f"{message}\n")  # in one piece, or the ranks' lines would run into each other
     raise SystemExit(status) from None
 
 

@@ -1,6 +1,7 @@
 """`fit`, `validate`, `test` and `predict`, as a LightningCLI."""
 
 import copy
+import json
 import logging
 import tempfile
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from jsonargparse import Namespace
 from jsonargparse.typing import NonNegativeFloat
 from lightning import Callback, Trainer
@@ -24,7 +26,7 @@ from lit_dlm.cli.arguments import Arguments
 from lit_dlm.cli.configs import SUFFIXES, locate_config
 from lit_dlm.cli.experiment import prediction_fingerprint
 from lit_dlm.cli.fitting import fit_in_run_folder
-from lit_dlm.cli.launching import connected, hold_on_first_rank, launched_by_another
+from lit_dlm.cli.launching import connect, hold_on_first_rank, job, launched_by_another
 from lit_dlm.cli.parser import Parser, describe, register_methods
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.sources import check_names
@@ -33,6 +35,7 @@ from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import is_fast_in_bf16
 from lit_dlm.storage.transformer_files import mapped_layers
 from lit_dlm.training.run_folder import RunFolder
+from lit_dlm.training.signals import without_lightning_handlers
 from lit_dlm.training.steps import check_precision, check_trainer, planned_steps
 
 log = logging.getLogger(__name__)
@@ -137,9 +140,20 @@ class CLI(LightningCLI):
             )
         for key, value in list(init_args.items()):
             if isinstance(value, str) and value.endswith(SUFFIXES):
-                earlier = CLI(["fit", "--config", str(locate_config(value))], partial(self._rehearse, key, value))
-                init_args[key] = str(earlier.run_folder.path)
+                command = ["fit", "--config", str(locate_config(value)), *self._on_these_devices()]
+                init_args[key] = str(CLI(command, partial(self._rehearse, key, value)).run_folder.path)
                 self._set_seed()
+
+    def _on_these_devices(self) -> list[str]:
+        """Flags for an earlier run. The job has one set of processes, whatever that run's config asks for."""
+        trainer = yaml.safe_load(self.resolved_config())["trainer"] | {"devices": self._devices()}
+        keys = ["accelerator", "devices", "num_nodes"] + ["strategy"] * (trainer["strategy"] != "auto")
+        texts = {key: trainer[key] if isinstance(trainer[key], str) else json.dumps(trainer[key]) for key in keys}
+        return [part for key, text in texts.items() for part in (f"--trainer.{key}", text)]
+
+    def _devices(self) -> Any:
+        devices, decodes = self.settings.trainer.devices, self.subcommand in ("test", "predict")
+        return 1 if decodes and devices == "auto" and not launched_by_another() else devices
 
     def instantiate_classes(self) -> None:
         try:
@@ -174,7 +188,12 @@ class CLI(LightningCLI):
     def instantiate_trainer(self, **overrides: Any) -> Trainer:
         # A strategy serves one Trainer only.
         strategy = copy.deepcopy(self.config_init[self.subcommand].trainer.strategy)
-        return super().instantiate_trainer(**{"strategy": strategy, **overrides})
+        try:
+            return without_lightning_handlers(super().instantiate_trainer(**{"strategy": strategy, **overrides}))
+        except RuntimeError as error:
+            if "SLURM" not in str(error):
+                raise
+            raise UserError(str(error)) from error
 
     def make_trainer(self, callbacks: list[Callback], **overrides: Any) -> Trainer:
         configured = self.config_init[self.subcommand].trainer
@@ -197,12 +216,9 @@ class CLI(LightningCLI):
         bits = self.precision().partition("-")[0]
         require(bits in dtypes, f"trainer.precision must have 32, bf16 or 16 bits, not {bits}.")
         self.model.backbone.cast_weights(dtypes[bits])
-        devices = self.settings.trainer.devices
-        if devices == "auto" and not launched_by_another():
-            devices = 1
         # Every rank decodes with a whole model of its own, whatever training used.
-        settings = {"precision": "32-true", "devices": devices, "strategy": "auto", "logger": self._chosen_logger()}
-        return self.make_trainer(callbacks, **settings)
+        settings = {"precision": "32-true", "devices": self._devices(), "strategy": "auto"}
+        return self.make_trainer(callbacks, logger=self._chosen_logger(), **settings)
 
     def _chosen_logger(self) -> Any:
         return self.config_init[self.subcommand].trainer.logger or False
@@ -210,25 +226,27 @@ class CLI(LightningCLI):
     # The commands
 
     def fit(self, **_: Any) -> None:
-        with connected(self.trainer):
-            fit_in_run_folder(self)
+        connect(self.trainer)
+        fit_in_run_folder(self)
 
     def validate(self, **_: Any) -> None:
         check_precision(self.trainer)
         trainer = self.make_trainer([], logger=self._chosen_logger())
-        with connected(trainer), explain_out_of_memory("validating", "data.batch_size or data.max_length"):
+        connect(trainer)
+        with explain_out_of_memory("validating", "data.batch_size or data.max_length"):
             trainer.validate(self.model, self.datamodule, verbose=False)
         self._report()
 
     def test(self, **_: Any) -> None:
-        with connected(trainer := self._decoding_trainer([])):
-            trainer.test(self.model, self.datamodule, verbose=False)
+        connect(trainer := self._decoding_trainer([]))
+        trainer.test(self.model, self.datamodule, verbose=False)
         self._report()
 
     def predict(self, **_: Any) -> None:
         questions, output = self.datamodule.prompts("predict"), Path(self.settings.output)
         writer = PredictionWriter(output, prediction_fingerprint(self.model, self.precision(), self.datamodule.replay))
-        with connected(trainer := self._decoding_trainer([writer])), ExitStack() as held:
+        connect(trainer := self._decoding_trainer([writer]))
+        with ExitStack() as held:
             hold_on_first_rank(held, writer.locked())
             done = self.datamodule.skip_predictions = ranks.on_first(lambda: writer.resume(questions))
             if done:
@@ -257,7 +275,8 @@ class ParsedFit(CLI):
 
 
 def main(args: list[str]) -> None:
-    CLI(args)
+    with job():
+        CLI(args)
 
 
 def _print(figures: dict[str, float]) -> None:

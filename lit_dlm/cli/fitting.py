@@ -1,13 +1,12 @@
 """`fit`: find the run's folder, then start, resume, or say that it has finished."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 from lightning import Callback
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_dlm import ranks
 from lit_dlm.callbacks.checkpoint import AtomicCheckpointIO, LastCheckpoint
@@ -19,6 +18,7 @@ from lit_dlm.cli.experiment import training_experiment
 from lit_dlm.cli.launching import hold_on_first_rank
 from lit_dlm.errors import explain_out_of_memory, require
 from lit_dlm.methods.loading import stored_config
+from lit_dlm.training.board import Board
 from lit_dlm.training.run_folder import LOG_FOLDER, RunFolder
 from lit_dlm.training.sharding import is_sharded
 from lit_dlm.training.steps import planned_steps
@@ -40,8 +40,9 @@ def fit_in_run_folder(cli: "CLI") -> None:
     steps = planned_steps(cli.trainer, cli.datamodule)
     if ranks.on_first(lambda: _has_finished(cli, run, steps)):
         return
-    if cli.before_training is not None:
-        cli.before_training(cli.model)
+    if (before_training := cli.before_training) is not None:
+        # It may save the model, which transformers does on rank 0 alone.
+        ranks.on_first(lambda: before_training(cli.model))
     with ExitStack() as held:
         # Several jobs may need the same earlier run. One trains it, and the others wait.
         hold_on_first_rank(held, run.locked(wait=cli.before_training is not None))
@@ -62,6 +63,7 @@ def _has_finished(cli: "CLI", run: RunFolder, steps: int) -> bool:
     if run.model_step >= steps:
         if stored_config(run.model)["init_args"]["sampler"] != cli.model.settings()["init_args"]["sampler"]:
             log.warning("The saved model keeps its own sampler settings. Give the new ones to `predict` or `test`.")
+        run.tidy_if_idle()
         log.info(f"{run.path} has finished, at step {run.model_step:,}.")
         return True
     require(
@@ -85,26 +87,29 @@ def _claim(cli: "CLI") -> RunFolder:
 
 def _train(cli: "CLI", run: RunFolder) -> None:
     step = ranks.on_first(run.checkpoint_step)
+    ranks.on_first(run.tidy)
     checkpoint = run.checkpoint if step else None
     log.info(f"Resuming {run.path} from step {step:,}." if checkpoint else f"Training in {run.path}.")
     if cli.arguments.model_name is not None and not checkpoint:
         log.info(f"This is a new run, from the weights of {cli.arguments.model_name}.")
 
-    callbacks: list[Callback] = [TrainingLog(), SampleText()]
-    if cli.settings.trainer.enable_checkpointing is not False:
-        callbacks.append(LastCheckpoint(run.checkpoint, cli.settings.checkpoint_minutes))
+    saves = cli.settings.trainer.enable_checkpointing is not False
+    last = LastCheckpoint(run.checkpoint, cli.settings.checkpoint_minutes)
+    callbacks: list[Callback] = [TrainingLog(), SampleText(), *([last] if saves else [])]
     trainer = cli.make_trainer(callbacks, **_trainer_settings(cli, run, step))
     cli.settings.ckpt_path = None
     ranks.on_first(lambda: run.record_start(step, cli.resolved_config()))
-    try:
-        with explain_out_of_memory("training", LESS_MEMORY):
-            trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
-    finally:
-        if trainer.is_global_zero and not checkpoint and trainer.global_step == 0:
-            run.give_up()
-    with ranks.together():
-        if trainer.is_global_zero or is_sharded(cli.model):
-            cli.model.save(run.model)
+    with last.deferring_signals(trainer) if saves else nullcontext():
+        try:
+            with explain_out_of_memory("training", LESS_MEMORY):
+                trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
+        except BaseException:
+            if trainer.is_global_zero and trainer.global_step == 0:
+                run.give_up()
+            raise
+        with ranks.together():
+            if trainer.is_global_zero or is_sharded(cli.model):
+                cli.model.save(run.model)
 
 
 def _trainer_settings(cli: "CLI", run: RunFolder, step: int) -> dict[str, Any]:
@@ -115,10 +120,7 @@ def _trainer_settings(cli: "CLI", run: RunFolder, step: int) -> dict[str, Any]:
         "plugins": [*(plugins if isinstance(plugins, list) else [plugins]), AtomicCheckpointIO()],
     }
     if configured.logger in (None, True):
-        # What a killed run logged after its checkpoint is about to be logged again.
-        settings["logger"] = TensorBoardLogger(
-            run.path, name="", version=LOG_FOLDER, default_hp_metric=False, purge_step=step + 1
-        )
+        settings["logger"] = Board(run.path / LOG_FOLDER, first_step=step + 1)
     if isinstance(configured.val_check_interval, int):
         # In steps, like `max_steps`, so that accumulation moves nothing.
         settings["val_check_interval"] = configured.val_check_interval * configured.accumulate_grad_batches

@@ -13,18 +13,15 @@ from lit_dlm.errors import UserError
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path beside `path`. The file or folder written there takes its place if all goes well."""
-    partial, previous = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "previous"))
+    partial, previous = leftovers(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        if previous.exists() and not path.exists():
-            previous.rename(path)  # a kill came between the two renames below
-        remove(partial)
+        clear_up(path)
         try:
             yield partial
             flush(*partial.rglob("*"), partial)
             if path.is_dir():
                 # A rename cannot replace a folder.
-                remove(previous)
                 path.rename(previous)
             partial.replace(path)
             flush(path.parent)
@@ -32,6 +29,21 @@ def replacing(path: Path) -> Iterator[Path]:
         finally:
             with suppress(OSError):
                 remove(partial)
+
+
+def leftovers(path: Path) -> tuple[Path, Path]:
+    """Where `replacing` keeps the new version and the old one."""
+    return path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.previous")
+
+
+def clear_up(path: Path) -> None:
+    """After a `replacing` that was killed."""
+    partial, previous = leftovers(path)
+    if previous.exists() and not path.exists():
+        previous.rename(path)  # the kill came between the two renames
+    for leftover in (partial, previous):
+        if leftover.exists():
+            remove(leftover)
 
 
 @contextmanager

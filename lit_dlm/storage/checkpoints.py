@@ -26,6 +26,7 @@ from lit_dlm.storage.formats import CHECKPOINT_KEY
 
 SHARDS_KEY = "lit_dlm_shards"
 ROWS_KEY = "rows_in_shards"
+UNREADABLE = (RuntimeError, OSError, EOFError, pickle.UnpicklingError)
 
 
 class Rows:
@@ -69,12 +70,18 @@ def write_sharded_checkpoint(checkpoint: dict[str, Any], path: Path, shard_count
                 file = _shard_file(folder, ranks.rank())
                 # Copies, because safetensors refuses tied weights.
                 save_file({key: rows.detach().to("cpu", copy=True) for key, rows in own.items()}, file)
-                flush(file, folder)
+                flush(file, folder, folder.parent)
+        ranks.on_first(lambda: write_checkpoint(index, path))
     except UserError:
-        with suppress(OSError):
-            remove(folder)
+        ranks.on_first(lambda: remove_unused_shards(path))
         raise
-    ranks.on_first(lambda: write_checkpoint(index, path))
+
+
+def remove_unused_shards(path: Path) -> None:
+    """All but those that the file on the disk names. If it cannot be read, all stay."""
+    with suppress(*UNREADABLE):
+        index = _read_index(path) if path.exists() else {}
+        remove_shards(path, keep=index.get(SHARDS_KEY, {}).get("folder"))
 
 
 def remove_shards(path: Path, keep: str | None = None) -> None:
@@ -88,17 +95,21 @@ def remove_shards(path: Path, keep: str | None = None) -> None:
 def open_checkpoint(path: Path) -> dict[str, Any]:
     """With all tensors still on the disk. Those of a sharded checkpoint are `Rows`."""
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        checkpoint = _read_index(path)
         ours = isinstance(checkpoint, dict) and CHECKPOINT_KEY in checkpoint
         require(ours, f"{path} is not a checkpoint that lit-dlm wrote.")
         return _attach_shards(checkpoint, path) if SHARDS_KEY in checkpoint else checkpoint
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+    except UNREADABLE as error:
         raise UserError(f"{path} is not a whole lit-dlm checkpoint: {first_line(error)}") from error
 
 
 def assemble(value: Any) -> Any:
     """A part of an open checkpoint, with whole tensors in place of its `Rows`."""
     return _replace(value, lambda item: isinstance(item, Rows), lambda rows: rows[:])
+
+
+def _read_index(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
 def _attach_shards(index: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lit_dlm import ranks
 from lit_dlm.errors import require
 from lit_dlm.storage import checkpoints
 from lit_dlm.storage.checkpoints import Rows
@@ -65,7 +66,8 @@ class FSDP(ModelParallelStrategy):
             checkpoints.remove_shards(Path(filepath))
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint = checkpoints.open_checkpoint(Path(checkpoint_path))
+        with ranks.together():  # one node may not see the files
+            checkpoint = checkpoints.open_checkpoint(Path(checkpoint_path))
         current = self.lightning_module_state_dict()
         stored = checkpoint["state_dict"]
         checkpoint["state_dict"] = {name: _own_rows(value, current.get(name)) for name, value in stored.items()}

@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -14,8 +14,8 @@ import lit_dlm
 import lit_dlm_kernels
 from lit_dlm.errors import UserError, require
 from lit_dlm.storage import formats
-from lit_dlm.storage.atomic import replacing, writing
-from lit_dlm.storage.checkpoints import open_checkpoint
+from lit_dlm.storage.atomic import clear_up, leftovers, replacing, writing
+from lit_dlm.storage.checkpoints import open_checkpoint, remove_unused_shards
 from lit_dlm.storage.locks import exclusive
 
 RECORD_FILE = "run.json"
@@ -81,9 +81,24 @@ class RunFolder:
 
     def give_up(self) -> None:
         """For a run that failed before its first step, so that the corrected command finds the folder free."""
+        if self.checkpoint.parent.exists() or self.model.exists():
+            return  # an earlier job got further, and without the record its files would pass for a stranger's
         shutil.rmtree(self.path / LOG_FOLDER, ignore_errors=True)
         for name in (CONFIG_FILE, RECORD_FILE):
             (self.path / name).unlink(missing_ok=True)
+
+    def tidy(self) -> None:
+        """Remove what killed jobs left, which may take the room that the next save needs. The lock must be held."""
+        with writing(self.path):
+            for path in (self.model, self.checkpoint):
+                clear_up(path)
+        remove_unused_shards(self.checkpoint)
+
+    def tidy_if_idle(self) -> None:
+        """For a finished run, which may be read-only or in use."""
+        if any(path.exists() for path in leftovers(self.model)):
+            with suppress(UserError), self.locked():
+                self.tidy()
 
     def locked(self, *, wait: bool = False) -> AbstractContextManager[None]:
         return exclusive(self.path / ".lock", f"Another process is training in {self.path}.", wait=wait)
