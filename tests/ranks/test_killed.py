@@ -28,13 +28,14 @@ def moments(method, lines):
     chance = random.Random(f"{method} {os.environ.get('LIT_DLM_KILL_SEED', 0)}")
     found = []
     for phase in [PHASES[index % len(PHASES)] for index in range(KILLS)] or FEW[method]:
-        victim = chance.choice((0, 0, 1))  # rank 0 writes more
+        # Rank 0 writes more, and would finish saving the model without the other.
+        victim = 0 if phase == "model" else chance.choice((0, 0, 1))
         skipped = chance.randrange(3) if phase in ("step", "checkpoint") else 0
         # A delay lands inside a library's call.
         delay = chance.choice((0, chance.uniform(0, 0.002)))
         found.append((victim, phase, skipped, chance.randrange(lines[victim][phase]), delay, chance.random() < 0.5))
     # The last lines of the model's save finish the run.
-    return sorted(found, key=lambda m: (ORDER.get(m[1], 0), (-m[0], m[3]) if m[1] == "model" else ()))
+    return sorted(found, key=lambda m: (ORDER.get(m[1], 0), m[3] if m[1] == "model" else 0))
 
 
 def listing(run):
