@@ -1,7 +1,7 @@
 # DLite's prompt sets (arXiv 2610.23787), for τ and speed-up. Greedy drafting is lossless, so nothing is graded and no
-# code runs. The sets marked as the paper's are those that our summary of it names. All wording is the harness's or ours.
+# code runs. The paper's sets are those that our summary of it names. All wording is the harness's or ours.
 # For a target that thinks by default, add --model.chat_template_kwargs '{enable_thinking: false}'.
-lacks: the agent benchmarks (SWE-bench, BFCL, AgentLongBench), whose recorded turns go to `test --data.replay true`  # ours
+lacks: the agent benchmarks, such as SWE-bench and BFCL, whose recorded turns go to `test --data.replay true`  # ours
 batch_size: 1  # ours
 defaults:
   chat: true  # ours

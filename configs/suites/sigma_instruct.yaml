@@ -25,6 +25,8 @@ tasks:
   mbpp_instruct:  # ours
     max_new_tokens: 1024  # ours
     metric: pass_at_1,extract_code  # ours
+    # After the harness's own prefix, which ends in a newline, its filter takes a leading `def` for the language.
+    config: {gen_prefix: "```python"}  # ours
   gpqa_diamond_cot_zeroshot:  # paper. Diamond is our choice, and the Hub asks for a login
     max_new_tokens: 4096  # ours
     metric: exact_match,flexible-extract  # ours

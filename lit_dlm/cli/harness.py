@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 DESCRIPTION = """Run tasks of the lm-evaluation-harness on one device. The model is named and set as for `test`:
 --ckpt_path, --config, --model.sampler.threshold 0.8, --trainer.precision, --seed_everything."""
 
+#: What goes to the parser of `test`. Its other flags would do nothing here.
+MODEL_FLAGS = ("--ckpt_path", "--config", "--model", "--trainer", "--seed_everything", "--trust_classes")
 #: The sampler's settings that tasks have too. On the command line they beat the task's.
 TASK_SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p")
 
@@ -51,8 +53,9 @@ def main(args: list[str]) -> None:
     from lit_dlm.evaluation.harness import HarnessLM, report, running_code, table, tasks
     from lit_dlm.evaluation.harness.running import run_entry
 
-    for argument in model_arguments:
-        require(not argument.startswith("--data"), f"`harness` has no {argument}: a task's rows come from --source.")
+    for flag in (argument for argument in model_arguments if argument.startswith("--")):
+        hint = "a task's rows come from --source" if flag.startswith("--data") else "see --help"
+        require(flag.startswith(MODEL_FLAGS), f"`harness` has no {flag}: {hint}.")
     runner, suite = CodeRunner(options.code_seconds, options.code_memory_gb), _suite(options)
     for name, entry in suite.tasks.items():
         tasks.find(name, entry)  # A misspelt name should not wait for the model to load.

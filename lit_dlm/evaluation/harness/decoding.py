@@ -9,9 +9,9 @@ from tqdm import tqdm
 from lit_dlm.decoding.results import Generation, Stats
 from lit_dlm.decoding.row import make_requests
 from lit_dlm.decoding.sampler import Sampler
-from lit_dlm.evaluation.answering import costs
 from lit_dlm.evaluation.harness.protocol import Model
 from lit_dlm.evaluation.metrics import Ratios
+from lit_dlm.evaluation.outcomes import costs
 
 WARM_UP_PROMPT, WARM_UP_ANSWER = 64, 8
 

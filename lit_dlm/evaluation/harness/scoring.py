@@ -43,7 +43,8 @@ def log_likelihoods(model: Model, pairs: Sequence[Pair], options: dict[str, int]
         latest[tuple(context)] = group, size + len(continuation)
     scores = [0.0] * len(pairs)
     for indices in tqdm(groups, desc="scoring", leave=False, disable=None):
-        found = model.score(*zip(*(pairs[index] for index in indices), strict=True), **options)
+        contexts, continuations = zip(*(pairs[index] for index in indices), strict=True)
+        found = model.score(contexts, continuations, **options)
         for index, score in zip(indices, found.tolist(), strict=True):
             scores[index] = score
     return scores

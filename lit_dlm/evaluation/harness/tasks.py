@@ -63,7 +63,7 @@ def load(name: str, entry: Entry, *, run_code: bool) -> dict[str, Any]:
     if entry.source is not None:
         overrides |= _own_data(found.cfg | overrides, entry, name)
     seed_as_the_harness_does()
-    with _explained(name, "" if entry.source else "If it is for want of its data, give it a source."):
+    with _explained(name, "" if entry.source else "If its data is out of reach, give a file with --source."):
         registry = {} if found.kind is Kind.TASK else task_manager().task_index
         # The public `load` takes changes to a task only as a whole new config.
         built = TaskFactory().build(found, overrides=overrides, registry=registry)

@@ -122,6 +122,7 @@ def test_a_task_file_of_the_harness_can_be_named(capsys):
         (f"{GSM8K} --source gsm8k=ragged.jsonl", "line 2: its fields differ from the first row's in answer"),
         (f"{GSM8K} --shots 2", "give a fewshot_source"),
         (f"{GSM8K} --data.test sums.jsonl", "--source"),
+        (f"{GSM8K} --seeds 3", "has no --seeds"),
         (f"{GSM8K} --limit 0", "limit must be at least 1"),
     ],
 )
