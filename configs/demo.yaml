@@ -2,6 +2,7 @@
 test:
   data.batch_size: 1
   trainer.accelerator: cpu
+  perplexity: false
 runs:
   - config: tiny/autoregressive
     settings:

@@ -1,11 +1,12 @@
 """What the model writes, at every validation."""
 
-import textwrap
 from dataclasses import replace
 from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+
+from lit_dlm.escaping import for_markdown
 
 PROMPTS = 2
 MAX_NEW_TOKENS = 64
@@ -26,8 +27,7 @@ class SampleText(Callback):
                 return
             answers = module.generate(prompts, sampler=sampler)
         for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
-            # Indented, so that TensorBoard shows the text and does not read it as Markdown.
-            shown = [textwrap.indent(text, "    ") for text in (module.codec.decode(prompt), answer.text)]
+            shown = [for_markdown(text) for text in (module.codec.decode(prompt), answer.text)]
             page = f"Prompt\n\n{shown[0]}\n\nAnswer, at {answer.stats.tpf:.2f} tokens per forward\n\n{shown[1]}"
             for board in boards:
                 board.add_text(f"samples/{index}", page, trainer.global_step)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import yaml
 from jsonargparse import Namespace
-from jsonargparse.typing import NonNegativeFloat
+from jsonargparse.typing import NonNegativeFloat, PositiveInt
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar
@@ -24,13 +24,15 @@ from lit_dlm.callbacks.prediction_writer import PredictionWriter
 from lit_dlm.callbacks.progress import Progress
 from lit_dlm.cli.arguments import Arguments
 from lit_dlm.cli.configs import SUFFIXES, locate_config
+from lit_dlm.cli.console import print_figures
 from lit_dlm.cli.experiment import prediction_fingerprint
 from lit_dlm.cli.fitting import fit_in_run_folder
 from lit_dlm.cli.launching import connect, hold_on_first_rank, job, launched_by_another
 from lit_dlm.cli.parser import Parser, describe, register_methods
+from lit_dlm.cli.testing import run_test
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.sources import check_names
-from lit_dlm.errors import UserError, explain_out_of_memory, require
+from lit_dlm.errors import SharedError, UserError, explain_out_of_memory, require
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import is_fast_in_bf16
 from lit_dlm.storage.transformer_files import mapped_layers
@@ -116,6 +118,11 @@ class CLI(LightningCLI):
                 default=15.0,
                 help="Save a checkpoint at least this often, and after every validation. 0 saves every step.",
             )
+        if "test" in self.subcommands():
+            parser.add_argument("--seeds", type=PositiveInt, default=1, help="Answer everything under this many seeds.")
+            parser.add_argument("--perplexity", type=bool, default=True, help="Also score the expected answers.")
+            parser.add_argument("--reuse", type=bool, default=False, help="Show a stored result of the same test.")
+            parser.add_argument("--output", type=str | None, help="The JSON file. By default in the run's `tests/`.")
         if "predict" in self.subcommands():
             parser.add_argument(
                 "--output", type=str, default="predictions.jsonl", help="The file to write or continue."
@@ -218,7 +225,7 @@ class CLI(LightningCLI):
         self.model.backbone.cast_weights(dtypes[bits])
         # Every rank decodes with a whole model of its own, whatever training used.
         settings = {"precision": "32-true", "devices": self._devices(), "strategy": "auto"}
-        return self.make_trainer(callbacks, logger=self._chosen_logger(), **settings)
+        return self.make_trainer(callbacks, logger=False, **settings)
 
     def _chosen_logger(self) -> Any:
         return self.config_init[self.subcommand].trainer.logger or False
@@ -235,12 +242,12 @@ class CLI(LightningCLI):
         connect(trainer)
         with explain_out_of_memory("validating", "data.batch_size or data.max_length"):
             trainer.validate(self.model, self.datamodule, verbose=False)
-        self._report()
+        self.figures = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        print_figures(self.figures)
 
     def test(self, **_: Any) -> None:
         connect(trainer := self._decoding_trainer([]))
-        trainer.test(self.model, self.datamodule, verbose=False)
-        self._report()
+        self.figures = run_test(self, trainer)
 
     def predict(self, **_: Any) -> None:
         questions, output = self.datamodule.prompts("predict"), Path(self.settings.output)
@@ -248,21 +255,22 @@ class CLI(LightningCLI):
         connect(trainer := self._decoding_trainer([writer]))
         with ExitStack() as held:
             hold_on_first_rank(held, writer.locked())
-            done = self.datamodule.skip_predictions = ranks.on_first(lambda: writer.resume(questions))
-            if done:
+            places = self.datamodule.unanswered = ranks.on_first(lambda: writer.resume(questions))
+            if done := len(questions) - len(places):
                 log.info(f"{output} answers {done:,} of the {len(questions):,} prompts already.")
-            if done < len(questions):
+            if places:
                 trainer.predict(self.model, self.datamodule, return_predictions=False)
-                _print(self.model.decoding_figures())
-        log.info(f"The answers are in {output}.")
+                print_figures(self.model.decoding_figures())
+            log.info(f"The answers are in {output}.")
+            if writer.errors:
+                raise SharedError(
+                    f"{len(writer.errors):,} of the {len(questions):,} prompts failed, and have an `error` in "
+                    f"{output}. Mend them and run this again. The first: {writer.errors[0]}"
+                )
 
-    def _report(self) -> None:
-        self.figures = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
-        _print(self.figures)
 
-
-class ParsedFit(CLI):
-    """The settings that `fit` would have with these arguments. Nothing is loaded, built or run."""
+class Parsed(CLI):
+    """The settings that a command would have with these arguments. Nothing is loaded, built or run."""
 
     def before_instantiate_classes(self) -> None:
         require(self.settings.get("model"), "There is no model: give --config or --ckpt_path.")
@@ -274,15 +282,12 @@ class ParsedFit(CLI):
         pass
 
 
+ParsedFit = Parsed
+
+
 def main(args: list[str]) -> None:
     with job():
         CLI(args)
-
-
-def _print(figures: dict[str, float]) -> None:
-    if log.isEnabledFor(logging.INFO) and ranks.rank() == 0:
-        for name, value in figures.items():
-            print(f"{name:<39} {value:.6g}")
 
 
 def _own_cause(error: BaseException | None) -> UserError | None:

@@ -4,12 +4,15 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import huggingface_hub.utils
 import lightning  # noqa: F401  It sets its loggers' levels on import.
 import transformers
 
 from lit_dlm.cli import is_first_process
+from lit_dlm.escaping import for_terminal
 
 EXPECTED_WARNINGS = (
     r".*does not have many workers",  # a batch is a slice of a memory-mapped file
@@ -25,7 +28,9 @@ EXPECTED_WARNINGS = (
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if is_first_process():
-            print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
+            print(
+                "warning: " * (record.levelno >= logging.WARNING) + for_terminal(record.getMessage()), file=sys.stderr
+            )
 
 
 def set_up_console() -> None:
@@ -40,3 +45,19 @@ def set_up_console() -> None:
         huggingface_hub.utils.enable_progress_bars()  # downloads are worth a bar
     for message in EXPECTED_WARNINGS:
         warnings.filterwarnings("ignore", message)
+
+
+def print_figures(figures: Mapping[str, float], errors: Mapping[str, float] | None = None) -> None:
+    if logging.getLogger("lit_dlm").isEnabledFor(logging.INFO) and is_first_process():
+        for name, value in figures.items():
+            print(f"{name:<39} {value:.6g}" + (f" ± {errors[name]:.2g}" if errors and name in errors else ""))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Only warnings are shown."""
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -3,14 +3,13 @@
 import argparse
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lit_dlm.cli import program
 from lit_dlm.cli.commands import CLI
 from lit_dlm.cli.configs import locate_config, read_config
+from lit_dlm.cli.console import quiet
 from lit_dlm.storage.atomic import replacing
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ def main(args: list[str]) -> None:
         method = type(trained.model).__module__.removeprefix("lit_dlm.methods.").partition(".")[0]
         for setting, overrides in entry["settings"].items():
             flags = [f"--{key}={value}" for key, value in {**plan["test"], **overrides}.items()]
-            with _quiet():
+            with quiet():
                 tested = CLI(["test", "--ckpt_path", str(trained.run_folder.path), *flags])
             figures = {name: tested.figures[f"test/{name}"] for name in ("accuracy", "tpf", "tokens_per_second")}
             rows.append({"method": method, "setting": setting, **figures})
@@ -46,12 +45,3 @@ def main(args: list[str]) -> None:
 
 def _line(row: dict[str, Any]) -> str:
     return "{method:<16}{setting:<28}{accuracy:>9.1%}{tpf:>7.2f}{tokens_per_second:>10,.0f}".format(**row)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logging.disable(logging.INFO)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)

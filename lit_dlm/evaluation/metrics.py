@@ -1,6 +1,6 @@
 """Metrics that are sums over sums, so that batches and ranks do not weigh in."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -8,6 +8,17 @@ from torchmetrics import Metric
 
 #: A numerator and its denominator.
 Fraction = tuple[Tensor | float, Tensor | float]
+#: One example's fractions, by the name of their measure.
+Sums = dict[str, tuple[float, float]]
+
+
+def add_up(parts: Iterable[Mapping[str, Fraction]]) -> Sums:
+    sums: Sums = {}
+    for part in parts:
+        for name, (above, below) in part.items():
+            before = sums.get(name, (0.0, 0.0))
+            sums[name] = before[0] + float(above), before[1] + float(below)
+    return sums
 
 
 class Ratio(Metric):

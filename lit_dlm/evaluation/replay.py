@@ -1,7 +1,6 @@
 """Playing conversations back turn by turn, on a cache that lasts from one turn to the next."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lit_dlm import ranks
@@ -10,52 +9,44 @@ from lit_dlm.data.questions import Question
 from lit_dlm.decoding.loop import Loop
 from lit_dlm.decoding.results import Generation
 from lit_dlm.decoding.row import Request, make_requests
-from lit_dlm.evaluation.answering import costs
-from lit_dlm.evaluation.metrics import Ratios
+from lit_dlm.errors import UserError
+from lit_dlm.evaluation.metrics import Fraction, add_up
+from lit_dlm.evaluation.outcomes import PLAIN, Failure, Outcome, Replay, costs
 from lit_dlm.seeds import derive_seed
 
 SHORTEST_CONTEXT = 256
 WARM_UP_TOKENS = 64
 
 
-@dataclass(frozen=True)
-class Replay:
-    turns: list[Generation]
-    turns_left_out: int  # because the conversation had outgrown the model's context
-
-
 class Replaying:
     """`baseline`, if there is one, answers every turn too, for the speed-up at each length of context."""
 
-    def __init__(self, loop: Loop, baseline: Loop | None, questions: Sequence[Question], *, seed: int) -> None:
-        self._loop, self._baseline, self._seed, self._left_out, self._turns = loop, baseline, seed, 0, 0
-        self._ratios, self._baseline_ratios = Ratios(), Ratios()
-        self._played = ranks.interleave(map(self._play, questions[ranks.rank() :: ranks.count()]), 1)
+    def __init__(self, loop: Loop, baseline: Loop | None, *, seed: int) -> None:
+        self._loop, self._baseline, self._seed, self._turns = loop, baseline, seed, 0
 
-    def answer(self, question: Question) -> Replay:
-        played = next(self._played)
-        for answer, baseline in played:
-            self._ratios.update(costs(answer, answer.stats.time_to_first_token + answer.stats.decode_time))
-            self._ratios.update({"reused": (answer.stats.reused_tokens, answer.stats.prompt_tokens)})
-            _record_speed(self._ratios, answer)
-            if baseline is not None:
-                _record_speed(self._baseline_ratios, baseline)
-        left_out = len(question.turns) - len(played)
-        self._left_out += left_out
-        return Replay([answer for answer, _ in played], left_out)
+    def answer(self, questions: Sequence[Question]) -> Iterator[Outcome]:
+        return ranks.interleave(map(self._play, questions[ranks.rank() :: ranks.count()]), 1)
 
-    def _play(self, question: Question) -> list[tuple[Generation, Generation | None]]:
-        """Our answer and the baseline's to each turn that fits."""
+    def _play(self, question: Question) -> Outcome:
+        if question.error:
+            return Outcome([Failure(question.error)])
         history: list[Any] = []
-        played = []
-        for turn in question.turns:
+        answers, parts = [], list[dict[str, Fraction]]()
+        for number, turn in enumerate(question.turns, 1):
             history += turn.messages
-            prompt = self._loop.codec.encode_prompt(history, turn.tools)
+            try:
+                prompt = self._loop.codec.encode_prompt(history, turn.tools)
+            except UserError as error:
+                return Outcome([Failure(f"Conversation {question.index}, turn {number}: {error}")])
             if len(prompt) >= self._loop.stepper.backbone.context_length:
                 break
-            played.append(self._run_both(make_requests([prompt], derive_seed(self._seed, question.index))))
-            history.append(turn.recorded or {"role": "assistant", "content": played[-1][0].text})
-        return played
+            ours, plain = self._run_both(make_requests([prompt], derive_seed(self._seed, question.index)))
+            answers.append(ours)
+            parts += [costs(ours, _seconds(ours)), {"reused": (ours.stats.reused_tokens, len(prompt))}, _speed(ours)]
+            parts += [] if plain is None else [_speed(plain, PLAIN)]
+            history.append(turn.recorded or {"role": "assistant", "content": ours.text})
+        left_out = len(question.turns) - len(answers)
+        return Outcome([Replay(answers, left_out)], add_up([*parts, {"turns_left_out": (left_out, 1)}]))
 
     def _run_both(self, requests: list[Request]) -> tuple[Generation, Generation | None]:
         """Whoever meets a shape first pays for its kernels. So there is a warm-up, and the two take turns to start."""
@@ -68,17 +59,12 @@ class Replaying:
         answers = {loop: next(loop.run(requests)) for loop in order}
         return answers[self._loop], answers[self._baseline]
 
-    def figures(self) -> dict[str, float]:
-        figures = {**self._ratios.compute(), "turns_left_out": float(self._left_out)}
-        for name, speed in self._baseline_ratios.compute().items():
-            if name in figures:
-                figures[name.replace("tokens_per_second", "speed_up")] = figures[name] / speed
-        return figures
+
+def _seconds(answer: Generation) -> float:
+    return answer.stats.time_to_first_token + answer.stats.decode_time
 
 
-def _record_speed(ratios: Ratios, answer: Generation) -> None:
+def _speed(answer: Generation, prefix: str = "") -> dict[str, Fraction]:
     """Over the whole turn, by the power of two that its prompt fits into."""
-    stats = answer.stats
-    context = max(SHORTEST_CONTEXT, power_of_two(stats.prompt_tokens))
-    seconds = stats.time_to_first_token + stats.decode_time
-    ratios.update({f"context_{context}/tokens_per_second": (stats.new_tokens, seconds)})
+    context = max(SHORTEST_CONTEXT, power_of_two(answer.stats.prompt_tokens))
+    return {f"{prefix}context_{context}/tokens_per_second": (answer.stats.new_tokens, _seconds(answer))}

@@ -3,11 +3,11 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from lightning import LightningModule
@@ -21,11 +21,11 @@ from lit_dlm.data.batch import Batch
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.questions import Question
 from lit_dlm.decoding.loop import Loop
-from lit_dlm.decoding.results import Generation
 from lit_dlm.decoding.sampler import Sampler
-from lit_dlm.evaluation.answering import Answering
-from lit_dlm.evaluation.metrics import Fraction, Ratios
-from lit_dlm.evaluation.replay import Replay, Replaying
+from lit_dlm.evaluation.answering import answer
+from lit_dlm.evaluation.metrics import Fraction, Ratios, add_up
+from lit_dlm.evaluation.outcomes import Answer, Outcome, figures
+from lit_dlm.evaluation.replay import Replaying
 from lit_dlm.training.fsdp import FSDP
 from lit_dlm.training.gradients import GradientGate, spread_non_finite
 from lit_dlm.training.optimizer import AdamW
@@ -192,43 +192,52 @@ class TrainerHooks(LightningModule, ABC):
     # test and predict
 
     def on_test_start(self) -> None:
-        self._answering = self._answer("test", self.trainer.num_test_batches[0], skip=0)
+        places = range(int(self.trainer.num_test_batches[0]))
+        self._begin_answering(self.data.prompts("test"), places, self.data.samples)
+        self.outcomes: list[Outcome] = []
 
     def test_step(self, question: Question) -> None:
-        self._answering.answer(question)
+        self.outcomes.append(self._next_outcome())
 
     def on_test_epoch_end(self) -> None:
         self._log_figures("test", self.decoding_figures())
 
     def on_predict_start(self) -> None:
-        self._answering = self._answer("predict", self.trainer.num_predict_batches[0], self.data.skip_predictions)
+        places = self.data.places_to_predict()[: int(self.trainer.num_predict_batches[0])]
+        self._begin_answering(self.data.prompts("predict"), places, samples=1)
 
-    def predict_step(self, question: Question) -> Generation | Replay:
-        return self._answering.answer(question)
-
-    def decoding_figures(self) -> dict[str, float]:
-        """Of the last `test` or `predict`."""
-        return self._answering.figures()
+    def predict_step(self, question: Question) -> Answer:
+        return self._next_outcome().answers[0]
 
     def on_test_end(self) -> None:
         self._decoding.close()
 
     on_predict_end = on_test_end
 
-    def _answer(self, split: Literal["test", "predict"], count: float, skip: int) -> Answering | Replaying:
-        self._decoding = ExitStack()
+    def decoding_figures(self) -> dict[str, float]:
+        """Of the last `test` or `predict`."""
+        return figures([self._decoding_sums])
+
+    def _begin_answering(self, questions: Sequence[Question], places: Sequence[int], samples: int) -> None:
+        self._decoding, self._decoding_sums, seed = ExitStack(), add_up([]), self.decoding_seed
         if is_sharded(self):
             self._decoding.enter_context(self.decodable())
-        questions = self.data.prompts(split)[: skip + int(count)]
         if self.data.replay:
             plain = Sampler(**{field.name: getattr(self.sampler, field.name) for field in fields(Sampler)})
             baseline = self.loop(plain, 1) if self.has_autoregressive_mode and self.sampler != plain else None
-            return Replaying(self.loop(self.sampler, 1), baseline, questions[skip:], seed=self.decoding_seed)
-        loop = self.loop(self.sampler, min(self.data.batch_size, math.ceil(count / self.trainer.world_size)))
-        return Answering(loop, questions, seed=self.decoding_seed, skip=skip)
+            replaying = Replaying(self.loop(self.sampler, 1), baseline, seed=seed)
+            self._coming = replaying.answer([questions[place] for place in places])
+        else:
+            rows = min(self.data.batch_size, samples * math.ceil(len(places) / self.trainer.world_size))
+            self._coming = answer(self.loop(self.sampler, rows), questions, places, seed=seed, samples=samples)
 
-    def _log_figures(self, stage: str, figures: dict[str, float]) -> None:
-        named = {f"{stage}/{name}": value for name, value in figures.items()}
+    def _next_outcome(self) -> Outcome:
+        outcome = next(self._coming)
+        self._decoding_sums = add_up([self._decoding_sums, outcome.sums])
+        return outcome
+
+    def _log_figures(self, stage: str, values: dict[str, float]) -> None:
+        named = {f"{stage}/{name}": value for name, value in values.items()}
         # The ranks already agree. Lightning's own logging would be one step behind that of training.
         self.log_dict(named, logger=False, sync_dist=True, reduce_fx="max")
         if not self.trainer.sanity_checking:

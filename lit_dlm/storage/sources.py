@@ -128,7 +128,7 @@ class Pretrained(Source):
         with self._reading():
             config = AutoConfig.from_pretrained(self.location, trust_remote_code=False)
         text_config = config.get_text_config()
-        transformer_files._override(text_config, config_overrides)
+        transformer_files.apply_overrides(text_config, config_overrides)
         for part in (config, text_config):
             check_config(part)
         is_causal = type(text_config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder

@@ -54,7 +54,7 @@ def build_tiny(family: str, tokenizer: PreTrainedTokenizerBase, overrides: Mappi
         f"Unknown model builtin:{family}: choose from {', '.join(TESTED_FAMILIES)}.",
     )
     settings = {**TINY, "vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    _override(transformers.AutoConfig.for_model(family, **settings), overrides)
+    apply_overrides(transformers.AutoConfig.for_model(family, **settings), overrides)
     # Anew, because some settings are derived from others.
     config = transformers.AutoConfig.for_model(family, **{**settings, **overrides})
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -72,7 +72,7 @@ def load(
     # Ministral 3 is released as the text half of a vision model.
     has_vision = config.model_type == "mistral3"
     text_config = config.text_config if has_vision else config
-    _override(text_config, overrides)
+    apply_overrides(text_config, overrides)
     check_config(config)
     check_config(text_config)
     require(
@@ -131,7 +131,7 @@ def _text_half(model: PreTrainedModel) -> PreTrainedModel:
     return causal
 
 
-def _override(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:
+def apply_overrides(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:
     for key, value in overrides.items():
         require(hasattr(config, key), f"config_overrides: a {config.model_type} config has no setting {key!r}.")
         try:

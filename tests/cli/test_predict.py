@@ -103,12 +103,21 @@ def test_validate_gives_the_bound_that_training_logged_at_any_batch_size():
     assert figures["val/bound"] == pytest.approx(curve("runs/lab-dlm", "val/bound")[4], rel=1e-5)
 
 
-def test_a_prompt_beyond_the_context_is_refused_with_its_line(capsys):
-    write_rows(Path("long.jsonl"), [{"prompt": "a"}, {"prompt": "a" * 9000}])
-    message = refused(f"{PREDICT} --data.predict long.jsonl", capsys)
-    assert "line 2" in message
-    assert "context of 8,192" in message
-    assert not Path("predictions.jsonl").exists()
+def test_a_bad_prompt_gets_an_error_record_and_is_answered_once_it_is_mended(capsys):
+    rows = [{"prompt": "a"}, {"prompt": "a" * 9000}, {"prompt": "b"}, {"title": "\x1b[2J"}, {"prompt": "c"}]
+    command = f"{PREDICT} --data.predict {write_rows(Path('some.jsonl'), rows)}"
+    for _ in range(2):
+        message = refused(command, capsys)
+        assert all(part in message for part in ("2 of the 5 prompts failed", "line 2", "context of 8,192"))
+        assert ["error" in row for row in read_rows("predictions.jsonl")] == [False, True, False, True, False]
+    before = read_rows("predictions.jsonl")
+    assert "line 2" in refused("test --ckpt_path runs/lab-dlm --data.test some.jsonl", capsys)
+
+    write_rows(Path("some.jsonl"), [rows[0], {"prompt": "d"}, rows[2], {"prompt": "e"}, rows[4], {"prompt": "f"}])
+    run(command)
+    run(f"{command} --output fresh.jsonl")
+    assert answers("predictions.jsonl") == answers("fresh.jsonl")
+    assert read_rows("predictions.jsonl")[::2] == before[::2]
 
 
 def test_a_stored_class_from_elsewhere_needs_trust(capsys, monkeypatch):

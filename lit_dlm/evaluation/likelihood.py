@@ -1,0 +1,36 @@
+"""How likely a model finds the expected answers."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lit_dlm import ranks
+from lit_dlm.data.questions import Question
+from lit_dlm.evaluation.metrics import Sums
+from lit_dlm.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+# Few for one example, but each example has draws of its own, and the figure is a mean over all.
+BOUND_DRAWS = 8
+AT_A_TIME = 16
+
+
+def reference_losses(model: Any, questions: Sequence[Question], seed: int) -> Iterator[Sums]:
+    """For each question, the nats and tokens of its reference after its prompt, as `loss` or, if the model
+    estimates by draws, as `bound`. Nothing for a question that has no reference, or no room for it."""
+    is_bound = "draws" in inspect.signature(model.log_likelihoods).parameters
+    references: list[list[int]] = [model.codec.encode_text(q.reference or "", special_tokens=False) for q in questions]
+    fits = [len(q.token_ids) + len(r) <= model.context_length for q, r in zip(questions, references, strict=True)]
+    if not all(fits):
+        log.warning(f"The perplexity leaves out {fits.count(False):,} answer(s) that do not fit the model's context.")
+
+    def loss(place: int) -> Sums:
+        if not (references[place] and fits[place]):
+            return {}
+        options = {"draws": BOUND_DRAWS, "seed": derive_seed(seed, place)} if is_bound else {}
+        [score] = model.score([questions[place].token_ids], [references[place]], **options)
+        return {"bound" if is_bound else "loss": (-float(score), len(references[place]))}
+
+    return ranks.interleave(map(loss, range(ranks.rank(), len(questions), ranks.count())), AT_A_TIME)
