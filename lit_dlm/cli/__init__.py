@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from lit_dlm.errors import Interrupted, SharedError, UserError
+from lit_dlm.escaping import for_terminal
 
 USAGE = """\
 usage: {program} COMMAND [--config FILE] [--key value ...]
@@ -28,6 +29,7 @@ COMMANDS = {
     "compare": ("compare", "Set two results of `test` side by side, with paired bootstrap intervals"),
     "harness": ("harness", "Run tasks or a paper's suite of the lm-evaluation-harness"),
     "mteb": ("mteb", "Run embedding tasks of MTEB"),
+    "sweep": ("sweep", "Train and test a grid of settings, into a table and a figure"),
     "demo": ("demo", "Train and compare the methods on the built-in task"),
 }
 
@@ -59,7 +61,7 @@ def is_first_process() -> bool:
 
 def _leave(message: str, status: int, *, once: bool) -> NoReturn:
     if is_first_process() or not once:
-        sys.stderr.write(f"{message}\n")  # in one piece, or the ranks' lines would run into each other
+        sys.stderr.write(f"{for_terminal(message)}\n")  # in one piece, or the ranks' lines would run into each other
     raise SystemExit(status) from None
 
 

@@ -1,0 +1,9 @@
+# DLite, Table 5.
+title: The rank of the sequential head
+base: tiny/dlite_study
+set:
+  test.data.batch_size: 128
+grid:
+  model.head.rank: [16, 96, 256]
+measures: [drafter/tau, tpf]
+figure: {kind: bars}

@@ -1,0 +1,12 @@
+# Sigma, Fig. 13 and Table 16.
+title: Solvers and grids
+base: tiny/sigma_study
+set:
+  test.data.batch_size: 128
+  data.limit: 256
+grid:
+  model.sampler.grid: [gamma, learned]
+  model.sampler.solver: [DDIM, DDPM, DPMSolver, DEIS]
+  model.sampler.steps: [4, 16]
+measures: [accuracy]
+figure: {kind: bars, x: model.sampler.solver, panels: model.sampler.steps}

@@ -1,0 +1,90 @@
+"""Running commands, each in a process of its own."""
+
+import importlib.util
+import multiprocessing
+import os
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from lit_dlm.cli import main
+from lit_dlm.errors import require
+
+
+class Slot(NamedTuple):
+    """Where one run at a time goes."""
+
+    gpus: str | None  # for CUDA_VISIBLE_DEVICES
+    threads: int
+
+
+def make_slots(jobs: int | None, gpus_per_run: int) -> list[Slot]:
+    """By default one for each group of GPUs, or one on the CPU. More jobs than groups share them."""
+    count = torch.cuda.device_count() if gpus_per_run else 0
+    require(not count or count >= gpus_per_run, f"A run needs {gpus_per_run} GPUs, and there are {count}.")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+    groups: list[Any] = [",".join(group) for group in zip(*[iter(names)] * gpus_per_run, strict=False)] or [None]
+    jobs = jobs or len(groups)
+    return [Slot(groups[job % len(groups)], max(1, torch.get_num_threads() // jobs)) for job in range(jobs)]
+
+
+class Processes:
+    """They are forked from one that has done the imports, which take longer than many a command."""
+
+    def __init__(self) -> None:
+        forks = "forkserver" in multiprocessing.get_all_start_methods()
+        self._context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
+        self._context.set_forkserver_preload(["lit_dlm.cli.sweep.preload"])
+        self._running: set[Any] = set()
+        self._lock = threading.RLock()
+        self.stopped_by = 0
+
+    def run(self, command: list[str], slot: Slot, log: Path | None) -> str:
+        """Returns nothing if all went well, and otherwise what went wrong. Without a log, output is not redirected."""
+        with self._lock:
+            if self.stopped_by:
+                return "not started"
+            process = self._context.Process(target=_execute, args=(command, slot, log, dict(os.environ)))
+            process.start()
+            self._running.add(process)
+        process.join()
+        with self._lock:
+            self._running.remove(process)
+        if process.exitcode <= 0:
+            return f"{command[0]} was killed by {signal.Signals(-process.exitcode).name}" if process.exitcode else ""
+        lines = log.read_text(errors="replace").strip().splitlines() if log and log.exists() else []
+        return lines[-1].removeprefix("error: ") if lines else f"{command[0]} exited with {process.exitcode}"
+
+    def stop(self, number: int) -> None:
+        """Runs save and end, and no other starts."""
+        with self._lock:
+            self.stopped_by = number
+            for process in self._running:
+                # After a Ctrl-C, which they have had too, a second would not let them save.
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, signal.SIGTERM)
+
+
+def _execute(command: list[str], slot: Slot, log: Path | None, environment: Mapping[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment, OMP_NUM_THREADS=str(slot.threads))
+    if slot.gpus is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = slot.gpus
+    torch.set_num_threads(slot.threads)
+    if log is not None:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("a") as file:
+            print(f"$ {shlex.join(command)}", file=file, flush=True)
+            for stream in (1, 2):
+                os.dup2(file.fileno(), stream)
+    # By these two Lightning starts a run's other ranks.
+    sys.argv, sys.modules["__main__"].__spec__ = ["lit-dlm", *command], importlib.util.find_spec("lit_dlm.__main__")
+    main(command)
