@@ -109,8 +109,10 @@ def read_sweep(name: str | Path) -> SweepResults:
         raise UserError(f"{name} is not a sweep's folder, nor the name of a sweep that has run.")
     stored = json.loads((folder / "sweep.json").read_text(encoding="utf-8"))
     require(stored["format_version"] == FORMAT_VERSION, f"{folder} is from a later lit-dlm: upgrade it.")
-    texts = dict.fromkeys(map(for_csv, (*stored["axes"], *TEXT_COLUMNS)), from_csv)
-    rows = pd.read_csv(folder / "results.csv", converters=texts).rename(columns=from_csv)
+    rows = pd.read_csv(folder / "results.csv", dtype=str, na_filter=False).rename(columns=from_csv)
+    for column in rows:
+        is_text = column in (*stored["axes"], *TEXT_COLUMNS)
+        rows[column] = rows[column].map(from_csv) if is_text else pd.to_numeric(rows[column])
     return SweepResults(stored["title"], stored["axes"], stored["measures"], Plot(**stored["plot"]), rows)
 
 

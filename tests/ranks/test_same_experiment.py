@@ -23,6 +23,10 @@ FURTHER = {
 }
 HYBRID = "--trainer.devices 4 --config trainer/fsdp --trainer.strategy.shard_size 2"
 ON_ONE = {"one": "", "accumulation": "--trainer.accumulate_grad_batches 3"}
+VARIANTS = {
+    "tied": ("ar", "--model.config_overrides.tie_word_embeddings true"),
+    "lora": ("dlm", "--model.lora.rank 2"),
+}
 IN_BF16 = "--trainer.precision bf16-mixed"
 
 
@@ -39,6 +43,9 @@ def trained(lab):
     on_two = [fit(m, b, *way) for m in METHODS for b in BATCHES for way in ON_TWO.items()]
     on_two += [fit(m, 5, *way) for m in METHODS for way in FURTHER.items()]
     on_two += [fit(m, 5, f"{way}-bf16", f"{flags} {IN_BF16}") for m in METHODS for way, flags in ON_TWO.items()]
+    for variant, (method, flags) in VARIANTS.items():
+        on_one.append(fit(method, 5, f"{variant}-one", flags))
+        on_two.append(fit(method, 5, variant, f"{FSDP} {flags}"))
     reports = job(lab, dict(on_two)) | {name: [execute(name, *entry)] for name, entry in on_one}
     for name, report in reports.items():
         assert not any(rank["status"] for rank in report), (name, report)
@@ -66,6 +73,13 @@ def assert_same(name, reference, tolerance=1e-5):
 )
 def test_losses_gradients_and_weights_are_those_of_one_process(trained, method, batch, way):
     assert_same(f"{method}-{batch}-{way}", f"{method}-{batch}-one")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_tied_embeddings_and_adapters_are_sharded_and_saved_alike(trained, variant):
+    name = f"{VARIANTS[variant][0]}-5-{variant}"
+    assert_same(name, f"{name}-one")
+    assert ("lm_head.weight" in weights(name)) == (variant != "tied")
 
 
 def test_two_copies_of_two_shards_train_as_one_process_and_store_one_copy(trained, lab):

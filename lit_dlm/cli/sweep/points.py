@@ -13,6 +13,7 @@ import yaml
 
 from lit_dlm.cli.commands import CLI, Parsed
 from lit_dlm.cli.sweep.file import Setting
+from lit_dlm.data.module import DataModule
 from lit_dlm.data.sources import check_names
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.results import RESULTS_FILE
@@ -74,6 +75,7 @@ def check(point: Point) -> None:
                 config = yaml.safe_load(Parsed(["test", f"--config={stored}", *setting.decoding]).resolved_config())
                 require(config["data"]["test"], "there is no test data: set data.test.")
                 check_names(config["data"]["test"])
+                DataModule(**config["data"])
                 model.stepper(from_json(config["model"]["init_args"]["sampler"], trust_classes=True))
 
 

@@ -1,0 +1,120 @@
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lit_dlm.analysis import read_run, read_sweep
+from lit_dlm.cli.commands import CLI
+from lit_dlm.cli.configs import read_config
+from lit_dlm.cli.sweep.file import Sweep
+from lit_dlm.cli.sweep.processes import make_slots
+from tests.cli.shell import curve, refused, run
+from tests.tiny import ROOT
+
+GRID = {"model.block_size": [2, 4], "model.sampler.threshold": [0, 1]}
+
+
+def sweep_file(name="study", **content):
+    Path(f"{name}.yaml").write_text(yaml.safe_dump({"base": "lab/dlm.yaml", "grid": GRID, **content}, sort_keys=False))
+    return f"sweep --config {name}.yaml"
+
+
+def saved_at():
+    return {path: path.stat().st_mtime_ns for path in Path("runs/sweeps/points").glob("*/[mt][oe][ds]*/**/*.json")}
+
+
+@pytest.mark.slow
+def test_a_sweep_trains_once_for_each_training_and_reports_what_the_commands_give_alone(capsys):
+    command = sweep_file(seeds=[0, 1], measures=["tpf", "val/bound"])
+    run(f"{command} --jobs 2")
+    assert len(list(Path("runs/sweeps/points").glob("*-seed*"))) == 4
+    alone = []
+    for seed in (0, 1):
+        run(
+            f"fit --config lab/dlm.yaml --model.block_size 2 --seed_everything {seed} --trainer.default_root_dir {seed}"
+        )
+        alone.append(curve(seed, "val/bound")[4])
+    tpf = CLI(["test", "--ckpt_path=1", "--model.sampler.threshold=0"]).figures["test/tpf"]
+
+    results = read_sweep("study")
+    assert list(results.rows["seed"]) == [0, 1] * 4
+    assert results.rows["tpf"][1] == pytest.approx(tpf, rel=1e-5)
+    first = results.summary().iloc[0]
+    assert (first["model.block_size"], first["model.sampler.threshold"], first["seeds"]) == ("2", "0", 2)
+    mean, error = statistics.mean(alone), statistics.stdev(alone) / 2**0.5
+    assert (first["val/bound"], first["val/bound se"]) == pytest.approx((mean, error), abs=1e-4)
+    assert f"{mean:.2f} ± {error:.2f}" in Path("runs/sweeps/study/table.md").read_text()
+    assert Path("runs/sweeps/study/figure.png").read_bytes().startswith(b"\x89PNG")
+    hparams = EventAccumulator("runs/sweeps/study/hparams/001").Reload()
+    assert hparams.PluginTagToContent("hparams")
+    assert hparams.Scalars("sweep/tpf")[0].value == pytest.approx(tpf)
+    assert dict(read_run("0")["train/loss"]) == curve(0, "train/loss")
+
+    before = saved_at()
+    assert len(before) > 8
+    run(f"{sweep_file('other', grid={'model.sampler.threshold': [0]})} --model.block_size 2")
+    assert saved_at() == before
+
+
+@pytest.mark.slow
+def test_a_failed_run_is_reported_and_the_others_go_on(capsys):
+    grid = {"rate": {"=huge": {"model.optimizer.learning_rate": 1e30}, "fine": {}}}
+    assert "1 of 2 results are missing" in refused(sweep_file(grid=grid), capsys)
+    failed, fine = read_sweep("study").rows.to_dict("records")
+    assert (failed["rate"], fine["error"]) == ("=huge", "")
+    assert "is not finite" in failed["error"]
+    assert fine["tpf"] > 0
+    assert "\n'=huge," in Path("runs/sweeps/study/results.csv").read_text()
+
+
+@pytest.mark.slow
+def test_one_point_runs_alone_on_another_base_and_on_two_ranks(capsys):
+    command = f"{sweep_file(base='nowhere.yaml')} --base lab/dlm.yaml --trainer.devices 2"
+    run(f"{command} --list")
+    listed = [line.split()[1] for line in capsys.readouterr().out.splitlines()]
+    assert len(listed) == 2
+    run(f"{command} --point 1")
+    assert [str(path) for path in Path("runs/sweeps/points").glob("*-seed*")] == listed[1:]
+    assert json.loads(Path(listed[1], "model/lit_dlm.json").read_text())["method"]["init_args"]["block_size"] == 4
+    assert len(list(Path(listed[1]).glob("tests/*/results.json"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"grid": {"model.block_size": [4, 0]}}, "At model.block_size 0: block_size must be at least 1"),
+        ({"grid": {"model.block_sise": [4]}}, "block_sise"),
+        ({"grid": {"model.sampler.threshold": [0.5, 7]}}, "At model.sampler.threshold 7: threshold must be between"),
+        ({"grid": {"data.test": ["prompts.jsonl", "gone.jsonl"]}}, "gone.jsonl"),
+        ({"grid": {"test.data.batch_size": [1, 0]}}, "data.batch_size must be at least 1"),
+        ({"grid": {"seed_everything": [1, 2]}}, "use seeds"),
+        ({"grid": {"model.block_size": [4, 4]}}, "a value twice"),
+        ({"seed": [1]}, "Did you mean seeds?"),
+        ({"seeds": 3}, "such as [0, 1, 2]"),
+        ({"figure": {"x": "threshold"}}, "choose from model.block_size, model.sampler.threshold"),
+    ],
+)
+def test_a_mistake_at_any_point_is_found_before_anything_trains(content, cause, capsys):
+    assert cause in refused(sweep_file(**content), capsys)
+    assert not list(Path().glob("runs/**/tensorboard"))
+
+
+def test_runs_are_spread_over_the_visible_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,3,1,0")
+    assert [slot.gpus for slot in make_slots(None, 1)] == ["7", "5", "3", "1", "0"]
+    assert [slot.gpus for slot in make_slots(3, 2)] == ["7,5", "3,1", "7,5"]
+    assert [slot.gpus for slot in make_slots(None, 0)] == [None]
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/sweeps/*.yaml")), ids=lambda file: file.stem)
+def test_the_shipped_results_are_those_of_the_shipped_sweep(file):
+    sweep, shipped = Sweep.parse(read_config(file), file.stem), read_sweep(ROOT / "results" / file.stem)
+    expected = [(*setting.labels.values(), seed) for setting in sweep.settings({}, {}) for seed in sweep.seeds]
+    assert list(shipped.rows[[*sweep.grid, "seed"]].itertuples(index=False, name=None)) == expected
+    assert not shipped.rows["error"].any()
+    assert (shipped.title, shipped.measures, shipped.plot) == (sweep.title, sweep.measures, sweep.plot)
