@@ -53,7 +53,7 @@ def _stored_layer(
 
     `method` and `folder` are the model's class and the run's folder, if the user has named them.
     """
-    run = _run_folder_of(name)
+    run = run_folder_of(name)
     config = read_config(run / CONFIG_FILE) if run else {"data": {}}
     if command != "fit" or run is None:
         data = {key: value for key, value in config["data"].items() if key in INHERITED_DATA.get(command, ())}
@@ -94,7 +94,7 @@ def _extract(args: list[str], *flags: str) -> tuple[list[str], list[str]]:
     return values, others
 
 
-def _run_folder_of(name: str) -> Path | None:
+def run_folder_of(name: str) -> Path | None:
     """The run that this folder is, or that this model or checkpoint is in."""
     path = Path(name)
     candidates = [path, *path.parents][:3] if path.exists() else []
