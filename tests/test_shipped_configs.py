@@ -12,11 +12,14 @@ from lit_dlm.cli.configs import default_run_folder
 from tests.tiny import ROOT, write_rows
 
 CONFIGS = ROOT / "configs"
-NOT_FOR_FIT = {"demo.yaml", "trainer", "suites"}
+NOT_FOR_FIT = {"demo.yaml", "trainer", "suites", "sweeps"}
 SHIPPED = sorted(path for path in CONFIGS.rglob("*.yaml") if not {path.name, path.parent.name} & NOT_FOR_FIT)
 # A drafter of the papers reads up to 14 layers.
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
 DEPTHS = {"backbone": 2, "target": 14}
+# The config that each overlay of callbacks goes on. One that is named for a method goes on that method's.
+ABLATED = {"block_size": "block_dlm", "half_life": "block_dlm", "any_setting": "block_dlm"}
+ABLATED |= {"susreg": "sigma", "kv_window": "dlite"}
 
 
 def read(path):
@@ -57,6 +60,10 @@ def stand_in_data(folder, field=None):
 def test_a_shipped_config_takes_a_step(path, lab, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     layers = [CONFIGS / "small" / "dlite.yaml", path] if path.parent.name == "baselines" else [path]
+    flags = ["--trainer.fast_dev_run", "true"]
+    if path.parent.name == "callbacks":
+        layers = [CONFIGS / "tiny" / f"{ABLATED.get(path.stem, path.stem)}.yaml", path]
+        flags += ["--model.sampler.max_new_tokens", "3"]
     config = read(layers[0])
     init_args, train = config["model"]["init_args"], config["data"]["train"]
     key = "target" if "target" in init_args else "backbone"
@@ -73,7 +80,7 @@ def test_a_shipped_config_takes_a_step(path, lab, tmp_path, monkeypatch):
     stand_ins["data"] |= {"batch_size": 2, "max_length": 64}
     (tmp_path / "stand_ins.yaml").write_text(json.dumps(stand_ins))
     configs = [part for layer in (*layers, "stand_ins.yaml") for part in ("--config", str(layer))]
-    trainer = CLI(["fit", *configs, "--trainer.fast_dev_run", "true"]).trainer
+    trainer = CLI(["fit", *configs, *flags]).trainer
     assert trainer.global_step == 1
     assert math.isfinite(trainer.callback_metrics["train/loss"])
     assert 0 < trainer.callback_metrics["train/gradient_norm"] < math.inf

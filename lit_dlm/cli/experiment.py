@@ -2,13 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lit_dlm.callbacks.ablation import Ablation
+from lit_dlm.callbacks.study import Study
 from lit_dlm.data.module import DataModule
 from lit_dlm.methods.base import Method
+from lit_dlm.storage.settings import import_class
 
-TRAINER_SETTINGS = ("gradient_clip_val", "gradient_clip_algorithm", "callbacks")
+TRAINER_SETTINGS = ("gradient_clip_val", "gradient_clip_algorithm")
 # The models' names are here because their weights are fingerprinted.
 FREE_MODEL_SETTINGS = (
     "backbone",
@@ -20,13 +23,18 @@ FREE_MODEL_SETTINGS = (
 )
 
 
-def training_experiment(config: Mapping[str, Any], model: Method, data: DataModule, precision: str) -> dict[str, Any]:
+def training_experiment(
+    config: Mapping[str, Any], model: Method, data: DataModule, precision: str, studies: Sequence[Study]
+) -> dict[str, Any]:
+    ablations = [study.experiment() for study in studies if isinstance(study, Ablation)]
     return {
         **_model_settings(model, "sampler"),
         "seed_everything": config["seed_everything"],
         "data.batch_size": data.batch_size,
         "trainer.precision": precision,
         **{f"trainer.{key}": config["trainer"][key] for key in TRAINER_SETTINGS},
+        "trainer.callbacks": _other_callbacks(config["trainer"]["callbacks"]),
+        **{key: value for ablation in ablations for key, value in ablation.items()},
         "data": data.fingerprint()[:16],
     }
 
@@ -39,6 +47,12 @@ def prediction_fingerprint(model: Method, precision: str, replay: bool) -> str:
         "replay": replay,
     }
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _other_callbacks(given: Any) -> list[Any] | None:
+    """Those of which we do not know what they do to training. The parser has imported them already."""
+    listed = given if isinstance(given, list) else [given] if given else []
+    return [one for one in listed if not issubclass(import_class(one["class_path"], trust_classes=True), Study)] or None
 
 
 def _model_settings(model: Method, *ignored: str) -> dict[str, Any]:

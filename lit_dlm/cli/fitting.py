@@ -11,6 +11,7 @@ from lightning import Callback
 from lit_dlm import ranks
 from lit_dlm.callbacks.checkpoint import AtomicCheckpointIO, LastCheckpoint
 from lit_dlm.callbacks.sample_text import SampleText
+from lit_dlm.callbacks.study import studies
 from lit_dlm.callbacks.training_log import TrainingLog
 from lit_dlm.cli import program
 from lit_dlm.cli.configs import default_run_folder
@@ -32,6 +33,9 @@ LESS_MEMORY = "data.batch_size or data.max_length, or raise trainer.accumulate_g
 
 
 def fit_in_run_folder(cli: "CLI") -> None:
+    # The first Trainer has appended its own checkpoint, progress bar and timer to the configured list.
+    if isinstance(given := cli.config_init["fit"].trainer.callbacks, list):
+        del given[len(cli.settings.trainer.callbacks) :]
     if cli.settings.trainer.fast_dev_run:
         cli.make_trainer([TrainingLog()]).fit(cli.model, cli.datamodule)
         log.info("The trial run passed. Nothing was saved.")
@@ -76,7 +80,8 @@ def _has_finished(cli: "CLI", run: RunFolder, steps: int) -> bool:
 def _claim(cli: "CLI") -> RunFolder:
     # A run may move to other devices, and their default precision comes with them.
     precision = "default" if cli.precision() == cli.default_precision() else cli.precision()
-    experiment = training_experiment(yaml.safe_load(cli.resolved_config()), cli.model, cli.datamodule, precision)
+    config = yaml.safe_load(cli.resolved_config())
+    experiment = training_experiment(config, cli.model, cli.datamodule, precision, studies(cli.trainer))
     named, configs = cli.settings.trainer.default_root_dir, cli.arguments.configs
     default = default_run_folder(configs[0]) if configs else Path("runs") / type(cli.model).__name__
     run = RunFolder.claim(Path(named or default), experiment, named=named is not None)

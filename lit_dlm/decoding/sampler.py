@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,6 +46,10 @@ class Sampler:
         stops = (self.stop_strings,) if isinstance(self.stop_strings, str) else tuple(self.stop_strings)
         require(all(stops), "stop_strings must not hold an empty string.")
         object.__setattr__(self, "stop_strings", stops)
+
+    def trade_off(self) -> dict[str, list[Any]]:
+        """The setting that trades accuracy for tokens per forward, if there is one, and values that span it."""
+        return {}
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """[n, V] → what is sampled from: the softmax after temperature, top-k and top-p, in this order."""

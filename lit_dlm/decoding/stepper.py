@@ -26,6 +26,8 @@ class Stepper(ABC):
     granularity = 1
     #: How far past a row's limit a step may write.
     scratch = 0
+    #: Whether it counts rounds of drafts, with `row.commit_round`.
+    counts_drafts = False
 
     def __init__(self, backbone: Backbone, sampler: Sampler) -> None:
         self.backbone = backbone

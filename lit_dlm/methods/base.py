@@ -46,6 +46,8 @@ class Method(TrainerHooks):
     unsaved: tuple[str, ...] = ()
     #: What `plan` and the logged MFU go by. The default is next-token training.
     costs: type[Costs] = Costs
+    #: The settings that every step reads anew, so that an ablation may change them. A name covers those below it.
+    changeable: tuple[str, ...] = ("optimizer.min_lr_ratio", "optimizer.warmup_ratio")
 
     def __init__(
         self,
@@ -114,6 +116,15 @@ class Method(TrainerHooks):
 
     def embedding_layout(self, documents: Documents) -> Layout:
         return Layout.causal(documents.positions)
+
+    @staticmethod
+    def check_settings(**settings: Any) -> None:
+        """Refuse bad values of the `changeable` settings that do not check themselves."""
+
+    def change(self, name: str, value: Any) -> None:
+        """Replace an argument of `__init__`. The new value may differ only in what is `changeable`."""
+        self.check_settings(**{key: getattr(self, key) for key in self.setting_names()} | {name: value})
+        setattr(self, name, value)
 
     @cached_property
     def codec(self) -> Codec:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from lightning import LightningModule
+from lightning import Callback, LightningModule
 from lightning.pytorch.strategies import Strategy
 
 from lit_dlm.errors import UserError, first_line, require
@@ -57,7 +57,8 @@ def check_classes(value: Any, *, trust_classes: bool) -> None:
 
 
 def import_class(path: str, *, trust_classes: bool) -> type:
-    """A class that a stored model names. Unless trusted, it must be one of our own methods or settings."""
+    """A class that a stored model names. Unless trusted, it must be one of our own methods, settings or
+    public callbacks."""
     refusal = (
         f"The model names the class {path}, which is not a method or setting of lit_dlm. Importing it runs its "
         "code: if you trust it, pass trust_classes=True, or --trust_classes true."
@@ -69,5 +70,12 @@ def import_class(path: str, *, trust_classes: bool) -> type:
     except (ImportError, AttributeError) as error:
         raise UserError(f"The model needs the class {path}, which was not found: {first_line(error)}") from error
     ours = isinstance(cls, type) and cls.__module__.startswith("lit_dlm.")
-    require(trust_classes or (ours and (is_dataclass(cls) or issubclass(cls, LightningModule | Strategy))), refusal)
+    require(trust_classes or (ours and _may_be_stored(cls)), refusal)
     return cls
+
+
+def _may_be_stored(cls: type) -> bool:
+    if issubclass(cls, Callback):
+        # The private ones write wherever their arguments say.
+        return class_path(cls) == f"lit_dlm.callbacks.{cls.__name__}"
+    return is_dataclass(cls) or issubclass(cls, LightningModule | Strategy)

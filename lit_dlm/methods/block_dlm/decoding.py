@@ -1,7 +1,8 @@
 """One denoising step over each row's current block."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Denoiser(NamedTuple):
 class OpenBlock:
     start: int
     tokens: list[int | None]  # None is a mask. The mask's id will not do: it can occur in a prompt
+    masked_for: Counter[int] = field(default_factory=Counter)  # steps, by position
 
 
 class BlockStepper(Stepper):
@@ -39,6 +41,11 @@ class BlockStepper(Stepper):
         self.block_size = self.granularity = self.scratch = sampler.block_size or denoiser.block_size
         self.mask_token_id = denoiser.mask_token_id
         self.shift = int(denoiser.token_shift)
+        self._steps, self._tokens = Counter[int](), Counter[int]()
+
+    def steps_by_position(self) -> dict[int, tuple[int, int]]:
+        """Over the answers so far: the sum of the steps, from 1, at which a position was filled in, and its tokens."""
+        return {position: (self._steps[position], count) for position, count in self._tokens.items()}
 
     def prefill_length(self, row: Row) -> int:
         return self._first_block_start(row)
@@ -62,12 +69,18 @@ class BlockStepper(Stepper):
         uniform = self.sampler.uniform([row.generator for row in rows], self.block_size)
         accepted = self.launch(self._denoise, inputs, torch.tensor(outputs), torch.tensor(masked), uniform)
         for row, tokens in zip(rows, accepted.tolist(), strict=True):
+            row.state.masked_for.update(column for column, token in enumerate(row.state.tokens) if token is None)
             row.state.tokens = [old if new < 0 else new for old, new in zip(row.state.tokens, tokens, strict=False)]
             row.count_pass("decode")
             # A token is final, and may end the row, once no mask remains to its left.
             row.extend(
                 list(takewhile(lambda token: token is not None, row.state.tokens[len(row.tokens) - row.state.start :]))
             )
+            # A block that begins in the prompt would make its later positions look early.
+            if row.state.start >= row.prompt_length and (row.finish_reason or None not in row.state.tokens):
+                kept = range(len(row.tokens) - row.state.start)
+                self._steps.update({column: row.state.masked_for[column] for column in kept})
+                self._tokens.update(kept)
 
     def _denoise(self, inputs: Pass, outputs: Tensor, masked: Tensor, uniform: Tensor) -> Tensor:
         """[R, B]: the tokens that this step fills in, and −1 elsewhere."""

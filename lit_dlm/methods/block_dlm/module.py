@@ -36,6 +36,7 @@ class BlockDLM(Method):
 
     costs = BlockCosts
     has_autoregressive_mode = False
+    changeable = (*Method.changeable, "block_size", "attention", "token_shift", "masking")
 
     def __init__(
         self,
@@ -58,7 +59,7 @@ class BlockDLM(Method):
             mask_token_id: By default the backbone's, else the tokenizer's, which is added if there is none.
             sampler: ThresholdSampler or FixedCountSampler.
         """
-        require(block_size >= 1, f"block_size must be at least 1, not {block_size}.")
+        self.check_settings(block_size=block_size)
         super().__init__(backbone, **kwargs)
         if mask_token_id is None:
             mask_token_id = self.stored_settings.get("mask_token_id")
@@ -76,6 +77,10 @@ class BlockDLM(Method):
         self.mask_token_id = mask_token_id
         self.sampler = sampler
 
+    @staticmethod
+    def check_settings(*, block_size: int, **_: Any) -> None:  # type: ignore[override]
+        require(block_size >= 1, f"block_size must be at least 1, not {block_size}.")
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Σ over masked positions of CE / t, over the number of supervised tokens."""
         blocks = self._cut(batch.whole)
@@ -92,6 +97,21 @@ class BlockDLM(Method):
 
     def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
         return {"perplexity_bound": perplexity(measures["bound"])}
+
+    def losses_by_position(self, batch: Batch) -> dict[int, Fraction]:
+        """The `bound` of `measures`, apart for each position in the block."""
+        blocks = self._cut(batch.whole).for_likelihood()
+        mine, uniform, noise = self._draw(batch, blocks)
+        own = blocks[mine]
+        masks = bound_masks(own, uniform, noise)
+        streams = self._streams(batch.whole, own, masks.masked)
+        losses = self.launch(self._losses, streams.token_ids, streams.layout, streams.outputs, streams.targets)
+        weighted = losses.cpu() * masks.weight[streams.block]
+        # A canvas comes after a copy of its prompt, and is decoded in blocks from there.
+        position = (torch.arange(blocks.max_width) - (own.width - own.size)[:, None]) % self.block_size
+        totals = weighted.new_zeros(self.block_size).index_add(0, position[masks.masked], weighted)
+        counts = position[own.scored(blocks.max_width)].bincount(minlength=self.block_size)
+        return dict(enumerate(zip(totals.tolist(), counts.tolist(), strict=True)))
 
     def stepper(self, sampler: BlockSampler) -> BlockStepper:
         require(
@@ -151,4 +171,7 @@ class BlockDLM(Method):
         return self.launch(self._loss, streams.token_ids, streams.layout, streams.outputs, streams.targets, weights)
 
     def _loss(self, token_ids: Tensor, layout: Layout, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        return (self.backbone.cross_entropy(self.backbone(token_ids, layout, outputs), targets) * weights).sum()
+        return (self._losses(token_ids, layout, outputs, targets) * weights).sum()
+
+    def _losses(self, token_ids: Tensor, layout: Layout, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.backbone.cross_entropy(self.backbone(token_ids, layout, outputs), targets)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,6 +49,9 @@ class ThresholdSampler(BlockSampler):
         super().__post_init__()
         require(0 <= self.threshold <= 1, f"threshold must be between 0 and 1, not {self.threshold}.")
 
+    def trade_off(self) -> dict[str, list[Any]]:
+        return {"threshold": [0.0, 0.3, 0.5, 0.7, 0.9, 0.99]}
+
     def accept(self, confidence: Tensor) -> Tensor:
         return confidence >= self.threshold
 
@@ -65,6 +69,9 @@ class FixedCountSampler(BlockSampler):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.tokens_per_step >= 1, f"tokens_per_step must be at least 1, not {self.tokens_per_step}.")
+
+    def trade_off(self) -> dict[str, list[Any]]:
+        return {"tokens_per_step": [1, 2, 4, 8]}
 
     def accept(self, confidence: Tensor) -> Tensor:
         best = confidence.argsort(dim=-1, descending=True, stable=True)[:, : self.tokens_per_step]

@@ -88,7 +88,7 @@ class DrafterCosts(Costs):
         )
         anchors, length, target_width = len(load.positions), self.settings.draft_length, self.backbone.width
         queries, slots, past = anchors * (length + 1), anchors * network.slot_count, load.tokens * bool(network.window)
-        start, end = network.visible_history(load.positions)
+        start, end = network.visible_history(load.positions, network.window)
         history = int((end - start).sum()) * bool(network.window)
         pairs = (length + 1) * (queries + slots + history)
         in_layers = queries * _matrices(network.layers) + depth * 2 * layer.keys * (layer.width * (slots + past))

@@ -19,7 +19,7 @@ from lit_dlm.decoding.verify import NO_DRAFT, read_verified, verify
 from lit_dlm.errors import require
 from lit_dlm.methods.dlite.draft_length import AdaptiveLength
 from lit_dlm.methods.dlite.history import HistoryCache
-from lit_dlm.methods.dlite.network import DraftNetwork
+from lit_dlm.methods.dlite.network import DraftNetwork, History
 from lit_dlm.methods.dlite.prompt_match import MatchIndex
 
 TO_DRAFT = -2  # a token that the drafter has yet to give
@@ -34,16 +34,22 @@ class DraftSampler(Sampler):
         adaptive: Choose each round's length from measured times and recent acceptance, down to none.
             A seed then no longer fixes a sample.
         prompt_match: When the last so many tokens have occurred before, draft what followed them. 0 is off.
+        history: W, the positions before the anchor that the drafter sees, or `all`. By default as in training.
     """
 
     draft_length: int | None = None
     adaptive: bool = False
     prompt_match: int = 0
+    history: History | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.draft_length is None or self.draft_length >= 1, "sampler.draft_length must be at least 1.")
         require(self.prompt_match >= 0, f"prompt_match must be 0 (off) or more, not {self.prompt_match}.")
+        require(
+            self.history in (None, "all") or (isinstance(self.history, int) and self.history >= 0),
+            f"sampler.history must be 0 or more, or all, not {self.history}.",
+        )
 
 
 @dataclass
@@ -63,6 +69,7 @@ class DraftStepper(Stepper):
     """A row's last token is its anchor: the target has produced it, and not yet read it."""
 
     sampler: DraftSampler
+    counts_drafts = True
 
     def __init__(
         self, target: Backbone, sampler: DraftSampler, network: DraftNetwork, vocabulary: Tensor, frozen_head: Tensor
@@ -72,7 +79,17 @@ class DraftStepper(Stepper):
         self.longest = self.scratch = sampler.draft_length or trained
         require(self.longest <= trained, f"draft_length is {self.longest}, but the drafter was trained for {trained}.")
         self.network, self.vocabulary, self.frozen_head = network, vocabulary, frozen_head
-        self.history = HistoryCache(network, target.attention_backend) if network.window else None
+        window = network.window if sampler.history is None else sampler.history
+        self.window = target.context_length if window == "all" else window
+        require(
+            network.history_weights() or not self.window,
+            f"sampler.history is {window}, but the drafter was trained without history: train one with model.history.",
+        )
+        require(
+            network.slot_count or self.window,
+            "With composition none and sampler.history 0, the drafter would see nothing.",
+        )
+        self.history = HistoryCache(network, self.window, target.attention_backend) if self.window else None
         self.adaptive = {source: AdaptiveLength(self.longest) for source in ("drafter", "prompt") if sampler.adaptive}
 
     def reuse(self, slot: int, common: int, prompt_length: int) -> int:
@@ -83,7 +100,7 @@ class DraftStepper(Stepper):
         for row, stop in zip(rows, stops, strict=True):
             segments.append(Segment.block_causal(row.slot, row.cached, row.tokens[row.cached : stop]))
             # Features are wanted for the window, or for the last token alone.
-            spans.append(range(max(row.cached, row.prompt_length - max(1, self.network.window)), stop))
+            spans.append(range(max(row.cached, row.prompt_length - max(1, self.window)), stop))
             width += stop - row.cached
             outputs += range(width - len(spans[-1]), width)
         wanted = torch.tensor(outputs, dtype=torch.int64)

@@ -20,7 +20,7 @@ def history_in_batch(
     """The keys are the batch's N positions, and then each round's own. `anchors` [A] are indices among the N."""
     queries = len(network.placeholders) + 1
     own = network.slot_count + queries
-    start, end = network.visible_history(positions[anchors])
+    start, end = network.visible_history(positions[anchors], network.window)
     origin = anchors - positions[anchors]
     first = positions.shape[0] + own * torch.arange(anchors.shape[0], device=anchors.device)
     ranges = torch.stack([origin + start, origin + end, first, first + own], dim=-1).repeat_interleave(queries, dim=0)
@@ -40,8 +40,8 @@ class HistoryCache:
     It is linear, with room for two windows, and is compacted when full: a ring would need a third range.
     """
 
-    def __init__(self, network: DraftNetwork, backend: Backend) -> None:
-        self.network, self.backend, self.window = network, backend, network.window
+    def __init__(self, network: DraftNetwork, window: int, backend: Backend) -> None:
+        self.network, self.backend, self.window = network, backend, window
         self.own = network.slot_count + len(network.placeholders) + 1
         self.cache = KVCache(0, 0)
         self.first: dict[int, int] = {}  # by slot, the position that is stored at index 0
@@ -76,7 +76,8 @@ class HistoryCache:
     def plan(self, slots: Sequence[int], anchors: Sequence[int]) -> Tensor:
         """[R, 6]: each round's slot, its anchor's position, and its ranges. Its own keys go after its history."""
         first, position = torch.tensor([self.first[slot] for slot in slots]), torch.tensor(anchors)
-        ranges = torch.stack([*self.network.visible_history(position), position, position + self.own], dim=-1)
+        visible = self.network.visible_history(position, self.window)
+        ranges = torch.stack([*visible, position, position + self.own], dim=-1)
         return torch.column_stack([torch.tensor(slots), position, ranges - first[:, None]])
 
     def attends(self, plan: Tensor, *, may_read_values: bool) -> list[Attend]:

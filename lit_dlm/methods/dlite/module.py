@@ -1,7 +1,7 @@
 """The history-free drafter."""
 
 import logging
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,18 +17,20 @@ from lit_dlm.methods.dlite.costs import DrafterCosts
 from lit_dlm.methods.dlite.decoding import DraftSampler, DraftStepper
 from lit_dlm.methods.dlite.heads import Head, SequentialHead
 from lit_dlm.methods.dlite.layers import DraftLayer
-from lit_dlm.methods.dlite.network import Composition, DraftNetwork
+from lit_dlm.methods.dlite.network import HISTORY_PARTS, Composition, DraftNetwork, History
 from lit_dlm.methods.dlite.objectives import OUTSIDE, Predictions
 from lit_dlm.methods.dlite.recipes import Distillation, Recipe, Stage
 from lit_dlm.methods.dlite.rounds import Examples, Rounds, draw_rounds, possible_anchors
 from lit_dlm.methods.dlite.target_states import TargetReader, TargetStates
 from lit_dlm.methods.frozen import AroundFrozenModel
+from lit_dlm.seeds import derive_seed
 from lit_dlm.training.optimizer import AdamW
 from lit_dlm.training.sharding import ShardPlan, is_sharded
 
 log = logging.getLogger(__name__)
 
 STABLE_CE_WEIGHT = 0.1
+HISTORY_WEIGHTS = tuple(f"drafter.{part}" for part in HISTORY_PARTS)
 
 
 class DLiteDrafter(AroundFrozenModel):
@@ -39,7 +41,7 @@ class DLiteDrafter(AroundFrozenModel):
     handed_over_at: Tensor  # the step at which the drafter took over from its teacher, or −1
     teacher_is_done: Tensor
     costs = DrafterCosts
-    unsaved = ("teacher", "handed_over_at")
+    changeable = (*AroundFrozenModel.changeable, "history", "anchors", "recipe.loss")
 
     def __init__(
         self,
@@ -48,7 +50,7 @@ class DLiteDrafter(AroundFrozenModel):
         draft_length: int = 7,
         feature_count: int = 12,
         composition: Composition = "sequence",
-        history: int | Literal["all"] = 0,
+        history: History = 0,
         layers: int = 5,
         width: int | None = None,
         head: Head = SequentialHead(),
@@ -77,13 +79,10 @@ class DLiteDrafter(AroundFrozenModel):
             optimizer: AdamW and its schedule, which starts again when the drafter takes over from a teacher.
             sampler: DraftSampler, or a plain Sampler for the target alone.
         """
-        counts = {"draft_length": draft_length, "feature_count": feature_count, "layers": layers, "anchors": anchors}
+        counts = {"draft_length": draft_length, "feature_count": feature_count, "layers": layers}
         for name, count in {**counts, "width": width, "vocabulary_size": vocabulary_size}.items():
             require(count is None or count >= 1, f"{name} must be at least 1, not {count}.")
-        require(history == "all" or int(history) >= 0, f"history must be 0 or more, or all, not {history}.")
-        require(
-            composition != "none" or history, "With composition none and no history, the drafter would see nothing."
-        )
+        self.check_settings(history=history, composition=composition, anchors=anchors)
         super().__init__(target, optimizer=optimizer, **kwargs)
         self.draft_length = draft_length
         self.feature_count = feature_count
@@ -104,9 +103,55 @@ class DLiteDrafter(AroundFrozenModel):
         self.register_buffer("teacher_is_done", torch.tensor(False))
         self.drafter = self._network(drafter_window(self, config))
         self.teacher: DraftNetwork | None = None
+        # Without a window these are not loaded, but an ablation may yet open one.
+        self._stored_history = {
+            name.removeprefix("drafter."): weight
+            for name, weight in self.stored_weights.items()
+            if name.startswith(HISTORY_WEIGHTS) and not history
+        }
         if self.backbone_name is not None:
             self.restore_own_weights()
         self.stepper(sampler)  # so that a sampler which does not fit is refused before training
+
+    @staticmethod
+    def check_settings(*, history: History, composition: Composition, anchors: int, **_: Any) -> None:  # type: ignore[override]
+        require(anchors >= 1, f"anchors must be at least 1, not {anchors}.")
+        require(history == "all" or int(history) >= 0, f"history must be 0 or more, or all, not {history}.")
+        require(
+            composition != "none" or history, "With composition none and no history, the drafter would see nothing."
+        )
+
+    @property
+    def unsaved(self) -> tuple[str, ...]:  # type: ignore[override]
+        """A drafter whose window has shrunk to 0 is saved as one that never had any."""
+        return ("teacher", "handed_over_at", *(() if self.history else HISTORY_WEIGHTS))
+
+    def change(self, name: str, value: Any) -> None:
+        super().change(name, value)
+        if name != "history":
+            return
+        require(
+            value or not getattr(self.sampler, "history", None),
+            "A drafter that is saved with history 0 could not decode with its sampler.history: leave that out.",
+        )
+        if value and not self.drafter.history_weights():
+            self._add_history()
+        self.drafter.window = drafter_window(self, self.backbone.transformer.config)
+
+    def _add_history(self) -> None:
+        """The other weights, and the random stream, stay those of the run without history."""
+        require(
+            self._trainer is None or not self.trainer.optimizers,
+            "A drafter cannot get its first window of history once the optimiser has been built.",
+        )
+        config, drafter = self.backbone.transformer.config, self.drafter
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(torch.initial_seed(), "history"))
+            drafter.add_history(config.hidden_size, drafter.placeholders.shape[1])
+        drafter.load_state_dict(self._stored_history, strict=False)
+        drafter.to(drafter.placeholders.device)
+        drafter.taps = choose_taps(self, config)
+        self._reader = TargetReader(self.backbone, drafter.taps.layers, self.feature_cache_gb * 1e9)
 
     def prepare_for(self, data: DataModule) -> None:
         counts, anchors = torch.zeros(self.backbone.vocab_size, dtype=torch.int64), 0
@@ -226,11 +271,13 @@ class DLiteDrafter(AroundFrozenModel):
 
     def _idle(self) -> list[Tensor]:
         """The weights that this stage does not train."""
+        unused: list[Tensor] = [] if self.history else [*self.drafter.history_weights()]
         if self.teacher is None:
-            return []
+            return unused
         if self.stage == "teacher":
             return list(self.drafter.parameters())
-        return [*self.teacher.parameters(), *(self.drafter.head.parameters() if self.stage == "warm_up" else ())]
+        frozen = self.drafter.head.parameters() if self.stage == "warm_up" else ()
+        return [*self.teacher.parameters(), *frozen, *unused]
 
     # The parts
 

@@ -13,6 +13,9 @@ from lit_dlm.methods.dlite.heads import HeadModule
 from lit_dlm.methods.dlite.layers import Attend, DraftLayer, Rotation, Sizes, attend_within_round
 
 Composition = Literal["sequence", "feature", "none"]
+History = int | Literal["all"]
+#: The parts of a network that only a window of history needs.
+HISTORY_PARTS = ("from_history", "history_norm")
 
 
 class Taps(NamedTuple):
@@ -58,12 +61,19 @@ class DraftNetwork(nn.Module):
             self.depth_embedding = nn.Parameter(0.02 * torch.randn(self.slot_count, width))
             self.slot_norm = nn.RMSNorm(width, eps=1e-6)
         if window:
-            self.from_history = Linear(3 * target_width, width, bias=False)
-            self.history_norm = nn.RMSNorm(width, eps=1e-6)
+            self.add_history(target_width, width)
         self.placeholders = nn.Parameter(0.5 * torch.randn(draft_length, width))
         self.layers = nn.ModuleList(DraftLayer(sizes) for _ in range(depth))
         self.norm = nn.RMSNorm(width, eps=1e-6)
         self.head = head
+
+    def add_history(self, target_width: int, width: int) -> None:
+        self.from_history = Linear(3 * target_width, width, bias=False)
+        self.history_norm = nn.RMSNorm(width, eps=1e-6)
+
+    def history_weights(self) -> list[nn.Parameter]:
+        """With these the window may have any size. Without, it has to be 0."""
+        return [weight for name, weight in self.named_parameters() if name.startswith(HISTORY_PARTS)]
 
     def forward(
         self, features: Tensor, anchor: Tensor, positions: Tensor | None = None, attends: Sequence[Attend] | None = None
@@ -90,9 +100,9 @@ class DraftNetwork(nn.Module):
         rotate = Rotation.at(positions.to(states.device), self.head_dim)
         return [layer.history(states, rotate) for layer in self.layers]  # type: ignore[operator]
 
-    def visible_history(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def visible_history(self, positions: Tensor, window: int) -> tuple[Tensor, Tensor]:
         """The half-open range of positions that each anchor sees. Slots stand in for a − 1."""
-        return (positions - self.window).clamp(min=0), positions - min(1, self.slot_count)
+        return (positions - window).clamp(min=0), positions - min(1, self.slot_count)
 
     def _slots(self, features: Tensor) -> Tensor:
         if not self.slot_count:

@@ -23,12 +23,14 @@ from lit_dlm.methods.sigma.streams import Hidden, Streams, Truth
 from lit_dlm.training.noise import normal_by_document, stratified_uniform
 
 DISTILLED_SETTINGS = ("steps", "fine_steps", "guidance", "score_temperature", "head_size")
+LOSS_WEIGHTS = ("trajectory_weight", "readout_weight", "ar_weight")
 
 
 class PDDStudent(ContinuousModel):
     """Distils a Sigma model's guided fine-grid sampling into a few passes. `backbone` names the teacher."""
 
     costs = StudentCosts
+    changeable = (*ContinuousModel.changeable, "block_size", "nodes", *LOSS_WEIGHTS)
 
     def __init__(
         self,
@@ -65,14 +67,20 @@ class PDDStudent(ContinuousModel):
             block_size: By default the teacher's.
             sampler: StudentSampler, or a plain Sampler for autoregressive decoding.
         """
-        for name, count in {"steps": steps, "fine_steps": fine_steps, "nodes": nodes, "head_size": head_size}.items():
+        for name, count in {"steps": steps, "fine_steps": fine_steps, "head_size": head_size}.items():
             require(count >= 1, f"{name} must be at least 1, not {count}.")
         require(fine_steps % steps == 0, f"fine_steps ({fine_steps}) must be a multiple of steps ({steps}).")
         require(
             min(score_temperature, head_learning_rate) > 0, "score_temperature and head_learning_rate must be positive."
         )
-        require(min(guidance, trajectory_weight, readout_weight, ar_weight) >= 0, "No weight may be negative.")
-        require(block_size is None or block_size >= 1, f"block_size must be at least 1, not {block_size}.")
+        require(guidance >= 0, "No weight may be negative.")
+        self.check_settings(
+            block_size=block_size,
+            nodes=nodes,
+            trajectory_weight=trajectory_weight,
+            readout_weight=readout_weight,
+            ar_weight=ar_weight,
+        )
         super().__init__(backbone, lora=lora, **kwargs)
         # A saved student has its adapters merged into the weights, so its teacher is gone.
         self.has_teacher = "fine_steps" not in self.stored_settings
@@ -105,6 +113,12 @@ class PDDStudent(ContinuousModel):
         self.restore_own_weights("denoiser." if self.has_teacher else "")
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(".lora_" in name or name.startswith("heads."))
+
+    @staticmethod
+    def check_settings(*, block_size: int | None, nodes: int, **others: Any) -> None:  # type: ignore[override]
+        require(block_size is None or block_size >= 1, f"block_size must be at least 1, not {block_size}.")
+        require(nodes >= 1, f"nodes must be at least 1, not {nodes}.")
+        require(min(others[name] for name in LOSS_WEIGHTS) >= 0, "No weight may be negative.")
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         blocks, (totals, _) = self.cut(batch.whole), self._distil(batch)

@@ -13,6 +13,7 @@ from lit_dlm.errors import require
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.sigma.bound import Terms, diffusion_term, prior_term
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
+from lit_dlm.methods.sigma.diagnostics import nearest_neighbour_distances
 from lit_dlm.methods.sigma.schedule import alpha, precise, sigma
 from lit_dlm.methods.sigma.streams import Streams, Truth
 from lit_dlm.seeds import seeded_generator
@@ -40,6 +41,16 @@ class ContinuousModel(Method):
     def takes_own_estimate(self) -> bool:
         """Whether the model was trained with self-conditioning."""
         return False
+
+    def latent_embeddings(self) -> tuple[Tensor, Tensor]:
+        """On the host: E as [V, d], and the distances from a sample of its rows to their nearest neighbours."""
+        table = self.denoiser.geometry.table().detach().cpu()
+        with torch.autocast("cpu", enabled=False):
+            return table, nearest_neighbour_distances(table)
+
+    def noise_levels(self, t: Tensor) -> Tensor:
+        """γ(t), on the host."""
+        return self.denoiser.geometry.schedule(t).gamma.detach().cpu()
 
     def warn_of_untrained_guidance(self, guidance: float, prefix_dropout: float) -> None:
         if guidance != 1 and prefix_dropout == 0:

@@ -28,12 +28,15 @@ RECONSTRUCTION_SHARE = 0.1
 # One backward pass cannot tell the extra cross-entropy's gradient from the bound's. So with that option, this share
 # of the diffusion blocks goes without it and alone trains the schedule. Both sides are reweighted to stay unbiased.
 SCHEDULE_SHARE = 0.25
+SHARES = ("late_from", "self_conditioning", "prefix_dropout")
+LOSS_WEIGHTS = ("diffusion_weight", "late_diffusion_weight", "cross_entropy_weight")
 
 
 class SigmaContinuous(ContinuousModel):
     """Continuous diffusion over learned token embeddings, block by block, after Sigma. It stays an AR model too."""
 
     costs = SigmaCosts
+    changeable = (*ContinuousModel.changeable, "block_size", "susreg", *SHARES, *LOSS_WEIGHTS)
 
     def __init__(
         self,
@@ -76,11 +79,14 @@ class SigmaContinuous(ContinuousModel):
             head_learning_rate: For the diffusion head.
             sampler: DiffusionSampler, SpeculativeSampler, or a plain Sampler for autoregressive decoding.
         """
-        shares = {"late_from": late_from, "self_conditioning": self_conditioning, "prefix_dropout": prefix_dropout}
-        for name, share in shares.items():
-            require(0 <= share <= 1, f"{name} must be between 0 and 1, not {share}.")
-        require(
-            min(diffusion_weight, late_diffusion_weight, cross_entropy_weight) >= 0, "No loss weight may be negative."
+        self.check_settings(
+            block_size=block_size,
+            late_from=late_from,
+            self_conditioning=self_conditioning,
+            prefix_dropout=prefix_dropout,
+            diffusion_weight=diffusion_weight,
+            late_diffusion_weight=late_diffusion_weight,
+            cross_entropy_weight=cross_entropy_weight,
         )
         require(
             min(geometry_learning_rate, input_learning_rate, head_learning_rate) > 0,
@@ -89,7 +95,6 @@ class SigmaContinuous(ContinuousModel):
         require(
             initial_endpoints[0] < initial_endpoints[1], f"initial_endpoints must rise, unlike {initial_endpoints}."
         )
-        require(block_size is None or block_size >= 1, f"block_size must be at least 1, not {block_size}.")
         require(latent_size is None or latent_size >= 2, f"latent_size must be at least 2, not {latent_size}.")
         super().__init__(backbone, **kwargs)
         self.block_size, self.latent_size, self.freeze_geometry = inherit(
@@ -111,6 +116,20 @@ class SigmaContinuous(ContinuousModel):
         if is_sigma(self.stored_settings):
             self.restore_own_weights()
         self.denoiser.geometry.requires_grad_(not self.freeze_geometry)
+
+    @staticmethod
+    def check_settings(*, block_size: int | None, **others: Any) -> None:  # type: ignore[override]
+        require(block_size is None or block_size >= 1, f"block_size must be at least 1, not {block_size}.")
+        for name in SHARES:
+            require(0 <= others[name] <= 1, f"{name} must be between 0 and 1, not {others[name]}.")
+        require(min(others[name] for name in LOSS_WEIGHTS) >= 0, "No loss weight may be negative.")
+
+    def change(self, name: str, value: Any) -> None:
+        require(
+            name != "susreg" or not self.freeze_geometry,
+            "The geometry is frozen, so susreg would do nothing: set model.freeze_geometry to false.",
+        )
+        super().change(name, value)
 
     @property
     def takes_own_estimate(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Any, Literal
 
 from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.errors import require
@@ -65,6 +65,9 @@ class DiffusionSampler(WindowSampler):
             require(
                 getattr(self, name) in choices, f"{name} must be {' or '.join(choices)}, not {getattr(self, name)}."
             )
+
+    def trade_off(self) -> dict[str, list[Any]]:
+        return {"steps": [2, 4, 8, 16, 32]}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,89 @@
+"""Where a continuous model's tokens lie, and how it noises them."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+
+from lit_dlm.callbacks.projector import write_projector
+from lit_dlm.callbacks.reporting import boards, log_figure, log_scalars, plot_by_index
+from lit_dlm.callbacks.study import Study, require_offer
+from lit_dlm.errors import require
+from lit_dlm.methods.base import Method
+
+QUANTILES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
+INTERVALS = 20
+
+
+class EmbeddingGeometry(Study):
+    """The principal variances of the latent embeddings and their nearest neighbours, and the projector's files."""
+
+    def __init__(self, tokens: int = 10_000) -> None:
+        """
+        Args:
+            tokens: How many of the vocabulary's leading tokens the figure and the projector show.
+        """
+        require(tokens >= 1, f"tokens must be at least 1, not {tokens}.")
+        self.tokens = tokens
+
+    def claims(self) -> list[str]:
+        return ["the tags geometry/"]
+
+    def check(self, module: Method) -> None:
+        require_offer(module, "latent_embeddings", "latent embeddings")
+
+    def measure(self, trainer: Trainer, module: Any) -> None:
+        with module.decodable():
+            if not trainer.is_global_zero:
+                return
+            table, distances = module.latent_embeddings()
+        if not table.isfinite().all():  # training reports that
+            return
+        variances, directions = torch.linalg.eigh(table.double().T.cov())
+        shares = dict(enumerate((variances / variances.sum()).flip(0).tolist(), 1))
+        quantiles = dict(zip(QUANTILES, distances.quantile(torch.tensor(QUANTILES)).tolist(), strict=True))
+        log_scalars(
+            trainer,
+            {f"geometry/variance_share/component={index}": share for index, share in shares.items()}
+            | {f"geometry/neighbour_distance/quantile={level}": distance for level, distance in quantiles.items()},
+        )
+        shown = table[: min(self.tokens, len(module.tokenizer))]
+
+        def draw(plane: Any, spectrum: Any, neighbours: Any) -> None:
+            plane.scatter(*(shown.double() @ directions[:, [-1, -2]]).T, s=6, alpha=0.5, linewidths=0)
+            plane.set(xlabel="component 1", ylabel="component 2", aspect="equal", xlim=(-1.1, 1.1), ylim=(-1.1, 1.1))
+            plot_by_index(spectrum, shares, "principal component", "share of the variance")
+            spectrum.axhline(1 / len(shares), color="grey", linestyle="--", label="uniform on the sphere")
+            spectrum.legend()
+            neighbours.hist(distances.numpy(), bins=50, range=(0, max(1.5, float(distances.max()))))
+            neighbours.set(xlabel="distance to the nearest neighbour", ylabel="tokens")
+
+        log_figure(trainer, "geometry/figure", 3, draw)
+        for board in boards(trainer):
+            texts = [module.codec.decode([token], special_tokens=True) for token in range(len(shown))]
+            write_projector(Path(board.log_dir), shown, texts, trainer.global_step)
+
+
+class NoiseSchedule(Study):
+    """The learned γ(t)."""
+
+    def claims(self) -> list[str]:
+        return ["the tags noise_schedule/"]
+
+    def check(self, module: Method) -> None:
+        require_offer(module, "noise_levels", "learned noise schedule")
+
+    def measure(self, trainer: Trainer, module: Any) -> None:
+        times = [index / INTERVALS for index in range(INTERVALS + 1)]
+        with module.decodable():
+            levels = module.noise_levels(torch.tensor(times, dtype=torch.float64)).tolist()
+        log_scalars(trainer, {f"noise_schedule/gamma/t={t}": gamma for t, gamma in zip(times, levels, strict=True)})
+
+        def draw(axes: Any) -> None:
+            axes.plot(times, levels, marker="o", markersize=3, label="learned")
+            axes.plot([0, 1], [levels[0], levels[-1]], color="grey", linestyle="--", label="even in γ")
+            axes.set(xlabel="t", ylabel="γ = −log SNR")
+            axes.legend()
+
+        log_figure(trainer, "noise_schedule/figure", 1, draw)

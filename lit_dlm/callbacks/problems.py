@@ -1,0 +1,118 @@
+"""Answering validation problems in the middle of a run, under one sampler or a grid of them."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from lit_dlm.callbacks.overrides import label, replaced
+from lit_dlm.data.module import DataModule
+from lit_dlm.data.questions import Question, question_from_document, read_questions
+from lit_dlm.data.sources import open_source
+from lit_dlm.decoding.stepper import Stepper
+from lit_dlm.errors import require
+from lit_dlm.evaluation.answering import answer
+from lit_dlm.evaluation.outcomes import figures
+from lit_dlm.methods.base import Method
+
+# No times: the ranks and the training around them would decide those.
+MEASURES = {name: name for name in ("accuracy", "tpf", "passes", "new_tokens", "cut_off")} | {"drafter/tau": "tau"}
+
+
+class Answered(NamedTuple):
+    figures: dict[str, float]  # over all ranks
+    stepper: Stepper  # this rank's
+
+
+class Problems:
+    """The leading validation problems. They get the same seeds at every validation and point of a grid."""
+
+    def __init__(self, count: int, batch_size: int) -> None:
+        require(count >= 1, f"problems must be at least 1, not {count}.")
+        require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
+        self.count, self.batch_size = count, batch_size
+        self.questions: list[Question] = []
+        self._data: DataModule | None = None
+
+    @property
+    def are_graded(self) -> bool:
+        return any(question.reference is not None or question.pattern for question in self.questions)
+
+    def load(self, module: Method, data: DataModule) -> None:
+        if data is self._data:
+            return
+        documents = data.val_documents()
+        is_plain_text = documents.supervised[documents.starts].tolist()
+        if data.val is not None and not any(is_plain_text):
+            self.questions = read_questions(open_source(str(data.val)), module.codec, module.context_length, self.count)
+        else:
+            self.questions = []
+            for index, is_plain in enumerate(is_plain_text[: self.count]):
+                question = question_from_document(index, documents.select(range(index, index + 1)), module.codec)
+                # The rest of a text is not the one right answer to its opening.
+                self.questions.append(replace(question, reference=None) if is_plain else question)
+        self._data = data
+
+    def answer(self, module: Method, changes: Mapping[str, Any]) -> Answered:
+        """Inside `module.decodable()`, on all ranks."""
+        sampler = replaced(module.sampler, {"cuda_graphs": False, "compile": False, "int8": False, **changes})
+        with _without_warnings():  # the check before training has given them
+            loop = module.loop(sampler, min(self.batch_size, len(self.questions)))
+        outcomes = answer(loop, self.questions, range(len(self.questions)), seed=sampler.seed or 0)
+        return Answered(figures(outcome.sums for outcome in outcomes), loop.stepper)
+
+
+class Grid:
+    """Every combination of some sampler settings' values. The last setting varies fastest."""
+
+    def __init__(self, decode: Mapping[str, Sequence[Any]]) -> None:
+        for key, values in decode.items():
+            require(len(values), f"decode.{key} has no values.")
+            require(len({label(value) for value in values}) == len(values), f"decode.{key} has a value twice.")
+        self.keys = list(decode)
+        self.points = [dict(zip(decode, values, strict=True)) for values in product(*decode.values())] if decode else []
+
+    @property
+    def name(self) -> str:
+        return ",".join(self.keys)
+
+    def check(self, module: Method) -> None:
+        for point in self.points:
+            module.stepper(replaced(module.sampler, point))
+
+    def measure(self, module: Method, problems: Problems) -> list[dict[str, float]]:
+        """The `MEASURES` that apply, for each point."""
+        with module.decodable():
+            answered = [problems.answer(module, point).figures for point in self.points]
+        return [{ours: found[name] for name, ours in MEASURES.items() if name in found} for found in answered]
+
+    def scalars(self, group: str, results: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        return {
+            f"{group}/{name}/{point_label(point)}": value
+            for point, result in zip(self.points, results, strict=True)
+            for name, value in result.items()
+        }
+
+    def lines(self, results: Sequence[Mapping[str, float]]) -> dict[str, dict[str, Mapping[str, float]]]:
+        """For a figure: by the other settings, and then by the value of the last."""
+        lines: dict[str, dict[str, Mapping[str, float]]] = {}
+        for point, result in zip(self.points, results, strict=True):
+            others = point_label({key: point[key] for key in self.keys[:-1]})
+            lines.setdefault(others, {})[label(point[self.keys[-1]])] = result
+        return lines
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def point_label(point: Mapping[str, Any]) -> str:
+    return ",".join(f"{key}={label(value)}" for key, value in point.items())

@@ -1,0 +1,95 @@
+"""What ablations and diagnostics have in common: they are checked together, and measure at validation."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import combinations
+from typing import Any
+
+from lightning import Callback, Trainer
+
+from lit_dlm.data.module import DataModule
+from lit_dlm.errors import UserError, require
+from lit_dlm.methods.base import Method
+from lit_dlm.training.sharding import own_class
+
+
+class Study(Callback):
+    """It has no state to resume. Unless it has `turning_points`, it leaves training as it is."""
+
+    @property
+    def turning_points(self) -> Sequence[int]:
+        """The steps that stand for all the settings that `apply` gives."""
+        return ()
+
+    def claims(self) -> list[str]:
+        """The settings that it changes and the tags that it writes, none of which another may."""
+        return []
+
+    def prepare(self, module: Method, data: DataModule) -> None:
+        """Read and check what does not depend on the step. It may be called more than once."""
+
+    def apply(self, module: Method, step: int) -> None:
+        """Give the module its settings for the step that follows this many."""
+
+    def check(self, module: Method) -> None:
+        """Refuse the module, with the settings that it has now. Its weights may not be ready to run."""
+
+    def measure(self, trainer: Trainer, module: Method) -> None:
+        """All ranks call this together."""
+
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if stage in ("fit", "validate") and self is studies(trainer)[0]:
+            check_studies(trainer, module, module.data, training=stage == "fit")
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self.measure(trainer, module)
+
+
+def studies(trainer: Trainer) -> list[Study]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, Study)]  # type: ignore[attr-defined]
+
+
+def check_studies(trainer: Trainer, module: Method, data: DataModule, *, training: bool = True) -> None:
+    """Go through all the settings that the run will have, and come back to the module's own."""
+    found = studies(trainer)
+    for study in found:
+        with _naming(study):
+            study.prepare(module, data)
+    claims = [(type(study).__name__, claim) for study in found for claim in study.claims()]
+    for (first, one), (second, other) in combinations(claims, 2):
+        shorter, longer = sorted((one, other), key=len)
+        require(not f"{longer}.".startswith(f"{shorter}."), f"{first} and {second} both set {longer}: keep one.")
+
+    own = {name: getattr(module, name) for name in module.setting_names()}
+    steps = sorted({0, *(step for study in found for step in study.turning_points)})
+
+    def move_to(step: int) -> None:
+        for study in found if training else ():
+            with _naming(study):
+                study.apply(module, step)
+
+    # A late value may bring weights with it, which the early steps then have too.
+    for step in steps:
+        move_to(step)
+    for step in steps:
+        move_to(step)
+        for study in found:
+            with _naming(study):
+                study.check(module)
+    for name, value in own.items():
+        if getattr(module, name) is not value:
+            module.change(name, value)
+
+
+def require_offer(module: Method, offer: str, lack: str) -> None:
+    """A method opts in to a diagnostic by having the function that it calls."""
+    require(hasattr(module, offer), f"{own_class(module).__name__} has no {lack}.")
+
+
+@contextmanager
+def _naming(study: Study) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{type(study).__name__}: {error}") from error
