@@ -1,22 +1,24 @@
 """Putting the layers of settings in order: the checkpoint, then config files, then the command line."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lit_dlm.cli.configs import locate_config, read_config
+from lit_dlm.cli.configs import SUFFIXES, locate_config, read_config
+from lit_dlm.cli.yaml_text import unambiguous_yaml
 from lit_dlm.errors import require
 from lit_dlm.methods.loading import stored_config
 from lit_dlm.storage import formats
 from lit_dlm.storage.settings import check_classes
 from lit_dlm.training.run_folder import CONFIG_FILE, RECORD_FILE
 
+# These describe the run's own files, and do not pass to another that the user names.
+READING = ("fields", "encoding")
 # What a command takes from a run's data settings. A training batch may be far too large to decode at once.
 INHERITED_DATA = {
-    "validate": ("train", "val", "max_length", "batch_size", "val_size", "overlong", "cache_dir"),
-    "test": ("test",),
-    "predict": ("predict",),
+    "validate": ("train", "val", "max_length", "batch_size", "val_size", "overlong", "cache_dir", *READING),
+    "test": ("test", *READING),
+    "predict": ("predict", *READING),
 }
 
 
@@ -31,9 +33,9 @@ class Arguments:
         command, *rest = args
         names, rest = _extract(rest, "--config", "-c")
         configs = [locate_config(name) for name in names]
-        files = [read_config(path) for path in configs]
+        files = [_with_sections(path) for path in configs]
         name = _last([file.get("ckpt_path") for file in files] + _extract(rest, "--ckpt_path")[0])
-        layers = [str(path) for path in configs]
+        layers = list(files)
         if name is not None:
             backbones = _extract(rest, "--model.backbone", "--model.init_args.backbone")[0]
             require(not backbones, "--ckpt_path and --model.backbone both name the weights: give one of them.")
@@ -42,8 +44,26 @@ class Arguments:
             folder = _last(folders + _extract(rest, "--trainer.default_root_dir")[0])
             trusted = (_last(_extract(rest, "--trust_classes")[0]) or "").lower() == "true"
             stored, name = _stored_layer(command, name, method, folder, trusted)
-            layers.insert(0, json.dumps(stored))
-        return cls([command, *(part for layer in layers for part in ("--config", layer)), *rest], configs, name)
+            if command != "fit" and _names_a_source(command, files, rest):
+                stored["data"] = {key: value for key, value in stored["data"].items() if key not in READING}
+            layers.insert(0, stored)
+        # Given the paths, the parser would read the files again, by rules of its own.
+        given = (part for layer in layers for part in ("--config", unambiguous_yaml(layer)))
+        return cls([command, *given, *rest], configs, name)
+
+
+def _with_sections(path: Path) -> dict[str, Any]:
+    """A section may be a file beside the config, as in `data: gsm8k.yaml`."""
+    config = read_config(path)
+    for section in ("model", "data", "trainer"):
+        if isinstance(name := config.get(section), str) and name.endswith(SUFFIXES):
+            config[section] = read_config(locate_config(str(path.parent / Path(name).expanduser())))
+    return config
+
+
+def _names_a_source(command: str, files: list[dict[str, Any]], args: list[str]) -> bool:
+    split = "val" if command == "validate" else command
+    return any(_at(file, "data", split) for file in files) or bool(_extract(args, f"--data.{split}")[0])
 
 
 def _stored_layer(

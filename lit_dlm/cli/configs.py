@@ -1,11 +1,12 @@
-"""Finding config files."""
+"""Finding and reading config files."""
 
+import io
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 import lit_dlm
+from lit_dlm.cli.yaml_text import load_yaml
+from lit_dlm.data.text import open_text
 from lit_dlm.errors import UserError, require
 
 SUFFIXES = (".yaml", ".yml")
@@ -28,9 +29,9 @@ def locate_config(name: str) -> Path:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        config = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from error
+        config = load_yaml(open_text(io.BytesIO(path.read_bytes())).read(), str(path))
+    except UnicodeError as error:
+        raise UserError(f"{path} cannot be read: {error}; save it as UTF-8.") from error
     require(isinstance(config, dict), f"{path} must hold settings as `key: value` lines.")
     return config
 

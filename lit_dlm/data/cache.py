@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import get_args
@@ -20,7 +20,7 @@ from lit_dlm.errors import UserError
 log = logging.getLogger(__name__)
 
 # Raise this with any change to how rows become tokens, to where shards end, or to the files' layout.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,9 @@ def _folder(root: Path, recipe: Recipe) -> Path:
 
 def _key(recipe: Recipe, overlong: Overlong) -> str:
     lengths = recipe.lengths
-    parts = [CACHE_VERSION, recipe.content, recipe.text_field, recipe.codec.fingerprint, recipe.hold_out]
+    parts = [CACHE_VERSION, recipe.content, asdict(recipe.options), recipe.codec.fingerprint, recipe.hold_out]
     parts += [lengths.max_length, lengths.window, overlong]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _fill(folder: Path, recipe: Recipe, tokens: float, workers: int) -> Manifest:

@@ -71,6 +71,11 @@ class ChatTemplate:
             if messages[0]["role"] == "system":
                 listing, messages = _join(messages[0]["content"], listing), messages[1:]
             messages, tools = [{"role": "system", "content": listing}, *messages], None
+        for role in {message["role"] for message in messages[1:]} & {"system", "developer"}:
+            require(
+                self._keeps_later(role),
+                f"the chat template has no place for a {role} message after the first message; make it a user message",
+            )
         return [self._adapt_message(message) for message in messages], tools or None
 
     def _adapt_message(self, message: Message) -> Message:
@@ -110,6 +115,10 @@ class ChatTemplate:
 
     def _keeps_role(self, role: str) -> bool:
         return self._keeps(role, None, [{"role": role, "content": _MARK}, _QUESTION])
+
+    def _keeps_later(self, role: str) -> bool:
+        probe = [_QUESTION, {"role": "assistant", "content": "Hi"}, {"role": role, "content": _MARK}, _QUESTION]
+        return self._keeps(f"later {role}", None, probe)
 
     def _keeps(self, what: str, instead: str | None, probe: list[Message], tools: Tools | None = None) -> bool:
         """Whether every marker in the probe reaches the text. The template is asked only once."""

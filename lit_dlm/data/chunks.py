@@ -3,10 +3,11 @@
 import hashlib
 import json
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lit_dlm.data.files import Row
 from lit_dlm.data.messages import preview
+from lit_dlm.data.rows import Row, located, size_of
+from lit_dlm.data.shapes import named_field
 from lit_dlm.data.sources import Source
 from lit_dlm.errors import UserError
 
@@ -42,7 +43,7 @@ def read_chunks(source: Source, text_field: str | None, start: Position) -> Gene
                     raise SourceChangedError
                 continue
             rows.append(row)
-            size += _size(row.record)
+            size += size_of(row.record)
             last = part, number
             if size >= CHUNK_CHARACTERS:
                 yield Chunk(rows, Position(*last, _landmark(row, len(parts))))
@@ -56,24 +57,11 @@ def read_chunks(source: Source, text_field: str | None, start: Position) -> Gene
 
 
 def _only(field: str, row: Row) -> Row:
-    if field not in row.record:
-        found = ", ".join(map(preview, row.record)) or "none"
-        raise UserError(f"{row.where}: there is no field {preview(field)} for text_field; found {found}")
-    value = row.record[field]
-    if isinstance(value, list | dict | bool | bytes):
-        raise UserError(f"{row.where}: `{field}` must be text, not {preview(value)}")
+    with located(row):
+        value = named_field(row.record, field)
+        if isinstance(value, list | dict | bool | bytes):
+            raise UserError(f"`{field}` must be text, not {preview(value)}")
     return Row({"text": "" if value is None else value}, row.where)
-
-
-def _size(value: Any) -> int:
-    """About the number of characters."""
-    size, pending = 0, [value]
-    while pending:
-        item = pending.pop()
-        size += 1 + len(item) if isinstance(item, str | bytes) else 1
-        if isinstance(item, list | dict):
-            pending += item.values() if isinstance(item, dict) else item
-    return size
 
 
 def _landmark(row: Row, parts: int) -> str:

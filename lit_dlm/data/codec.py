@@ -3,8 +3,9 @@
 import copy
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 #: What a method adds to a tokenizer that has no mask token.
 MASK_TOKEN = "<|mask|>"
+
+_CHARACTERS_AT_ONCE = 1 << 20
 
 
 class Turn(NamedTuple):
@@ -156,11 +159,13 @@ class Codec:
 
     def encode_turns(self, conversations: Sequence[Sequence[Turn]]) -> list[list[Document]]:
         """The documents of each rendered conversation. Many at once are faster than one by one."""
-        turns = [turn for conversation in conversations for turn in conversation]
+        encoded = chain.from_iterable(map(self._encode_batch, _batches(chain.from_iterable(conversations))))
+        return [_merge(islice(encoded, len(conversation))) for conversation in conversations]
+
+    def _encode_batch(self, turns: list[Turn]) -> Iterator[tuple[list[int], list[int]]]:
         prompts = self._encode_rendered([turn.prompt for turn in turns])
         wholes = self._encode_rendered([turn.prompt + turn.answer for turn in turns])
-        encoded = zip(prompts, map(self._answer_ids, turns, prompts, wholes), strict=True)
-        return [_merge([next(encoded) for _ in conversation]) for conversation in conversations]
+        return zip(prompts, map(self._answer_ids, turns, prompts, wholes), strict=True)
 
     def _answer_ids(self, turn: Turn, prompt: list[int], whole: list[int]) -> list[int]:
         if whole[: len(prompt)] == prompt:
@@ -208,7 +213,18 @@ def _user_message(prompt: str) -> dict[str, str]:
     return {"role": "user", "content": prompt}
 
 
-def _merge(turns: list[tuple[list[int], list[int]]]) -> list[Document]:
+def _batches(turns: Iterable[Turn]) -> Iterator[list[Turn]]:
+    """Every turn repeats all before it, so one long conversation is too much to tokenise at once."""
+    batch, size = [], 0
+    for turn in turns:
+        batch.append(turn)
+        if (size := size + len(turn.prompt) + len(turn.answer)) >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _merge(turns: Iterable[tuple[list[int], list[int]]]) -> list[Document]:
     """Let each (prompt, answer) go on from the document before it, if the prompt begins with that."""
     documents: list[Document] = []
     for prompt, answer in turns:

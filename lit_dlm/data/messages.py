@@ -5,12 +5,19 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+from lit_dlm.data.rows import TOO_DEEP, check_depth
 from lit_dlm.errors import UserError, require
 
 Message = dict[str, Any]
 Tools = Sequence[Mapping[str, Any]]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name", "reasoning_content")
+MAX_MESSAGES = 2000  # Each answer is rendered with all before it, so the work grows with the square.
+
+
+def field_name(name: object) -> str:
+    return str(name).strip().lower()
 
 
 def as_text(value: object, name: str) -> str:
@@ -30,12 +37,13 @@ def standard_messages(messages: object) -> list[Message]:
     """Copies in which `content` is a string, and tool calls are {"function": {"name", "arguments"}}."""
     if not isinstance(messages, list | tuple) or not messages:
         raise UserError(f"`messages` must be a list of at least one message, not {preview(messages)}")
+    require(len(messages) <= MAX_MESSAGES, f"the conversation has more than {MAX_MESSAGES:,} messages; split it")
     return [_standard_message(message) for message in messages]
 
 
 def standard_tools(tools: object) -> Tools | None:
     """A list of JSON schemas. Tables often store it as one JSON string."""
-    tools = _parsed(tools)
+    tools = parsed(tools)
     if tools is None or tools == "":
         return None
     if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
@@ -48,6 +56,8 @@ def says_something(message: Message) -> bool:
 
 
 def _standard_message(given: object) -> Message:
+    if isinstance(given, Mapping):
+        given = _standard_keys(given)
     if not isinstance(given, Mapping) or "role" not in given or not {"content", "tool_calls"} & given.keys():
         raise UserError(f"a message needs `role` and `content`, but one is {preview(given)}")
     role = str(given["role"]).strip().lower()
@@ -57,10 +67,17 @@ def _standard_message(given: object) -> Message:
     message = {key: value for key, value in given.items() if value is not None} | {"role": role}
     require("function_call" not in message, "`function_call` is not read; write it under `tool_calls`")
     message["content"] = _content_text(message.get("content", ""))
-    if calls := _parsed(message.pop("tool_calls", None)):
+    if calls := parsed(message.pop("tool_calls", None)):
         require(role == "assistant", "only an assistant message can have `tool_calls`")
         message["tool_calls"] = [_standard_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message
+
+
+def _standard_keys(message: Mapping[Any, Any]) -> Message:
+    renamed = {field_name(key) if field_name(key) in MESSAGE_KEYS else key: value for key, value in message.items()}
+    if len(renamed) < len(message):
+        raise UserError(f"a message has two spellings of one key, among {preview(list(message))}; keep one of them")
+    return renamed
 
 
 def _content_text(content: object) -> str:
@@ -82,14 +99,20 @@ def _standard_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise UserError(f"a tool call needs a function's `name`, but one is {preview(call)}")
     # APIs record arguments as a JSON string, which a template would quote a second time.
-    arguments = _parsed(function.get("arguments") or {})
+    arguments = parsed(function.get("arguments") or {})
     identity = {"id": call["id"]} if call.get("id") is not None else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _parsed(value: object) -> object:
-    """What a JSON string holds. Anything else stays as it is."""
+def parsed(value: object) -> Any:
+    """What a JSON string holds, as in a table's cell. Anything else stays as it is."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        held = json.loads(value)
     except ValueError:
         return value
+    except RecursionError:
+        raise UserError(TOO_DEEP) from None
+    check_depth(held)
+    return held

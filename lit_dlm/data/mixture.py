@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from lit_dlm.data.messages import preview
+from lit_dlm.data.options import ReadOptions
 from lit_dlm.data.order import Order
 from lit_dlm.errors import require
 from lit_dlm.seeds import seeded_generator
@@ -21,14 +22,22 @@ class WeightedSource:
     """One source of a mixture.
 
     Args:
-        source: A file or folder, `hub:repo[:config]:split`, or a built-in task.
+        source: A file, folder or pattern, `hub:repo[:config]:split`, or a built-in task.
         weight: Its share of the training tokens, relative to the sum of the weights.
         text_field: Read only this field of each row, as plain text.
+        fields: In place of `data.fields`, for this source. {} for no mapping.
+        encoding: In place of `data.encoding`, for this source.
     """
 
     source: str
     weight: float | None = None
     text_field: str | None = None
+    fields: dict[str, str] | None = None
+    encoding: str | None = None
+
+    def options(self, default: ReadOptions = ReadOptions()) -> ReadOptions:
+        own = self.fields is not None or self.text_field is not None
+        return ReadOptions(self.fields if own else default.fields, self.encoding or default.encoding, self.text_field)
 
 
 def weighted_sources(train: Any) -> list[WeightedSource]:
@@ -43,7 +52,7 @@ def weighted_sources(train: Any) -> list[WeightedSource]:
             isinstance(weight, int | float) and 0 < weight < math.inf,
             f"data.train: the weight of {entry.source} must be a positive number, not {preview(entry.weight)}",
         )
-        twins = [other for other in entries if (other.source, other.text_field) == (entry.source, entry.text_field)]
+        twins = [other for other in entries if (other.source, other.options()) == (entry.source, entry.options())]
         require(len(twins) == 1, f"data.train lists {entry.source} twice; list it once, with the sum of the weights")
     return entries
 
@@ -90,7 +99,8 @@ def _entry(item: Any) -> WeightedSource:
         return item
     fields = item if isinstance(item, Mapping) else getattr(item, "__dict__", {})  # a parser's namespace
     require(
-        isinstance(fields.get("source"), str) and set(fields) <= {"source", "weight", "text_field"},
-        f"data.train: an entry has `source`, `weight` and perhaps `text_field`, unlike {preview(item)}",
+        isinstance(fields.get("source"), str) and set(fields) <= WeightedSource.__dataclass_fields__.keys(),
+        f"data.train: an entry has `source`, `weight` and perhaps `text_field`, `fields` or `encoding`, "
+        f"unlike {preview(item)}",
     )
     return WeightedSource(**fields)

@@ -17,7 +17,9 @@ from lit_dlm.data.codec import Codec
 from lit_dlm.data.examples import Examples
 from lit_dlm.data.loaders import InOrder, Sharing, TrainingLoader, TrainingSteps, ValidationLoader
 from lit_dlm.data.mixture import WeightedSource, token_shares, weighted_sources
+from lit_dlm.data.options import ReadOptions
 from lit_dlm.data.questions import Question, question_from_document, read_questions
+from lit_dlm.data.shapes import describe_unread
 from lit_dlm.data.sharding import Recipe
 from lit_dlm.data.sources import Source, check_names, open_source
 from lit_dlm.data.tokenising import Lengths, Overlong
@@ -38,11 +40,13 @@ class _Attachment(NamedTuple):
 class DataModule(LightningDataModule):
     """Training data and prompts.
 
-    A source is a file or folder (JSON Lines, JSON, .txt, Parquet, each also as .gz),
-    `hub:repo[:config]:split`, or `builtin:word_problems:train|val|test`.
+    A source is a file, folder or pattern (JSON Lines, JSON, CSV, TSV, .txt, Parquet, each also as .gz),
+    `-` or `stdin:csv` and the like for standard input, `hub:repo[:config]:split`, or
+    `builtin:word_problems:train|val|test`.
 
     Args:
-        train: The source to train on, or a mixture: a list of `source`, `weight` and perhaps `text_field`.
+        train: The source to train on, or a mixture: a list of `source`, `weight` and perhaps `text_field`,
+            `fields` or `encoding`.
         val: The source to validate on, used whole. Without one, part of `train` is held out.
         test: The source of prompts and expected answers for `test`.
         predict: The source of prompts for `predict`.
@@ -57,6 +61,8 @@ class DataModule(LightningDataModule):
         num_workers: Processes that fetch training batches. The stream is the same for any number.
         cache_dir: Where tokens are cached. By default $LIT_DLM_CACHE, or else ~/.cache/lit_dlm.
         token_budget: Train on this many tokens. It sets the number of steps, and how much of a source is read.
+        fields: Your files' names for the usual fields, such as {prompt: problem, answer: solution}.
+        encoding: Of files that are not UTF-8, -16 or -32, such as cp1252 for Windows-1252.
     """
 
     def __init__(
@@ -75,6 +81,8 @@ class DataModule(LightningDataModule):
         num_workers: int = 0,
         cache_dir: str | None = None,
         token_budget: float | None = None,
+        fields: dict[str, str] | None = None,
+        encoding: str | None = None,
     ) -> None:
         super().__init__()
         require(max_length >= 2, f"data.max_length must be at least 2, not {max_length}")
@@ -90,6 +98,7 @@ class DataModule(LightningDataModule):
             f"data.token_budget must be at least 1 or null, not {token_budget}",
         )
         weighted_sources(train)
+        self._options = ReadOptions(fields, encoding)
         self.token_budget = None if token_budget is None else round(token_budget)
         self.train, self.val, self.test, self.predict = train, val, test, predict
         self.max_length = max_length
@@ -128,6 +137,10 @@ class DataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         self._restored_step = 0
+        if self.trainer is not None and self.trainer.world_size > 1:
+            splits = {"fit": ("train", "val"), "validate": ("val" if self.val else "train",)}.get(stage, (stage,))
+            for split in splits:
+                check_names(getattr(self, split), self.trainer.world_size)
         if stage == "fit":
             self.load_training_data()
         elif stage == "validate":
@@ -175,8 +188,15 @@ class DataModule(LightningDataModule):
                 documents = [examples.gather(example)[0].select(range(1)) for example in leading[:, None]]
                 questions = [question_from_document(*numbered, codec) for numbered in enumerate(documents)]
             else:
-                options = {"replay": self.replay, "keep_errors": split == "predict"}
-                questions = read_questions(self._source(split), codec, context_length, self.limit, **options)
+                questions = read_questions(
+                    self._source(split),
+                    codec,
+                    context_length,
+                    self.limit,
+                    fields=self._options.fields,
+                    replay=self.replay,
+                    keep_errors=split == "predict",
+                )
             self._prompts[split] = questions
         return self._prompts[split]
 
@@ -230,7 +250,7 @@ class DataModule(LightningDataModule):
     def _source(self, split: str) -> Source:
         name = getattr(self, split)
         require(name is not None, f"there is no {split} data; give it with --data.{split}")
-        return open_source(str(name))
+        return open_source(str(name), self._options)
 
     def _train(self, workers: int = 1) -> TrainingData:
         if self._training is None:
@@ -265,14 +285,18 @@ class DataModule(LightningDataModule):
         return Lengths(self.max_length, self._attached().context_length, self.overlong)
 
     def _corpus(self, entry: WeightedSource, tokens: float, hold_out: int, workers: int) -> Corpus:
-        source, lengths = open_source(entry.source), self._lengths
+        options = entry.options(self._options)
+        source, lengths = open_source(entry.source, options), self._lengths
         codec = self._attached().codec.without_mask
-        recipe = Recipe(source, source.digest(), entry.text_field, codec, lengths, hold_out)
+        recipe = Recipe(source, source.digest(), options, codec, lengths, hold_out)
         corpus = cached_corpus(recipe, tokens, self.cache_dir or default_cache_dir(), workers)
         report = corpus.report
         if report.plain_text and lengths.window < self.max_length:
             log.warning(f"{source.name}: windows hold {lengths.window:,} tokens, which is the model's context.")
+        if report.unread:
+            log.info(describe_unread(source.name, report.unread))
         for count, what in (
+            (report.failed, "line(s) skipped for holding an `error` of predict in place of an answer"),
             (report.empty_rows, "row(s) left out for having no text or no assistant's answer"),
             (report.truncated, f"example(s) truncated to data.max_length={self.max_length}"),
             (report.skipped, f"example(s) skipped for being longer than data.max_length={self.max_length}"),

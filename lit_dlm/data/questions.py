@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
@@ -11,7 +11,18 @@ from typing import Any, NamedTuple
 from lit_dlm.data.batch import Documents
 from lit_dlm.data.codec import Codec
 from lit_dlm.data.messages import Message, Tools
-from lit_dlm.data.shapes import Content, Conversation, Exchange, Prediction, Text, located, recognise
+from lit_dlm.data.rows import BadRow, located, size_of
+from lit_dlm.data.shapes import (
+    Content,
+    Conversation,
+    Exchange,
+    Prediction,
+    Text,
+    describe_unread,
+    is_failed_prediction,
+    recognise,
+    with_unread,
+)
 from lit_dlm.data.sources import Source
 from lit_dlm.data.tokenising import prediction_ids
 from lit_dlm.errors import UserError, require
@@ -19,6 +30,8 @@ from lit_dlm.errors import UserError, require
 log = logging.getLogger(__name__)
 
 PLAIN_TEXT_PROMPT_LENGTH = 8
+# Text has about 4. Far above that a prompt cannot fit, and is refused without the wait for its tokens.
+MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class Turn(NamedTuple):
@@ -46,20 +59,30 @@ def read_questions(
     context_length: int,
     limit: int | None,
     *,
+    fields: Mapping[str, str] | None = None,
     replay: bool = False,
     keep_errors: bool = False,
 ) -> list[Question]:
     """With `keep_errors`, a bad row becomes a question with an `error`, unless no row is good."""
     questions, shapes = [], []
-    for index, row in enumerate(islice(source.rows(as_prompts=True), limit)):
+    unread: list[str] = []
+    rows = source.read(as_prompts=True) if keep_errors else source.rows(as_prompts=True)
+    for index, row in enumerate(islice(rows, limit)):
+        if isinstance(row, BadRow):
+            questions.append(Question(index, {"unparsed": row.start}, [], None, error=row.error))
+            continue
         # Parquet can hold dates and bytes, which JSON cannot.
         record = json.loads(json.dumps(row.record, default=str))
         try:
             with located(row):
-                shape, content = recognise(row.record, as_prompts=True)
+                if is_failed_prediction(row.record):
+                    raise UserError("this line holds an `error` of predict, and no prompt; mend or remove it")
+                shape, content, others = recognise(row.record, fields, as_prompts=True)
                 turns = _turns(content) if replay else []
                 if replay:
                     shape, content = "conversations", Conversation(turns[0].messages, turns[0].tools)
+                if not replay:
+                    _check_characters(content, context_length)
                 token_ids, reference = _prompt_and_reference(content, codec)
                 require(
                     replay or len(token_ids) < context_length,
@@ -74,9 +97,14 @@ def read_questions(
             continue
         questions.append(Question(index, record, token_ids, reference, pattern, turns))
         shapes.append(shape)
+        unread = with_unread(unread, others)
     require(questions, f"{source.name} is empty; it needs at least one prompt")
     require(shapes, str(questions[0].error))
-    log.info(f"{source.name}: {len(questions):,} prompts, read as {' and '.join(dict.fromkeys(shapes))}.")
+    log.info(f"{source.name}: {len(shapes):,} prompts, read as {' and '.join(dict.fromkeys(shapes))}.")
+    if unread:
+        log.info(describe_unread(source.name, unread))
+    if bad := [question.error for question in questions if question.error]:
+        log.warning(f"{len(bad):,} more row(s) cannot be answered. The first: {bad[0]}")
     return questions
 
 
@@ -110,10 +138,26 @@ def _turns(content: Content) -> list[Turn]:
     return turns
 
 
+def _check_characters(content: Content, context_length: int) -> None:
+    match content:
+        case Text(prompt) | Exchange(prompt):
+            characters = len(prompt)
+        case Conversation(messages):
+            history = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+            characters = size_of([message["content"] for message in history])
+        case _:
+            return
+    require(
+        characters <= MAX_CHARACTERS_PER_TOKEN * context_length,
+        f"the prompt has {characters:,} characters, far more than the model's context of {context_length:,} tokens "
+        "holds; shorten it",
+    )
+
+
 def _pattern(text: Any) -> re.Pattern[str] | None:
     try:
         return None if text is None else re.compile(str(text))
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise UserError(f"answer_pattern is not a regular expression: {error}") from error
 
 

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from lit_dlm.data.chunks import SourceChangedError, read_chunks
 from lit_dlm.data.codec import Codec
 from lit_dlm.data.manifest import Manifest
+from lit_dlm.data.options import ReadOptions
 from lit_dlm.data.pieces import Pieces
 from lit_dlm.data.shards import writing_shard
 from lit_dlm.data.sources import Source
@@ -37,7 +38,7 @@ class Recipe:
 
     source: Source
     content: str  # the source's digest
-    text_field: str | None
+    options: ReadOptions
     codec: Codec
     lengths: Lengths
     hold_out: int  # the most rows; 0 for none
@@ -46,11 +47,11 @@ class Recipe:
 def extend(manifest: Manifest, folder: Path, recipe: Recipe, tokens: float, workers: int) -> None:
     """Write shards until they hold this many tokens, or the source ends. The caller holds the folder's lock."""
     name = recipe.source.name
-    work = partial(tokenise, codec=recipe.codec, lengths=recipe.lengths)
+    work = partial(tokenise, codec=recipe.codec, lengths=recipe.lengths, fields=recipe.options.fields)
     total = None if math.isinf(tokens) else tokens
     try:
         with (
-            closing(read_chunks(recipe.source, recipe.text_field, manifest.position)) as chunks,
+            closing(read_chunks(recipe.source, recipe.options.text_field, manifest.position)) as chunks,
             closing(map_in_order(work, chunks, workers)) as results,
             # disable=None hides the bar when the output is no terminal.
             tqdm(

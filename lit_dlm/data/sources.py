@@ -1,19 +1,23 @@
-"""What a source string names: local files, a Hub data set or the built-in task."""
+"""What a source string names: local files, standard input, a Hub data set or the built-in task."""
 
+import glob
 import hashlib
 import json
 import logging
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from lit_dlm.data import word_problems
-from lit_dlm.data.files import FORMATS, TABLES, Row, extension, file_format, read_file, reading
+from lit_dlm.data import stdin, word_problems
+from lit_dlm.data.files import FORMATS, extension, file_format, read_file, reading
 from lit_dlm.data.mixture import weighted_sources
+from lit_dlm.data.options import ReadOptions
+from lit_dlm.data.rows import BadRow, Row, numbered, strictly
 from lit_dlm.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -29,69 +33,95 @@ HASHED_UP_TO = 1 << 26
 Part = Callable[[], Iterator[Row]]
 
 
-class Source(Protocol):
+class Source(ABC):
     name: str
 
-    def rows(self, *, as_prompts: bool) -> Iterator[Row]: ...
+    @abstractmethod
+    def read(self, *, as_prompts: bool) -> Iterator[Row | BadRow]: ...
 
-    def parts(self) -> Sequence[Part]:
-        """The rows for training, in stretches that can each be opened without reading those before."""
-
+    @abstractmethod
     def digest(self) -> str:
         """Names the content, without the network and without reading much."""
 
+    def rows(self, *, as_prompts: bool) -> Iterator[Row]:
+        """Raises at the first that cannot be parsed."""
+        return strictly(self.read(as_prompts=as_prompts))
 
-def open_source(name: str) -> Source:
+    def parts(self) -> Sequence[Part]:
+        """The rows for training, in stretches that can each be opened without reading those before."""
+        return [partial(self.rows, as_prompts=False)]
+
+
+def open_source(name: str, options: ReadOptions = ReadOptions()) -> Source:
     if name.startswith("hub:"):
         return HubSource(name)
     if name.startswith("builtin:"):
         return BuiltinSource(name)
-    return LocalSource(name)
+    return StdinSource(name, options) if stdin.is_stdin(name) else LocalSource(name, options)
 
 
-def check_names(value: Any) -> None:
-    """Refuse a misspelt source, or one in a mixture, without reading it or asking the Hub."""
+def check_names(value: Any, processes: int = 1) -> None:
+    """Refuse a misspelt source, or one that so many ranks cannot read, without reading it or asking the Hub."""
     for entry in weighted_sources(value):
-        open_source(entry.source)
+        if isinstance(open_source(entry.source), StdinSource):
+            stdin.require_one_process(processes)
 
 
-class LocalSource:
-    """A file, or the data files under a folder in the order of their names."""
+class LocalSource(Source):
+    """A file, or the data files that a folder holds or a pattern matches, in the order of their names."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, options: ReadOptions = ReadOptions()) -> None:
         require(name, "the name of a data source is empty; give a path, hub:... or builtin:...")
-        self.name = name
-        path = Path(name).expanduser()
-        with reading(path):
-            if not path.exists():
-                hub = _LOOKS_LIKE_HUB.fullmatch(name) and extension(path) not in (*FORMATS, *TABLES)
-                hint = f"; for a Hub data set, write hub:{name.partition(':')[0]}[:config]:split" if hub else ""
-                raise UserError(f"{name}: no such file or folder{hint}")
-            require(path.is_dir() or path.is_file(), f"{name} is not a regular file; save the data to one")
-            self._files = _data_files(path) if path.is_dir() else [path]
-        self._root = path
+        self.name, self._options = name, options
+        with reading(name):
+            self._files = {path: file_format(path) for path in _find_files(name)}
 
-    def rows(self, *, as_prompts: bool) -> Iterator[Row]:
+    def read(self, *, as_prompts: bool) -> Iterator[Row | BadRow]:
         for path in self._files:
-            yield from read_file(path, as_prompts=as_prompts)
+            yield from self._read(path, as_prompts)
 
     def parts(self) -> Sequence[Part]:
-        return [partial(read_file, path, as_prompts=False) for path in self._files]
+        return [partial(self._part, path) for path in self._files]
 
     def digest(self) -> str:
-        with reading(self._root):
-            stats = {str(path.relative_to(self._root.parent)): path.stat() for path in self._files}
+        with reading(self.name):
+            stats = {path: path.stat() for path in self._files}
         if sum(stat.st_size for stat in stats.values()) > HASHED_UP_TO:
-            listing = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+            # An editor can put the modification time back, but not the time of the last change.
+            listing = [(path.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats.items()]
             return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
         total = hashlib.sha256()
-        for path in self._files:
+        for path, kind in self._files.items():
             with reading(path), path.open("rb") as file:
-                total.update(file_format(path).encode() + hashlib.file_digest(file, "sha256").digest())
+                total.update(kind.encode() + hashlib.file_digest(file, "sha256").digest())
         return total.hexdigest()
 
+    def _part(self, path: Path) -> Iterator[Row]:
+        return strictly(self._read(path, False))
 
-class HubSource:
+    def _read(self, path: Path, as_prompts: bool) -> Iterator[Row | BadRow]:
+        return read_file(path, self._files[path], str(path), self._options, as_prompts=as_prompts)
+
+
+class StdinSource(Source):
+    """Nothing is read until rows or the digest are."""
+
+    def __init__(self, name: str, options: ReadOptions) -> None:
+        stdin.require_one_process()
+        self.name, self._kind, self._options = stdin.NAME, stdin.stdin_format(name), options
+
+    def read(self, *, as_prompts: bool) -> Iterator[Row | BadRow]:
+        for row in read_file(stdin.stdin_copy()[0], self._kind, self.name, self._options, as_prompts=as_prompts):
+            if isinstance(row, BadRow) and self._kind == "json" and not row.start.startswith("{"):
+                row = row._replace(error=f"{row.error}. For another format, write stdin:txt, stdin:csv or the like")
+            yield row
+
+    def digest(self) -> str:
+        # As for a file with the same bytes, whose cache it shares.
+        return hashlib.sha256(self._kind.encode() + stdin.stdin_copy()[1]).hexdigest()
+
+
+class HubSource(Source):
     """Nothing is asked of the Hub until rows are."""
 
     def __init__(self, name: str) -> None:
@@ -101,18 +131,18 @@ class HubSource:
         self.name = name
         self._repo, self._config, self._split = parts.groups()
 
-    def rows(self, *, as_prompts: bool) -> Iterator[Row]:
+    def read(self, *, as_prompts: bool) -> Iterator[Row | BadRow]:
         # Downloaded, so that `datasets` has the prompts next time.
         return self._rows_of(self._load(self._split), self.name)
 
     def parts(self) -> Sequence[Part]:
         streamed = _STREAMED_SPLIT.fullmatch(self._split)
         if streamed is None:  # A percentage, for one, needs the number of rows.
-            return [partial(self.rows, as_prompts=False)]
+            return super().parts()
         stream = self._load(streamed["split"], streaming=True)
         if streamed["start"] or streamed["stop"]:
             start, stop = (int(edge) if edge else None for edge in (streamed["start"], streamed["stop"]))
-            return [lambda: islice(self._rows_of(stream, self.name), start, stop)]
+            return [lambda: strictly(islice(self._rows_of(stream, self.name), start, stop))]
         return [partial(self._part, stream, index) for index in range(stream.num_shards)]
 
     def digest(self) -> str:
@@ -126,11 +156,12 @@ class HubSource:
 
     def _part(self, stream: Any, index: int) -> Iterator[Row]:
         count = stream.num_shards
-        return self._rows_of(stream.shard(count, index), f"{self.name}, file {index + 1}" if count > 1 else self.name)
+        name = f"{self.name}, file {index + 1}" if count > 1 else self.name
+        return strictly(self._rows_of(stream.shard(count, index), name))
 
-    def _rows_of(self, records: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
+    def _rows_of(self, records: Iterable[dict[str, Any]], name: str) -> Iterator[Row | BadRow]:
         with self._explained():
-            yield from _numbered(records, name)
+            yield from numbered(records, name)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -144,7 +175,7 @@ class HubSource:
             ) from error
 
 
-class BuiltinSource:
+class BuiltinSource(Source):
     def __init__(self, name: str) -> None:
         splits = {
             f"builtin:{task}:{split}": (split, difficulty)
@@ -159,29 +190,41 @@ class BuiltinSource:
     def _records(self) -> list[dict[str, str]]:
         return word_problems.generate(*self._split)
 
-    def rows(self, *, as_prompts: bool) -> Iterator[Row]:
-        return _numbered(self._records, self.name)
-
-    def parts(self) -> Sequence[Part]:
-        return [partial(self.rows, as_prompts=False)]
+    def read(self, *, as_prompts: bool) -> Iterator[Row | BadRow]:
+        return (Row(record, f"{self.name}, row {number}") for number, record in enumerate(self._records, 1))
 
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(self._records).encode()).hexdigest()
 
 
-def _numbered(records: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
-    return (Row(record, f"{name}, row {number}") for number, record in enumerate(records, 1))
+def _find_files(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        return _data_files(name, _visible_files(path))
+    require(not path.exists(), f"{name} is not a regular file; save the data to one, or pipe it in and write -")
+    if glob.escape(name) != name:
+        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207, it may be absolute
+        require(matches, f"{name}: no such file or folder, and no match for it as a pattern")
+        found = {file for match in matches for file in (_visible_files(match) if match.is_dir() else [match])}
+        return _data_files(name, sorted(found))
+    hub = _LOOKS_LIKE_HUB.fullmatch(name) and extension(path) not in FORMATS
+    hint = f"; for a Hub data set, write hub:{name.partition(':')[0]}[:config]:split" if hub else ""
+    raise UserError(f"{name}: no such file or folder{hint}")
 
 
-def _data_files(folder: Path) -> list[Path]:
-    visible = [
+def _visible_files(folder: Path) -> list[Path]:
+    return [
         path
         for path in sorted(folder.rglob("*"))
         if not path.is_dir() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
-    # Tables are kept so that they are refused by name, rather than passed over.
-    files = [path for path in visible if extension(path) in (*FORMATS, *TABLES)]
-    require(files, f"{folder} holds no data files; their names must end in {', '.join(FORMATS)}")
-    if others := sorted(set(visible) - set(files)):
-        log.warning(f"{folder}: passing over {len(others)} file(s) of other types, such as {others[0].name}.")
+
+
+def _data_files(name: str, paths: list[Path]) -> list[Path]:
+    files = [path for path in paths if extension(path) in FORMATS]
+    require(files, f"{name} holds no data files; their names must end in {', '.join(FORMATS)}")
+    if others := sorted(set(paths) - set(files)):
+        log.warning(f"{name}: passing over {len(others)} file(s) of other types, such as {others[0].name}.")
     return files

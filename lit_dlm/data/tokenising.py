@@ -1,17 +1,26 @@
 """From the rows of a source to pieces of tokens, with an account of all that was cut or left out."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from lit_dlm.data.chunks import Chunk, Position
 from lit_dlm.data.codec import Codec, Document, Turn, valid_unicode
-from lit_dlm.data.files import Row
 from lit_dlm.data.messages import says_something
 from lit_dlm.data.pieces import Pieces
-from lit_dlm.data.shapes import Content, Conversation, Exchange, Prediction, Text, located, recognise
+from lit_dlm.data.rows import Row, located
+from lit_dlm.data.shapes import (
+    Content,
+    Conversation,
+    Exchange,
+    Prediction,
+    Text,
+    is_failed_prediction,
+    recognise,
+    with_unread,
+)
 from lit_dlm.errors import UserError, require
 
 Overlong = Literal["error", "truncate", "skip"]
@@ -31,7 +40,9 @@ class Lengths:
 @dataclass
 class Report:
     shapes: dict[str, str] = field(default_factory=dict)  # each with the first row that has it
+    unread: list[str] = field(default_factory=list)  # names of fields
     rows: int = 0
+    failed: int = 0  # lines in which `predict` recorded an error
     empty_rows: int = 0  # with no text, or no answer
     pieces: int = 0
     truncated: int = 0
@@ -53,14 +64,16 @@ class Report:
                 f"{where}: this row has {shape} and earlier ones {next(iter(self.shapes))}; "
                 "keep plain text and chat in separate sources",
             )
-        for count in ("rows", "empty_rows", "pieces", "truncated", "skipped", "too_long"):
+        for count in ("rows", "failed", "empty_rows", "pieces", "truncated", "skipped", "too_long"):
             setattr(self, count, getattr(self, count) + getattr(later, count))
+        self.unread = with_unread(self.unread, later.unread)
         self.first_too_long = self.first_too_long or later.first_too_long
         self.longest = max(self.longest, later.longest)
 
     def check(self, name: str, lengths: Lengths, *, whole_source: bool) -> None:
         """Lengths are judged after many rows, so that the error can give a count."""
         require(self.rows, f"{name} is empty; there is nothing to learn from")
+        require(self.failed < self.rows, f"{name} has nothing to learn from: every line holds an `error` of predict")
         if self.too_long:
             raise _too_long_error(self, lengths, "" if whole_source else f" in the first {self.rows:,} rows")
         require(
@@ -85,9 +98,10 @@ class _Pending(NamedTuple):
     documents: tuple[Document, ...] = ()
 
 
-def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths) -> Tokenised:
-    report = Report(rows=len(chunk.rows))
-    pending = [_render(row, codec, report) for row in chunk.rows]
+def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths, fields: Mapping[str, str] | None) -> Tokenised:
+    answered = [row for row in chunk.rows if not is_failed_prediction(row.record)]
+    report = Report(rows=len(chunk.rows), failed=len(chunk.rows) - len(answered))
+    pending = [_render(row, fields, codec, report) for row in answered]
     rows = []
     for row, documents in zip(pending, _encode(pending, codec), strict=True):
         report.empty_rows += not documents
@@ -119,9 +133,10 @@ def prediction_ids(prediction: Prediction, codec: Codec) -> tuple[list[int], lis
     return prompt, answer
 
 
-def _render(row: Row, codec: Codec, report: Report) -> _Pending:
+def _render(row: Row, fields: Mapping[str, str] | None, codec: Codec, report: Report) -> _Pending:
     with located(row):
-        shape, content = recognise(row.record, as_prompts=False)
+        shape, content, unread = recognise(row.record, fields, as_prompts=False)
+        report.unread = with_unread(report.unread, unread)
         report.shapes.setdefault(shape, row.where)
         return _render_content(content, row.where, codec)
 

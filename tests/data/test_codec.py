@@ -32,6 +32,15 @@ MOVING_SYSTEM = (
     "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}|{% endif %}"
     "{{ m.content }}]{% elif m.role == 'assistant' %}{{ m.content }}<eos>{% endif %}{% endfor %}"
 )
+# As Qwen3's: reasoning stays only after the last user message, and without thinking the prompt ends with an empty one.
+THINKING = (
+    "{% set ns = namespace(asked=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set ns.asked = loop.index0 %}{% endif %}{% endfor %}"
+    "{% for m in messages %}{{ '<turn>' + m.role + '\n' }}"
+    "{% if m.role == 'assistant' and loop.index0 > ns.asked and (loop.last or m.reasoning_content) %}"
+    "({{ m.reasoning_content }}){% endif %}{{ m.content + '<end>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% if enable_thinking is false %}(){% endif %}{% endif %}"
+)
 NO_END_OF_TURN = (
     "{% for m in messages %}{{ m.role + ': ' + m.content + '\n\n' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -115,6 +124,24 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_document_for_each():
     ]
 
 
+def test_reasoning_is_learnt_once_and_kept_only_as_long_as_the_template_keeps_it():
+    codec = make_codec(THINKING)
+    result = {"role": "tool", "content": "t"}
+    messages = [user("a"), assistant("b", reasoning_content="x"), result, assistant("c"), user("d"), assistant("e")]
+    turn, ask = "<end>\n<turn>", "<turn>user\na<end>\n<turn>assistant\n"
+    assert marked(codec, codec.encode_conversation(messages)) == [
+        f"{ask}«(x)b<end>»\n<turn>tool\nt{turn}assistant\n«()c<end>»",
+        f"{ask}b{turn}tool\nt{turn}assistant\nc{turn}user\nd{turn}assistant\n«()e<end>»",
+    ]
+    codec = make_codec(THINKING, chat_template_kwargs={"enable_thinking": False})
+    assert marked(codec, codec.encode_conversation([user("a"), assistant("b")])) == [f"{ask}()«b<end>»"]
+
+
+def test_a_conversation_gives_the_same_documents_in_many_batches(monkeypatch):
+    monkeypatch.setattr("lit_dlm.data.codec._CHARACTERS_AT_ONCE", 1)
+    test_answers_are_supervised_through_the_end_of_turn_and_no_further()
+
+
 def test_a_system_message_that_the_template_moves_is_where_decoding_will_see_it():
     codec = make_codec(MOVING_SYSTEM)
     messages = [{"role": "system", "content": "s"}, user("a"), assistant("b"), user("c"), assistant("d")]
@@ -186,7 +213,7 @@ def test_text_parts_are_joined_and_the_callers_messages_are_left_alone():
     assert messages[0]["content"] is parts
 
 
-CODECS = [make_codec(t) for t in (PLAIN, WITH_TOOLS, FIRST_CALL_ONLY, REWRITING, MOVING_SYSTEM, NO_END_OF_TURN)]
+CODECS = list(map(make_codec, (PLAIN, WITH_TOOLS, FIRST_CALL_ONLY, REWRITING, THINKING, MOVING_SYSTEM, NO_END_OF_TURN)))
 TEXTS = st.text("ab \né😀", max_size=5)
 MESSAGES = st.one_of(
     st.builds(user, TEXTS),
@@ -248,6 +275,7 @@ def test_decoding_skips_special_tokens_and_keeps_spaces():
         (PLAIN, [user([{"type": "image_url", "image_url": "x"}])], "only parts like"),
         (PLAIN, [user("a"), assistant(None, tool_calls=[{"id": "1"}])], "needs a function's `name`"),
         (MOVING_SYSTEM, [{"role": "developer", "content": "s"}, user("a")], "no place for a developer"),
+        (MOVING_SYSTEM, [user("a"), {"role": "system", "content": "s"}, user("b")], "after the first message"),
     ],
 )
 def test_a_bad_prompt_gets_one_line_with_the_cause(template, prompt, cause):

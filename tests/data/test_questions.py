@@ -32,6 +32,23 @@ CALLING = {"role": "assistant", "content": None, "tool_calls": [{"function": {"n
             None,
         ),
         ({"text": "q"}, "q", None),
+        ({"messages": [{"Role": "user", " content": "q"}]}, ASKED, None),
+        ({"messages": json.dumps([USER, REPLY])}, ASKED, "a"),
+        ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]}, ASKED, "a"),
+        ({"conversation": [USER], "system": "s"}, "<|system|>s<|endoftext|>" + ASKED, None),
+        (
+            {"conversations": [USER, {"from": "function_call", "value": '{"name": "f", "arguments": {}}'}]},
+            ASKED,
+            '<tool_call>{"name": "f", "arguments": {}}</tool_call>',
+        ),
+        ({"instruction": "q", "input": "", "output": "a"}, ASKED, "a"),
+        ({"instruction": "q", "input": "r"}, ASKED.replace("q", "q\n\nr"), None),
+        ({"instruction": "q", "output": "b", "history": [["q", "a"]]}, f"{ASKED}a<|endoftext|>{ASKED}", "b"),
+        (
+            {"query": "q", "choices": ["x", "y"], "gold": 1},
+            ASKED.replace("q", "q\nA. x\nB. y\nAnswer with the letter only."),
+            "B",
+        ),
     ],
 )
 def test_each_shape_gives_its_prompt_and_reference(row, prompt, reference, attached, write, codec):
@@ -63,6 +80,13 @@ def test_the_loader_is_sized_ordered_limited_resumable_and_can_be_walked_twice_a
     ("row", "message"),
     [
         ({"prompt": "x" * 7}, "line 2: the prompt has 10 tokens.*context of 10"),
+        ({"prompt": "x" * 641}, "line 2: the prompt has 641 characters"),
+        ({"messages": [USER] * 2001}, "line 2: .*more than 2,000 messages"),
+        ({"prompt_token_ids": [9999], "token_ids": [], "text": ""}, "line 2: 9999 is not a token id"),
+        ({"prompt_token_ids": [], "error": "x"}, "line 2: this line holds an `error` of predict"),
+        ({"conversations": [{"from": "bot", "value": "a"}]}, 'line 2: unknown speaker "bot"'),
+        ({"query": "q", "choices": ["a"], "gold": 1}, "line 2: `gold` must be the index"),
+        ({"instruction": "q", "history": ["a"]}, "line 2: `history` must be a list of"),
         ({"prompt": " "}, "line 2: the prompt is empty"),
         ({"messages": [REPLY]}, "line 2: the prompt is empty"),
         ({"query": "q", "gold": 1}, 'line 2: no known fields: found "query", "gold"; .*question/answer'),
@@ -72,8 +96,11 @@ def test_the_loader_is_sized_ordered_limited_resumable_and_can_be_walked_twice_a
     ],
 )
 def test_a_bad_prompt_is_reported_with_its_line(row, message, attached, write):
-    with pytest.raises(UserError, match=message):
-        attached(predict=write([{"prompt": "x" * 6}, row]), context_length=10).prompts("predict")
+    path = write([{"prompt": "x" * 6}, row])
+    data = attached(test=path, predict=path, context_length=10)
+    with pytest.raises(UserError, match=message) as refusal:
+        data.prompts("test")
+    assert [question.error for question in data.prompts("predict")] == [None, str(refusal.value)]
 
 
 def test_validation_prompts_stop_where_the_first_answer_starts(attached, write, codec):
@@ -87,7 +114,20 @@ def test_validation_prompts_of_plain_text_are_its_first_tokens(attached, write, 
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("gsm8k_test.jsonl", 660), ("mt_bench.jsonl", 80), ("humaneval.jsonl.gz", 164)]
+    ("name", "count"),
+    [
+        ("gsm8k_train.jsonl", 7473),
+        ("gsm8k_test.jsonl", 660),
+        ("mt_bench.jsonl", 80),
+        ("humaneval.jsonl.gz", 164),
+        ("arc_easy.jsonl", 500),
+        ("agent_traces.jsonl", 35),
+    ],
 )
-def test_public_prompt_sets_read_as_they_are(name, count, attached, shared_data):
-    assert len(attached(predict=str(shared_data / name)).prompts("predict")) == count
+@pytest.mark.slow
+def test_public_sets_read_as_they_are(name, count, attached, shared_data):
+    path = str(shared_data / name)
+    data = attached(test=path, val=path, context_length=1 << 16, max_length=1 << 16)
+    assert len(data.prompts("test")) == count
+    if name != "mt_bench.jsonl":  # It has no answers.
+        assert len(data.val_documents().lengths) == count

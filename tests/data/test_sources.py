@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_dlm.data import files
+from lit_dlm.data import json_rows
 from lit_dlm.data.sources import check_names, open_source
 from lit_dlm.errors import UserError
 
@@ -40,7 +40,7 @@ def test_an_array_reads_as_json_loads_reads_it_wherever_its_chunks_end(rows, chu
     path = tmp_path_factory.getbasetemp() / "array.json"
     path.write_text(json.dumps(rows, indent=chunk % 2 or None))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_CHUNK", chunk)
+        patch.setattr(json_rows, "_CHUNK", chunk)
         assert records(path) == rows
 
 
@@ -69,16 +69,23 @@ def test_a_folder_is_read_in_order_and_says_what_it_passes_over(tmp_path, caplog
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n"b"\n', "line 2: a row must be an object"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}\n', "line 2: the text is neither UTF-8"),
-        ("a.jsonl", b'{"a":' * 100_000, "line 1: not valid JSON (too large or too deeply nested)"),
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n{"text": "caf\xe9"}\n',
+            'line 2: the byte 0xe9 in \'{"text": "caf?"}\' cannot be decoded',
+        ),
+        ("a.jsonl", b'{"a":' * 100_000, "line 1: the row is nested more than 100 levels"),
         ("a.json", b'[\n{"text": "a"},\n{"text":\n b}]', "line 4: not valid JSON"),
         ("a.json", b'[{"text": "a"}\n{"text": "b"}]', "line 2: not valid JSON"),
         ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2: not valid JSON (text follows the array)"),
         ("a.json", b'[{"text": "a"},', "line 1: not valid JSON"),
-        ("a.txt", b"a\nb\ncaf\xe9", "line 3: the text is neither UTF-8"),
+        ("a.txt", b"a\nb\ncaf\xe9", "line 3: the byte 0xe9"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "a.jsonl.gz cannot be read"),
         ("a.parquet", b"text", "not a valid Parquet file"),
-        ("a.csv", b"text\na\n", "convert it to JSON Lines"),
+        ("a.csv", b"text,id\na,1\nb,c,2\n", "a.csv, line 3: 3 cell(s)"),
+        ("a.csv", b'text\n"a\nb"\n"c" d\n', "a.csv, line 4: broken quotes"),
+        ("a.csv", b"\ntext,text\n", 'line 2: the header has "text" twice'),
+        ("a.tsv", b"text\ncaf\xe9\n", "--data.encoding cp1252"),
         ("a.xlsx", b"", "unknown file type"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -143,13 +150,14 @@ def test_the_parts_of_a_hub_set_are_its_rows_in_order(split, expected, tmp_path,
 def test_a_large_source_is_known_by_its_files_without_reading_them(tmp_path, monkeypatch):
     monkeypatch.setattr("lit_dlm.data.sources.HASHED_UP_TO", 2)
     monkeypatch.setattr("hashlib.file_digest", lambda *_: pytest.fail("the file was read"))
-    digests = []
-    for text, time in [("abc", 1), ("abc", 1), ("abd", 2), ("abcd", 1)]:
-        (tmp_path / "a.txt").write_text(text)
-        os.utime(tmp_path / "a.txt", (time, time))
-        digests.append(open_source(str(tmp_path)).digest())
-    assert digests[0] == digests[1]
-    assert len(set(digests)) == 3
+    path = tmp_path / "a.txt"
+    path.write_text("abc")
+    first, before = open_source(str(tmp_path)).digest(), path.stat()
+    assert open_source(str(tmp_path)).digest() == first
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # The file system's clock moves in ticks.
+        path.write_text("abd")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert open_source(str(tmp_path)).digest() != first
 
 
 def test_checking_names_asks_no_hub_and_finds_a_misspelt_one_in_a_mixture(monkeypatch):

@@ -1,4 +1,5 @@
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -218,6 +219,15 @@ def test_predictions_are_trained_on_as_the_ids_they_hold(attached, write, codec)
             attached(val=write([row | change])).val_documents()
 
 
+def test_the_error_lines_of_predict_are_skipped_and_counted(attached, write, caplog):
+    failed = {"index": 0, "input": {"prompt": ""}, "prompt_token_ids": [], "error": "empty", "fingerprint": "f"}
+    good = {"index": 1, "input": {}, "prompt_token_ids": [5], "text": "", "token_ids": [6]}
+    assert attached(val=write([failed, good, failed])).val_documents().token_ids.tolist() == [5, 6]
+    assert "2 line(s) skipped for holding an `error`" in caplog.text
+    with pytest.raises(UserError, match="every line holds an `error`"):
+        attached(val=write([failed])).val_documents()
+
+
 def test_the_same_content_is_tokenised_once_wherever_it_lies_and_however_many_ask(attached, write, monkeypatch):
     calls, tokenise = [], sharding.tokenise
     monkeypatch.setattr(sharding, "tokenise", lambda chunk, **rest: calls.append(1) or tokenise(chunk, **rest))
@@ -227,9 +237,10 @@ def test_the_same_content_is_tokenised_once_wherever_it_lies_and_however_many_as
     assert len(calls) == 1
 
 
-def test_an_edit_that_keeps_the_size_meets_no_stale_cache(attached, write, codec):
+def test_an_edit_that_keeps_the_size_and_the_time_meets_no_stale_cache(attached, write, codec):
     for answer in "ab":
-        [text] = texts(attached(val=write(pairs(1, answer))).val_documents(), codec)
+        os.utime(path := write(pairs(1, answer)), (1, 1))
+        [text] = texts(attached(val=path).val_documents(), codec)
         assert text.endswith(answer + EOS)
 
 

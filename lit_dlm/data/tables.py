@@ -1,0 +1,143 @@
+"""CSV and TSV, as spreadsheets write them. Every cell stays the text that it is."""
+
+import csv
+import logging
+from collections import Counter, deque
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from typing import IO, NamedTuple
+
+from lit_dlm.data import rows
+from lit_dlm.data.messages import field_name, preview
+from lit_dlm.data.rows import BadRow, Row
+from lit_dlm.data.text import check_text, numbered_lines
+from lit_dlm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SEPARATORS = ",;\t|"
+HEADER_WITHIN = 20  # lines that are not blank
+
+Line = tuple[int, str]
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    separator: str
+    spaced: bool  # A space follows each separator, and is no part of the cell.
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
+
+
+def table_rows(text: IO[str], name: str, separator: str, fields: Collection[str]) -> Iterator[Row | BadRow]:
+    """`separator` holds unless the header has another. `fields` are names by which a header is known."""
+    csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_CHARACTERS + 2))
+    header = _find_header(text, name, separator, fields)
+    if header is None:
+        return
+    text.seek(0)
+    lines = _Lines(islice(numbered_lines(text), header.line, None))
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+    while True:
+        lines.start_row()
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+            check_text(lines.text)
+            record = _record(cells, header) if any(cell.strip() for cell in cells) else None
+        except csv.Error as error:
+            fix = 'a cell that starts with " must end with one, and write those inside it as ""'
+            yield BadRow.at(lines.where(name), lines.text, f"broken quotes in {preview(lines.text)} ({error}); {fix}")
+            lines.give_back()
+        except UserError as error:
+            yield BadRow.at(lines.where(name), lines.text, error)
+        else:
+            if record is not None:
+                yield Row(record, lines.where(name))
+
+
+def _record(cells: list[str], header: _Header) -> dict[str, str]:
+    if len(cells) != len(header.names):
+        raise UserError(
+            f"{len(cells)} cell(s), {preview(cells)}, but the header in line {header.line} has {len(header.names)}; "
+            f"fill in what is missing, or put quotes around a cell that holds {header.separator!r} or a line break"
+        )
+    named = enumerate(zip(header.names, cells, strict=True), 1)
+    return {name or f"column {number}": cell for number, (name, cell) in named if name or cell.strip()}
+
+
+def _find_header(text: IO[str], name: str, separator: str, fields: Collection[str]) -> _Header | None:
+    """The first line, unless a later one names a field and is wider than all above it, as no row of data is."""
+    leading = ((number, line) for number, line in numbered_lines(text) if line.strip(f"{SEPARATORS} \n"))
+    above: list[_Header] = []
+    for number, line in islice(leading, HEADER_WITHIN):
+        try:
+            rows.check_size(len(line))
+        except UserError as error:
+            if above:
+                break
+            raise UserError(f"{name}, line {number}: {error}") from None
+        splits = [_split(number, line, candidate) for candidate in dict.fromkeys(separator + SEPARATORS)]
+        known, header = max(
+            ((any(field_name(cell) in fields for cell in split.names), split) for split in splits),
+            key=lambda pair: (pair[0], pair[1].width),
+        )
+        if known and all(other.width < header.width for other in above):
+            if above:
+                log.warning(f"{name}: the header is in line {number}; passing over {len(above)} line(s) above it.")
+            return _checked(header, name)
+        above.append(header)
+    return _checked(above[0], name) if above else None
+
+
+def _split(number: int, line: str, separator: str) -> _Header:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    spaced = line.count(f"{separator} ") >= len(cells) - 1 > 0
+    return _Header(number, [cell.strip() for cell in cells], separator, spaced)
+
+
+def _checked(header: _Header, name: str) -> _Header:
+    try:
+        check_text(header.separator.join(header.names))
+        if twice := [column for column, count in Counter(header.names).items() if column and count > 1]:
+            raise UserError(f"the header has {preview(twice[0])} twice; rename one of the columns")
+    except UserError as error:
+        raise UserError(f"{name}, line {header.line}: {error}") from None
+    return header
+
+
+class _Lines:
+    """Feeds `csv.reader`, and remembers the lines of the row that it is at."""
+
+    def __init__(self, lines: Iterator[Line]) -> None:
+        self._lines = lines
+        self._returned: deque[Line] = deque()
+        self.start_row()
+
+    def start_row(self) -> None:
+        self._taken: list[Line] = []
+        self._size = 0
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        self._taken.append(self._returned.popleft() if self._returned else next(self._lines))
+        line = self._taken[-1][1]
+        self._size += len(line)
+        rows.check_size(self._size - 1)
+        return line
+
+    @property
+    def text(self) -> str:
+        return "".join(line for _, line in self._taken)
+
+    def where(self, name: str) -> str:
+        return f"{name}, line {self._taken[0][0]}"
+
+    def give_back(self) -> None:
+        """A quote that is never closed has swallowed the rows after it."""
+        self._returned = deque(chain(self._taken[1:], self._returned))
