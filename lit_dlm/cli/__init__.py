@@ -26,10 +26,12 @@ COMMANDS = {
     "validate": ("commands", "Measure a model's loss or bound on validation data"),
     "test": ("commands", "Answer questions, and report accuracy and speed"),
     "predict": ("commands", "Answer prompts into a JSON Lines file"),
+    "generate": ("generate", "Stream an answer, or chat, and watch how it is decoded"),
     "compare": ("compare", "Set two results of `test` side by side, with paired bootstrap intervals"),
     "harness": ("harness", "Run tasks or a paper's suite of the lm-evaluation-harness"),
     "mteb": ("mteb", "Run embedding tasks of MTEB"),
     "sweep": ("sweep", "Train and test a grid of settings, into a table and a figure"),
+    "export": ("export", "Write a model for transformers or a server, with a model card"),
     "demo": ("demo", "Train and compare the methods on the built-in task"),
 }
 

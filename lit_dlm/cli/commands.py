@@ -22,6 +22,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lit_dlm import ranks
 from lit_dlm.callbacks.prediction_writer import PredictionWriter
 from lit_dlm.callbacks.progress import Progress
+from lit_dlm.callbacks.study import check_studies
 from lit_dlm.cli.arguments import Arguments
 from lit_dlm.cli.configs import SUFFIXES, locate_config
 from lit_dlm.cli.console import print_figures
@@ -181,6 +182,7 @@ class CLI(LightningCLI):
             self.datamodule.load_training_data()
             planned_steps(self.trainer, self.datamodule)
             self.model.prepare_for(self.datamodule)
+            check_studies(self.trainer, self.model, self.datamodule)
 
     def _rehearse(self, key: str, config: str, untrained: Method) -> None:
         """Set up on the earlier run's untrained model, so that a mistake here costs no training there."""
@@ -193,19 +195,23 @@ class CLI(LightningCLI):
         log.info(f"model.{key} is the run of {config}, which has not finished: training that first.")
 
     def instantiate_trainer(self, **overrides: Any) -> Trainer:
-        # A strategy serves one Trainer only.
+        # A strategy serves one Trainer only, and a Trainer adds callbacks of its own to the list that it is given.
         strategy = copy.deepcopy(self.config_init[self.subcommand].trainer.strategy)
+        settings = {"strategy": strategy, "callbacks": self._configured_callbacks(), **overrides}
         try:
-            return without_lightning_handlers(super().instantiate_trainer(**{"strategy": strategy, **overrides}))
+            return without_lightning_handlers(super().instantiate_trainer(**settings))
         except RuntimeError as error:
             if "SLURM" not in str(error):
                 raise
             raise UserError(str(error)) from error
 
+    def _configured_callbacks(self) -> list[Callback]:
+        given = self.config_init[self.subcommand].trainer.callbacks or []
+        return [*given] if isinstance(given, list) else [given]
+
     def make_trainer(self, callbacks: list[Callback], **overrides: Any) -> Trainer:
         configured = self.config_init[self.subcommand].trainer
-        given = configured.callbacks or []
-        callbacks = [*(given if isinstance(given, list) else [given]), *callbacks]
+        callbacks = [*self._configured_callbacks(), *callbacks]
         if configured.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(Progress())
         self.trainer = self.instantiate_trainer(callbacks=callbacks, **{"precision": self.precision(), **overrides})
@@ -280,9 +286,6 @@ class Parsed(CLI):
 
     def _run_subcommand(self, subcommand: str) -> None:
         pass
-
-
-ParsedFit = Parsed
 
 
 def main(args: list[str]) -> None:

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from lit_dlm.cli.commands import ParsedFit
+from lit_dlm.cli.commands import Parsed
 from lit_dlm.cli.configs import SUFFIXES, bundled_configs, default_run_folder, locate_config
 from lit_dlm.data.codec import Codec
 from lit_dlm.errors import UserError, first_line, require
@@ -40,12 +40,12 @@ class Outline:
         return Codec(self.tokenizer, stop_token_ids=[eos] if isinstance(eos, int) else eos or [], **self.chat_settings)
 
 
-def earlier_configs(fit: ParsedFit) -> list[Path]:
+def earlier_configs(fit: Parsed) -> list[Path]:
     """Those whose runs `fit` opens, or trains, before its own."""
     return [locate_config(name) for name in _model_names(fit) if name.endswith(SUFFIXES)]
 
 
-def fetch_models(fit: ParsedFit, followed: tuple[Path, ...] = ()) -> Outline:
+def fetch_models(fit: Parsed, followed: tuple[Path, ...] = ()) -> Outline:
     """Returns the one that reads the data."""
     settings = fit.settings.model.init_args
     overrides = settings.get("config_overrides") or {}
@@ -57,13 +57,13 @@ def fetch_models(fit: ParsedFit, followed: tuple[Path, ...] = ()) -> Outline:
         model = _fetch(name, overrides)
     else:
         require(config.resolve() not in followed, f"{config} starts from its own run: give it another backbone.")
-        model = _as_saved(fetch_models(ParsedFit(["fit", "--config", str(config)]), (*followed, config.resolve())))
+        model = _as_saved(fetch_models(Parsed(["fit", "--config", str(config)]), (*followed, config.resolve())))
     given = {key: settings[key] for key in CHAT_SETTINGS if settings.get(key) is not None}
     context_length = overrides.get("max_position_embeddings", model.context_length)
     return replace(model, context_length=context_length, chat_settings=model.chat_settings | given)
 
 
-def _model_names(fit: ParsedFit) -> list[str]:
+def _model_names(fit: Parsed) -> list[str]:
     """A target comes first: a method that has one uses its tokenizer."""
     settings = fit.settings.model.init_args
     names = [name for name in (settings.get("target"), fit.arguments.model_name or settings.get("backbone")) if name]
@@ -71,7 +71,7 @@ def _model_names(fit: ParsedFit) -> list[str]:
     return names
 
 
-def _config_behind(name: str, fit: ParsedFit) -> Path | None:
+def _config_behind(name: str, fit: Parsed) -> Path | None:
     """The config that this name is, or whose run it is if that has saved nothing yet."""
     if name.endswith(SUFFIXES):
         return locate_config(name)

@@ -33,9 +33,6 @@ LESS_MEMORY = "data.batch_size or data.max_length, or raise trainer.accumulate_g
 
 
 def fit_in_run_folder(cli: "CLI") -> None:
-    # The first Trainer has appended its own checkpoint, progress bar and timer to the configured list.
-    if isinstance(given := cli.config_init["fit"].trainer.callbacks, list):
-        del given[len(cli.settings.trainer.callbacks) :]
     if cli.settings.trainer.fast_dev_run:
         cli.make_trainer([TrainingLog()]).fit(cli.model, cli.datamodule)
         log.info("The trial run passed. Nothing was saved.")

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from lit_dlm.cli import program
-from lit_dlm.cli.commands import ParsedFit
+from lit_dlm.cli.commands import Parsed
 from lit_dlm.cli.planned_model import PlannedModel, planned_model
 from lit_dlm.cli.planned_run import PlannedRun
 from lit_dlm.costs.gpus import GPUS
@@ -34,7 +34,7 @@ class Plan:
 
     @classmethod
     def of(cls, fit_arguments: list[str], examples: int | None = None) -> "Plan":
-        fit = ParsedFit(["fit", *fit_arguments])
+        fit = Parsed(["fit", *fit_arguments])
         run = PlannedRun.of(fit.settings, examples)
         model = planned_model(fit, run.precision)
         return cls(model, run, min(run.max_length, model.costs.backbone.config.max_position_embeddings))

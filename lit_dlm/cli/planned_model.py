@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jsonargparse import Namespace
 
-from lit_dlm.cli.commands import ParsedFit
+from lit_dlm.cli.commands import Parsed
 from lit_dlm.cli.configs import SUFFIXES, bundled_configs, default_run_folder, locate_config
 from lit_dlm.cli.parser import Parser
 from lit_dlm.costs.architecture import Architecture
@@ -26,7 +26,7 @@ class PlannedModel(NamedTuple):
 
 
 def planned_model(
-    fit: ParsedFit, precision: str, overrides: Mapping[str, Any] | None = None, later: tuple[Path, ...] = ()
+    fit: Parsed, precision: str, overrides: Mapping[str, Any] | None = None, later: tuple[Path, ...] = ()
 ) -> PlannedModel:
     """`overrides` are the changes to the transformers config that the `later` configs make."""
     method: Any = import_class(fit.settings.model.class_path, trust_classes=True)
@@ -39,7 +39,7 @@ def planned_model(
     overrides = {**(settings.get("config_overrides") or {}), **(overrides or {})}
     if config := _config_of_run(name, beside=fit.arguments.configs):
         require(config not in later, f"{name} starts from its own run.")
-        earlier = planned_model(ParsedFit(["fit", "--config", str(config)]), precision, overrides, (*later, config))
+        earlier = planned_model(Parsed(["fit", "--config", str(config)]), precision, overrides, (*later, config))
         backbone, stored, lineage = earlier.costs.backbone, vars(earlier.costs.settings), earlier.lineage
     else:
         source = open_source(name)

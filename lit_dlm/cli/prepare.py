@@ -5,7 +5,7 @@ import logging
 import os
 
 from lit_dlm.cli import program
-from lit_dlm.cli.commands import ParsedFit
+from lit_dlm.cli.commands import Parsed
 from lit_dlm.cli.fetching import earlier_configs, fetch_models
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.sources import check_names
@@ -35,11 +35,11 @@ def main(args: list[str]) -> None:
     own, rest = parser.parse_known_args(args[1:])
     workers = str(_cores()) if own.workers is None else own.workers
     require(workers.isdecimal() and int(workers) >= 1, f"--workers must be 1 or more, not {workers}.")
-    _prepare(ParsedFit(["fit", *rest]), int(workers))
+    _prepare(Parsed(["fit", *rest]), int(workers))
     log.info("Prepared. `fit` with the same settings needs no network.")
 
 
-def _prepare(fit: ParsedFit, workers: int) -> None:
+def _prepare(fit: Parsed, workers: int) -> None:
     data = DataModule(**fit.settings.data.as_dict())
     require(data.train is not None, "There is no train data: give it with --data.train.")
     check_names(data.train)  # A misspelt name should not wait for a download.
@@ -47,7 +47,7 @@ def _prepare(fit: ParsedFit, workers: int) -> None:
     model = fetch_models(fit)
     for config in earlier_configs(fit):
         log.info(f"`fit` starts with the run of {config}: preparing that too.")
-        _prepare(ParsedFit(["fit", "--config", str(config)]), workers)
+        _prepare(Parsed(["fit", "--config", str(config)]), workers)
     data.attach(model.codec(), model.context_length, seed=0)
     data.load_training_data(workers)
 

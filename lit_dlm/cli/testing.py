@@ -14,7 +14,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from tqdm.auto import tqdm
 
 from lit_dlm import ranks
-from lit_dlm.cli import arguments, program
+from lit_dlm.cli import program
+from lit_dlm.cli.arguments import run_folder_of
 from lit_dlm.cli.console import print_figures
 from lit_dlm.cli.experiment import prediction_fingerprint
 from lit_dlm.cli.launching import hold_on_first_rank
@@ -91,7 +92,7 @@ def _fingerprint(cli: "CLI", questions: list[Question]) -> str:
 
 def _default_folder(cli: "CLI", fingerprint: str) -> Path:
     name = str(cli.model.backbone_name)
-    home = (getattr(arguments, "run_folder_of", None) or arguments._run_folder_of)(name) or Path("runs") / _slug(name)
+    home = run_folder_of(name) or Path("runs") / _slug(name)
     return home / "tests" / f"{_slug(Path(str(cli.datamodule.test)).stem)}-{fingerprint[:8]}"
 
 

@@ -110,7 +110,6 @@ class DataModule(LightningDataModule):
         self.overlong = overlong
         self.num_workers = num_workers
         self.cache_dir = cache_dir
-        self.skip_predictions = 0
         self.unanswered: Sequence[int] | None = None  # of the prompts of `predict`, if not all
         self._attachment: _Attachment | None = None
         self._training: TrainingData | None = None
@@ -216,7 +215,7 @@ class DataModule(LightningDataModule):
 
     def places_to_predict(self) -> Sequence[int]:
         return (
-            range(self.skip_predictions, len(self.prompts("predict"))) if self.unanswered is None else self.unanswered
+            range(len(self.prompts("predict"))) if self.unanswered is None else self.unanswered
         )
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
