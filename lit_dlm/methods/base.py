@@ -23,7 +23,8 @@ from lit_dlm.decoding.results import Generation
 from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.decoding.session import Session
 from lit_dlm.decoding.stepper import Stepper
-from lit_dlm.errors import require
+from lit_dlm.errors import UserError, require
+from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.hooks import TrainerHooks
 from lit_dlm.storage import formats
 from lit_dlm.storage.fingerprint import fingerprint_weights
@@ -215,6 +216,10 @@ class Method(TrainerHooks):
             method_weights=self._own_weights(state),
             refers_to=self.refers_to,
         )
+
+    def as_export(self) -> Export:
+        """What `export` makes of the backbone. Only the method knows whether that means anything on its own."""
+        raise UserError(f"{own_class(self).__name__} cannot be exported: it does not define `as_export`.")
 
     def settings(self) -> dict[str, Any]:
         """The `model` section of a config for this method as it is now."""

@@ -1,0 +1,44 @@
+"""What a method tells `export`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from lit_dlm.decoding.sampler import Sampler
+
+PLAIN_MODEL = "lit_dlm.Autoregressive"
+
+
+@dataclass(frozen=True)
+class Export:
+    """How a method's backbone stands on its own, without the method's other weights."""
+
+    #: For the model card, in Markdown: what the folder is, and what it leaves out.
+    summary: str
+    #: For the model card, in Markdown: how another program opens it.
+    usage: str
+    #: The method that `lit_dlm.load` opens the folder as, its sampler, and its other arguments.
+    class_path: str
+    sampler: Sampler
+    init_args: Mapping[str, Any] = field(default_factory=dict)
+    #: To `config.json`.
+    config_changes: Mapping[str, Any] = field(default_factory=dict)
+    #: Further files, by name.
+    files: Mapping[str, str] = field(default_factory=dict)
+    #: Shown by the command and on the card.
+    warnings: tuple[str, ...] = ()
+
+
+_STOCK_USAGE = """\
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained("path/to/this/folder")
+tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
+```"""
+
+
+def causal_export(sampler: Sampler, summary: str) -> Export:
+    """For a backbone that predicts the next token. Of the sampler, it keeps the settings that all samplers have."""
+    plain = Sampler(**{one.name: getattr(sampler, one.name) for one in fields(Sampler)})
+    return Export(summary, _STOCK_USAGE, PLAIN_MODEL, plain)
