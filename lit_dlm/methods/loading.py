@@ -7,10 +7,9 @@ import torch
 
 from lit_dlm.errors import require
 from lit_dlm.methods.base import Method
+from lit_dlm.methods.exporting import PLAIN_MODEL
 from lit_dlm.storage.settings import from_json, import_class
 from lit_dlm.storage.sources import open_source
-
-PLAIN_MODEL = "lit_dlm.Autoregressive"
 
 
 def load(
@@ -24,7 +23,8 @@ def load(
     """A model that is ready to generate, of the method that it was saved with.
 
     Args:
-        name: A run folder, a model folder, a checkpoint or a Hub name. A plain model loads as `Autoregressive`.
+        name: A run folder, a model folder, a checkpoint or a Hub name. A plain model loads as `Autoregressive`,
+            and one in the Efficient-DLM or SDAR layout as `BlockDLM`.
         device: By default CUDA if there is one, otherwise the CPU.
         dtype: Of the backbone. By default bf16 on a GPU that has it, otherwise fp32.
         trust_classes: Allow the model to import classes from outside lit_dlm.

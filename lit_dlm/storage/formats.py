@@ -49,7 +49,7 @@ def save_model(
         if refers_to is None:
             weights = _in_fp32(merge_adapters(backbone_weights, backbone.lora_scale))
             backbone.transformer.save_pretrained(partial, state_dict=weights)
-        _write_description(partial, tokenizer, method=method, step=step, refers_to=refers_to)
+        write_description(partial, tokenizer, method=method, step=step, refers_to=refers_to)
         if method_weights:
             save_file(method_weights, partial / METHOD_WEIGHTS_FILE)
 
@@ -62,7 +62,7 @@ def checkpoint_entry(
         folder = Path(temporary)
         backbone.transformer.config.save_pretrained(folder)
         backbone.transformer.generation_config.save_pretrained(folder)
-        _write_description(folder, tokenizer, method=method, refers_to=refers_to)
+        write_description(folder, tokenizer, method=method, refers_to=refers_to)
         # Latin-1 maps bytes to characters one to one, and `weights_only` loading takes strings.
         files = {
             path.relative_to(folder).as_posix(): path.read_bytes().decode("latin-1")
@@ -91,7 +91,7 @@ def _in_fp32(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: widened[x.data_ptr()] for name, x in weights.items()}
 
 
-def _write_description(folder: Path, tokenizer: PreTrainedTokenizerBase, **entries: Any) -> None:
+def write_description(folder: Path, tokenizer: PreTrainedTokenizerBase, **entries: Any) -> None:
     tokenizer.save_pretrained(folder)
     description = {"format_version": FORMAT_VERSION, "lit_dlm_version": package_version(), **entries}
     (folder / DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n")

@@ -29,6 +29,7 @@ from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.errors import UserError, first_line, require
 from lit_dlm.storage import formats, transformer_files
 from lit_dlm.storage.checkpoints import assemble, open_checkpoint
+from lit_dlm.storage.foreign import ForeignModel
 
 BUILTIN = "builtin:"
 
@@ -60,10 +61,12 @@ def open_source(name: str | Path) -> "Source":
 class Source:
     def __init__(self, name: str) -> None:
         self.name = name
-        #: The `class_path` and `init_args` that the model was saved with, if lit_dlm saved it.
+        #: The `class_path` and `init_args` that the model was saved with, or that its foreign layout implies.
         self.method: dict[str, Any] | None = None
         #: The fingerprint of a backbone that the model needs and does not hold.
         self.refers_to: str | None = None
+        #: How many steps of its run it has had, or 0.
+        self.step = 0
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         raise NotImplementedError
@@ -100,33 +103,48 @@ class Pretrained(Source):
         self.location = location
         try:
             description = self._optional_file(formats.DESCRIPTION_FILE)
-            if description is None:
-                cached_file(location, "config.json")
+            # A drafter has a description and no config.
+            config = self._optional_file("config.json") if description else cached_file(location, "config.json")
         except (OSError, ValueError) as error:
             raise UserError(
                 f"Unknown model {name!r}: there is no such folder, and the Hugging Face Hub did not serve it "
                 f"({first_line(error)})"
             ) from error
+        with self._reading():
+            stated = json.loads(Path(config).read_bytes()) if config else {}
+        require(isinstance(stated, dict), f"Cannot read the model {name}: its config.json is not a JSON object.")
+        self._foreign = ForeignModel.recognise(name, stated)
         if description is not None:
             with self._reading():
                 stored = _parse_description(Path(description).read_text(encoding="utf-8"), name)
-            self.method, self.refers_to = stored["method"], stored.get("refers_to")
+            self.method, self.refers_to, self.step = stored["method"], stored.get("refers_to"), stored.get("step", 0)
+        elif self._foreign is not None:
+            self.method = self._foreign.method()
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with self._reading():
-            tokenizer = AutoTokenizer.from_pretrained(self.location, trust_remote_code=False)
+            config = self._foreign and self._foreign.config()
+            tokenizer = AutoTokenizer.from_pretrained(self.location, config=config, trust_remote_code=False)
         # Without its files, transformers makes an empty tokenizer of the model's family.
         require(len(tokenizer) > len(tokenizer.added_tokens_decoder), f"{self.name} has no tokenizer files.")
         return tokenizer
 
     def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
         with self._reading():
-            config = AutoConfig.from_pretrained(self.location, trust_remote_code=False)
-            return transformer_files.load(self.name, config, config_overrides, location=self.location)
+            config, key_mapping = self._stored_config(), None
+            if self._foreign is not None:
+                self._foreign.warn_of_assumptions()
+                key_mapping = self._foreign.key_mapping()
+                # The config may still be that of the tied model which training started from.
+                if self._foreign.has_head(transformer_files.stored_dtypes(self.location)):
+                    config.tie_word_embeddings = False
+            return transformer_files.load(
+                self.name, config, config_overrides, location=self.location, key_mapping=key_mapping
+            )
 
     def config(self, config_overrides: Mapping[str, Any]) -> PreTrainedConfig:
         with self._reading():
-            config = AutoConfig.from_pretrained(self.location, trust_remote_code=False)
+            config = self._stored_config()
         text_config = config.get_text_config()
         transformer_files.apply_overrides(text_config, config_overrides)
         for part in (config, text_config):
@@ -139,6 +157,11 @@ class Pretrained(Source):
         with self._reading():
             file = self.method and self._optional_file(formats.METHOD_WEIGHTS_FILE)
             return load_file(file) if file else {}
+
+    def _stored_config(self) -> PreTrainedConfig:
+        if self._foreign is not None:
+            return self._foreign.config()
+        return AutoConfig.from_pretrained(self.location, trust_remote_code=False)
 
     def _optional_file(self, name: str) -> str | None:
         return cached_file(
@@ -172,12 +195,13 @@ class Checkpoint(Pretrained):
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(content.encode("latin-1"))
         super().__init__(name, str(folder))
+        self.step = checkpoint["global_step"]
 
     def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
         prefix = formats.BACKBONE_PREFIX
         state = {name.removeprefix(prefix): value for name, value in self._state.items() if name.startswith(prefix)}
         with self._reading():
-            config = AutoConfig.from_pretrained(self.location, trust_remote_code=False)
+            config = self._stored_config()
             weights = merge_adapters(state, self._entry["lora_scale"])
             transformer = transformer_files.load(self.name, config, config_overrides, weights=weights)
             transformer.generation_config = GenerationConfig.from_pretrained(self.location)

@@ -67,8 +67,12 @@ def load(
     *,
     location: str | None = None,
     weights: dict[str, Tensor] | None = None,
+    key_mapping: dict[str, str] | None = None,
 ) -> PreTrainedModel:
-    """From the safetensors at `location`, or from `weights`. Any that is missing or left over is an error."""
+    """From the safetensors at `location`, or from `weights`. Any that is missing or left over is an error.
+
+    `key_mapping` renames them for good, by regular expressions.
+    """
     # Ministral 3 is released as the text half of a vision model.
     has_vision = config.model_type == "mistral3"
     text_config = config.text_config if has_vision else config
@@ -86,6 +90,7 @@ def load(
         config=config,
         dtype=torch.bfloat16 if mapped else torch.float32,
         use_kernels=False,  # or on CUDA it would fetch code from the Hub, and run that in place of its layers
+        key_mapping=key_mapping,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that they are in the report
         **({"use_safetensors": True} if weights is None else {"state_dict": weights}),
@@ -93,6 +98,8 @@ def load(
     for kind in ("missing", "unexpected", "mismatched"):
         keys = sorted(key if isinstance(key, str) else key[0] for key in report[f"{kind}_keys"])
         require(not keys, f"{name} has {len(keys)} {kind} weights, such as {', '.join(keys[:3])}.")
+    if key_mapping:
+        model._weight_conversions = None  # or `save_pretrained` would bring the old names back
     model = _text_half(model) if has_vision else model
     # A method may read or change these as it is built.
     for part in (model.get_input_embeddings(), model.get_output_embeddings()):
@@ -101,17 +108,23 @@ def load(
     return model
 
 
-def _is_all_bf16(location: str | None) -> bool:
-    """By the files themselves: a config's `dtype` may be narrower than they are."""
-    if location is None:
-        return False
+def stored_dtypes(location: str) -> dict[str, str]:
+    """Each weight's name and dtype, from the headers of the safetensors files."""
     index = cached_file(location, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)
     names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
+    dtypes = {}
     for name in names:
-        with safe_open(cached_file(location, name), "pt") as file:
-            if any(file.get_slice(key).get_dtype() != "BF16" for key in file.keys()):  # noqa: SIM118
-                return False
-    return True
+        path = cached_file(location, name, _raise_exceptions_for_missing_entries=False)
+        if path is None:
+            raise FileNotFoundError(f"it has no {name}")
+        with safe_open(path, "pt") as file:
+            dtypes |= {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    return dtypes
+
+
+def _is_all_bf16(location: str | None) -> bool:
+    """By the files themselves: a config's `dtype` may be narrower than they are."""
+    return location is not None and set(stored_dtypes(location).values()) == {"BF16"}
 
 
 def _causal_class(config: PreTrainedConfig) -> Any:

@@ -12,6 +12,7 @@ from lit_dlm.errors import require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods import next_token
 from lit_dlm.methods.base import Method
+from lit_dlm.methods.exporting import Export, causal_export
 
 
 class Autoregressive(Method):
@@ -44,6 +45,9 @@ class Autoregressive(Method):
 
     def log_likelihoods(self, context: list[int], continuations: list[list[int]]) -> Tensor:  # type: ignore[override]
         return next_token.log_likelihoods(self.backbone, context, continuations)
+
+    def as_export(self) -> Export:
+        return causal_export(self.sampler, "An autoregressive language model.")
 
     def _token_losses(self, documents: Documents) -> Tensor:
         targets = documents.next_token_targets

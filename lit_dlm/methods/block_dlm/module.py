@@ -26,7 +26,9 @@ from lit_dlm.methods.block_dlm.masking import (
     training_masks,
 )
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, ThresholdSampler
+from lit_dlm.methods.block_dlm.sdar import sdar_export
 from lit_dlm.methods.block_dlm.streams import Streams, lay_out_streams
+from lit_dlm.methods.exporting import Export
 from lit_dlm.training.clean_stream import SCORING_PASS, CachedCleanStream
 from lit_dlm.training.noise import gumbel, stratified_uniform
 
@@ -144,6 +146,16 @@ class BlockDLM(Method):
 
     def embedding_layout(self, documents: Documents) -> Layout:
         return Layout.bidirectional(documents.positions, documents.lengths)
+
+    def as_export(self) -> Export:
+        return sdar_export(
+            self.backbone.transformer.config,
+            attention=self.attention,
+            token_shift=self.token_shift,
+            block_size=self.block_size,
+            mask_token_id=self.mask_token_id,
+            sampler=self.sampler,
+        )
 
     def _cut(self, documents: Documents) -> MaskedBlocks:
         answers = find_answers(documents, self.codec.stop_token_ids, skip_first_token=self.token_shift)

@@ -22,6 +22,7 @@ from lit_dlm.methods.dlite.objectives import OUTSIDE, Predictions
 from lit_dlm.methods.dlite.recipes import Distillation, Recipe, Stage
 from lit_dlm.methods.dlite.rounds import Examples, Rounds, draw_rounds, possible_anchors
 from lit_dlm.methods.dlite.target_states import TargetReader, TargetStates
+from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.frozen import AroundFrozenModel
 from lit_dlm.seeds import derive_seed
 from lit_dlm.training.optimizer import AdamW
@@ -210,6 +211,12 @@ class DLiteDrafter(AroundFrozenModel):
             "l1": ((weights * ours.l1_to_target()).sum(), weights.sum()),
             "outside_vocabulary": ((ours.labels == OUTSIDE).sum(), len(ours.labels)),
         }
+
+    def as_export(self) -> Export:
+        raise UserError(
+            "A drafter cannot be exported: only lit-dlm can run it. "
+            f"Its target gives the same answers, so export that: {self.target}"
+        )
 
     def stepper(self, sampler: Sampler) -> Stepper:
         if type(sampler) is Sampler:

@@ -12,6 +12,7 @@ from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction
+from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.pdd.costs import StudentCosts
 from lit_dlm.methods.pdd.decoding import StudentSampler, StudentStepper
 from lit_dlm.methods.pdd.heads import ResidualHeads, roll_out
@@ -141,6 +142,13 @@ class PDDStudent(ContinuousModel):
                 "heads", self.heads.parameters(), learning_rate=self.head_learning_rate, decay=False
             ),
         ]
+
+    def as_export(self) -> Export:
+        return causal_export(
+            self.sampler,
+            "The autoregressive mode of a PDD student, with its adapters merged. The denoiser and the heads are left "
+            "out, so it decodes one token at a time.",
+        )
 
     def stepper(self, sampler: Sampler) -> Stepper:
         if type(sampler) is Sampler:

@@ -12,6 +12,7 @@ from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
+from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.sigma.bound import route_gradients
 from lit_dlm.methods.sigma.continuous import ContinuousModel, Draws
 from lit_dlm.methods.sigma.costs import SigmaCosts
@@ -231,6 +232,12 @@ class SigmaContinuous(ContinuousModel):
             *self.optimizer.groups("head", self.denoiser.head.parameters(), learning_rate=self.head_learning_rate),
             *self.optimizer.groups("geometry", geometry, learning_rate=self.geometry_learning_rate, decay=False),
         ]
+
+    def as_export(self) -> Export:
+        return causal_export(
+            self.sampler,
+            "The autoregressive mode of a Sigma model. The denoiser is left out, so it decodes one token at a time.",
+        )
 
     def stepper(self, sampler: Sampler) -> Stepper:
         if type(sampler) is Sampler:

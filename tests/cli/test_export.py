@@ -1,0 +1,205 @@
+import json
+import runpy
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3ForCausalLM
+
+import lit_dlm
+from lit_dlm import Autoregressive, BlockDLM, LoRA, Sampler
+from lit_dlm.backbone.layout import Layout
+from lit_dlm.cli import export
+from lit_dlm.methods.base import Method
+from lit_dlm.methods.block_dlm import Bidirectional, NoisyPrefix, ThresholdSampler
+from lit_dlm.methods.dlite import DraftSampler
+from tests.cli.shell import curve, refused, run
+from tests.methods.every_method import METHODS
+from tests.tiny import block_causal, masked_logits, random_tokens, stock, tiny
+
+QUESTION = "Ann has 3 pens , buys 2 ."
+
+
+def exported(model, options=""):
+    model.save("saved")
+    run(f"export saved out {options}")
+    return Path("out")
+
+
+def with_adapters(folder, **settings):
+    model = tiny(Autoregressive, "llama", {"tie_word_embeddings": True}, lora=LoRA(rank=2, alpha=6), **settings)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.3)
+    return model
+
+
+@pytest.mark.parametrize("build", [with_adapters, METHODS["sigma"], METHODS["pdd"]], ids=["lora", "sigma", "pdd"])
+def test_stock_transformers_gives_the_logits_and_the_answer_of_the_autoregressive_mode(tmp_path, capsys, build):
+    model = build(tmp_path).eval()
+    out = exported(model)
+    assert capsys.readouterr().err.splitlines()[-1].endswith("generate out")
+    plain, tokenizer = AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_tensors="pt"
+    )
+    ids = prompt["input_ids"]
+    ours = model.backbone.logits(model.backbone(ids[0], Layout.causal(torch.arange(ids.numel()))))
+    assert_close(plain(ids).logits[0], ours, atol=1e-4, rtol=0)
+    [answer] = model.generate(QUESTION, sampler=Sampler(max_new_tokens=8))
+    assert plain.generate(**prompt, max_new_tokens=8)[0, ids.numel() :].tolist() == list(answer.token_ids)
+    again = lit_dlm.load(out, device="cpu")
+    assert type(again) is Autoregressive
+    assert again.generate(QUESTION, max_new_tokens=8)[0].token_ids == answer.token_ids
+
+
+def test_transformers_decodes_by_the_samplers_settings_and_not_by_the_backbones():
+    model = tiny(Autoregressive, sampler=Sampler(max_new_tokens=5, temperature=2, top_p=0.5))
+    model.backbone.transformer.generation_config.update(repetition_penalty=1.5, eos_token_id=7)
+    settings = json.loads((exported(model) / "generation_config.json").read_text())
+    expected = {"max_new_tokens": 5, "do_sample": True, "temperature": 2.0, "top_k": 0, "top_p": 0.5}
+    assert {key: settings[key] for key in expected} == expected
+    assert settings["eos_token_id"][:2] == [7, model.tokenizer.eos_token_id]
+    assert "repetition_penalty" not in settings
+
+
+def test_a_block_model_is_written_in_the_sdar_layout(capsys):
+    config = {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
+    model = tiny(BlockDLM, config=config, block_size=8, attention=NoisyPrefix(), sampler=ThresholdSampler(block_size=3))
+    out = exported(model)
+    assert f"mask id is {model.mask_token_id}. SGLang and LMDeploy assume 151669" in capsys.readouterr().err
+    assert_close(load_file(out / "model.safetensors"), dict(stock(model).state_dict()))
+    served = runpy.run_path(str(out / "configuration_sdar.py"))["SDARConfig"].from_pretrained(out)
+    assert (served.architectures, served.model_type) == (["SDARForCausalLM"], "sdar")
+    assert (served.tie_word_embeddings, served.rope_theta, served.block_size) == (False, 50.0, 3)
+    context = random_tokens(8)
+    plain = Qwen3ForCausalLM.from_pretrained(out, config=served, attn_implementation="eager")
+    logits = masked_logits(plain, [*context, served.mask_token_id], block_causal(9, 3))[-1]
+    model.block_size = 3
+    assert_close(logits.log_softmax(-1)[17], model.score([context], [[17]])[0], atol=1e-4, rtol=0)
+
+
+def test_an_sdar_export_loads_again_with_our_description_and_without():
+    model = tiny(BlockDLM, block_size=3, chat_template_kwargs={"enable_thinking": False})
+    out, [answer] = exported(model), model.generate(QUESTION, max_new_tokens=7)
+    for chat_settings in ({"enable_thinking": False}, None):
+        again = lit_dlm.load(out, device="cpu")
+        assert (type(again), again.block_size, again.mask_token_id) == (BlockDLM, 3, model.mask_token_id)
+        assert again.chat_template_kwargs == chat_settings
+        assert again.generate(QUESTION, max_new_tokens=7)[0].token_ids == answer.token_ids
+        (out / "lit_dlm.json").unlink(missing_ok=True)
+
+
+INEXPRESSIBLE = {
+    "this is a llama": {"family": "llama"},
+    "token_shift": {"token_shift": True},
+    "Bidirectional": {"attention": Bidirectional()},
+    "blocks_from_prompt_end": {"sampler": ThresholdSampler(blocks_from_prompt_end=True)},
+}
+
+
+@pytest.mark.parametrize("cause", INEXPRESSIBLE)
+def test_what_the_sdar_layout_cannot_express_is_refused(capsys, cause):
+    tiny(BlockDLM, **INEXPRESSIBLE[cause]).save("saved")
+    assert cause in refused("export saved out", capsys)
+    assert not Path("out").exists()
+
+
+def test_a_drafter_points_to_its_target(tmp_path, capsys):
+    model = METHODS["dlite"](tmp_path, sampler=DraftSampler())
+    model.save("saved")
+    assert refused("export saved out", capsys).endswith(f"export that: {model.target}")
+
+
+def test_a_method_without_the_hook_is_refused(capsys, monkeypatch):
+    monkeypatch.setattr(Autoregressive, "as_export", Method.as_export)
+    assert "does not define `as_export`" in refused("export builtin:qwen3 out", capsys)
+
+
+def test_dtype_rounds_the_weights_and_an_overflow_is_refused(capsys):
+    model = tiny(Autoregressive)
+    model.backbone.transformer.model.norm.weight.data[0] = 1e6
+    out = exported(model, "--dtype bfloat16")
+    assert_close(load_file(out / "model.safetensors"), dict(stock(model).bfloat16().state_dict()), atol=0, rtol=0)
+    assert AutoModelForCausalLM.from_pretrained(out).dtype == torch.bfloat16
+    assert "model.norm.weight is not finite in float16" in refused("export saved half --dtype float16", capsys)
+
+
+@dataclass(frozen=True)
+class Outsider(ThresholdSampler):
+    pass
+
+
+def test_a_class_from_outside_needs_trust(capsys):
+    tiny(BlockDLM, sampler=Outsider()).save("saved")
+    assert "--trust_classes" in refused("export saved out", capsys)
+    run("export saved out --trust_classes true")
+    assert Path("out/model.safetensors").is_file()
+
+
+def test_only_a_new_or_empty_folder_is_written(capsys, monkeypatch):
+    Path("out").mkdir()
+    (exported(tiny(Autoregressive)) / "README.md").write_text("edited")
+    for taken in ("out", "saved", "train.jsonl"):
+        assert "will not be replaced" in refused(f"export saved {taken}", capsys)
+    assert Path("out/README.md").read_text() == "edited"
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    assert "that you are not in" in refused("export ../saved .", capsys)
+
+
+def test_a_failed_write_leaves_nothing_and_a_folder_that_appears_meanwhile_stays(capsys, monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError(28, "")
+
+    def rival(*_, **__):
+        Path("out").mkdir()
+        Path("out/notes").write_text("mine")
+
+    monkeypatch.setattr(export, "write_description", full_disk)
+    assert "No space left" in refused("export builtin:qwen3 out", capsys)
+    assert not [path for path in Path().glob("*out*") if path.is_dir()]
+    monkeypatch.setattr(export, "write_description", rival)
+    assert "will not be replaced" in refused("export builtin:qwen3 out", capsys)
+    assert [path.name for path in Path("out").iterdir()] == ["notes"]
+
+
+def test_the_card_has_the_settings_and_only_the_figures_of_these_weights(capsys):
+    validation = "--data.val prompts.jsonl --trainer.val_check_interval 2"
+    run(f"fit --config lab/ar.yaml {validation} --trainer.default_root_dir run")
+    shutil.copy("prompts.jsonl", "<img src=x>.jsonl")
+    run("test --ckpt_path run --data.test '<img src=x>.jsonl' --model.sampler.max_new_tokens 3")
+    [file] = Path("run/tests").glob("*/results.json")
+    results = json.loads(file.read_text())
+    run("export run out")
+    card = Path("out/README.md").read_text()
+    settings, validation, test = card.split("\n### ")
+    assert all(text in settings for text in ("step 4", "learning_rate: 0.003", "train: train.jsonl", "builtin:qwen3"))
+    assert validation.startswith("Last validation, at step 4")
+    assert f"| loss | {curve('run', 'val/loss')[4]:.4g} |" in validation
+    assert test.startswith(r"Test on \<img src=x\>.jsonl")
+    assert f"| perplexity | {results['figures']['perplexity']:.4g} |" in test
+    assert "Examples: 5." in test
+    assert "max_new_tokens: 3" in test
+
+    file.write_text(json.dumps({**results, "weights": "0" * 16}))
+    run("export run/checkpoints/last.ckpt later")
+    assert "is of other weights" in capsys.readouterr().err
+    assert [part[:26] for part in Path("later/README.md").read_text().split("\n### ")[1:]] == [validation[:26]]
+
+    tiny(Autoregressive).save("run/stranger")
+    run("export run/stranger bare")
+    assert Path("bare/README.md").read_text().endswith("## Results\n\nNone were recorded with this model.\n")
+
+
+def test_a_settings_text_stays_text_on_the_card():
+    model = tiny(Autoregressive, chat_template_kwargs={"note": "```\n\n# <script>\x1b[2J"})
+    card = (exported(model) / "README.md").read_text()
+    lines = [line for line in card.splitlines() if "<script>" in line]
+    assert len(lines) == 2
+    assert all(line.startswith("    ") for line in lines)
+    assert "\x1b" not in card

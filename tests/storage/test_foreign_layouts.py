@@ -1,0 +1,135 @@
+"""Tiny files in the shapes of others' releases. They are built here from stock Qwen3, and not by `export`."""
+
+import json
+import logging
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3ForCausalLM
+
+import lit_dlm
+from lit_dlm import BlockDLM, UserError
+from lit_dlm.data.word_problems import build_tokenizer
+from lit_dlm.storage.sources import open_source
+from tests.cli.shell import run
+from tests.tiny import SIZES, block_causal, masked_logits, random_tokens, read_rows, write_rows
+
+THETA = 50.0  # far from the default, so that losing it shows
+REMOTE_CODE = {"AutoConfig": "theirs.Config", "AutoModel": "theirs.Model", "AutoModelForCausalLM": "theirs.Model"}
+EFFICIENT = {"architectures": ["EfficientDLM"], "model_type": "qwen3"}
+SDAR = {"architectures": ["SDARForCausalLM"], "model_type": "sdar"}
+STATED = {"mask_token_id": 399, "block_size": 3}
+
+
+def as_encoder(name):
+    return name.replace("model.", "encoder.").replace("lm_head.", "diffusion_head.")
+
+
+LAYOUTS = {
+    "efficient-dlm, encoder": ({**EFFICIENT, "model_type": "efficient_dlm"}, as_encoder),
+    "efficient-dlm, model": (EFFICIENT, str),
+    "sdar": (SDAR, str),
+}
+every_layout = pytest.mark.parametrize(("config", "rename"), LAYOUTS.values(), ids=LAYOUTS)
+
+
+def release(folder, config, rename=str, *, change=None, shards=1, **sizes):
+    """Returns the stock model. The config claims a tied head, in transformers 4's words, and names remote code."""
+    sizes = {**SIZES, "vocab_size": 400, **sizes}
+    rope = {"rope_type": "default", "rope_theta": THETA}
+    plain = Qwen3ForCausalLM(Qwen3Config(**sizes, rope_parameters=rope, attn_implementation="eager")).eval()
+    weights = {rename(name): weight.clone() for name, weight in plain.state_dict().items()}
+    if change:
+        change(weights)
+    build_tokenizer().save_pretrained(folder)
+    files = {name: f"model-{index % shards}.safetensors" for index, name in enumerate(weights)}
+    if shards == 1:
+        files = dict.fromkeys(weights, "model.safetensors")
+    else:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    for file in set(files.values()):
+        save_file({name: weights[name] for name in weights if files[name] == file}, folder / file)
+    older = {"rope_theta": THETA, "rope_scaling": None, "torch_dtype": "bfloat16", "tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps({**sizes, **older, "auto_map": REMOTE_CODE, **config}))
+    (folder / "theirs.py").write_text("raise SystemExit('remote code ran')")
+    return plain
+
+
+@every_layout
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_release_scores_as_stock_qwen3_does_under_a_block_mask(tmp_path, config, rename, shards):
+    plain = release(tmp_path, config | STATED, rename, shards=shards)
+    model, context = lit_dlm.load(tmp_path, device="cpu"), random_tokens(8)
+    assert type(model) is BlockDLM
+    # The last position of the third block is the only one to mask, so the bound is exact.
+    expected = masked_logits(plain, [*context, 399], block_causal(9, 3))[-1].log_softmax(-1)[17]
+    assert_close(model.score([context], [[17]])[0], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("config", "mask", "size"), [(EFFICIENT, 151662, 32), (SDAR, 151669, 4)])
+def test_a_silent_config_gets_its_layouts_mask_and_block_size_with_a_warning(tmp_path, caplog, config, mask, size):
+    release(tmp_path, config, vocab_size=151_700, hidden_size=4, num_hidden_layers=1)
+    with caplog.at_level(logging.WARNING):
+        model = lit_dlm.load(tmp_path, device="cpu")
+    assert (model.mask_token_id, model.block_size) == (mask, size)
+    assert "does not state its block size" in caplog.text
+
+
+def test_a_head_in_the_file_stays_its_own_even_if_it_equals_the_embeddings(tmp_path):
+    def copy_embeddings(weights):
+        weights["diffusion_head.weight"] = weights["encoder.embed_tokens.weight"].clone()
+
+    release(tmp_path, EFFICIENT | STATED, as_encoder, change=copy_embeddings)
+    transformer = lit_dlm.load(tmp_path, device="cpu").backbone.transformer
+    assert transformer.lm_head.weight.data_ptr() != transformer.model.embed_tokens.weight.data_ptr()
+
+
+def test_without_a_head_in_the_file_the_config_decides(tmp_path):
+    for tied in (True, False):
+        config = SDAR | STATED | {"tie_word_embeddings": tied}
+        release(tmp_path / str(tied), config, change=lambda weights: weights.pop("lm_head.weight"))
+    transformer = lit_dlm.load(tmp_path / "True", device="cpu").backbone.transformer
+    assert transformer.lm_head.weight is transformer.model.embed_tokens.weight
+    with pytest.raises(UserError, match="1 missing weights, such as lm_head"):
+        lit_dlm.load(tmp_path / "False")
+
+
+@every_layout
+def test_a_warm_start_keeps_the_mask_and_is_saved_as_plain_qwen3(tmp_path, config, rename):
+    plain = release(tmp_path / "theirs", config | STATED, rename)
+    BlockDLM(str(tmp_path / "theirs")).save(tmp_path / "ours")
+    assert lit_dlm.load(tmp_path / "ours").mask_token_id == 399
+    assert_close(load_file(tmp_path / "ours/model.safetensors"), dict(plain.state_dict()))
+    assert "auto_map" not in (tmp_path / "ours/config.json").read_text()
+    ids = torch.tensor([random_tokens(6)])
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "ours")(ids).logits, plain(ids).logits)
+    assert open_source(tmp_path / "theirs").config({}).hidden_size == 32
+
+
+def test_ckpt_path_decodes_a_release_by_blocks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    release(tmp_path / "theirs", SDAR | STATED)
+    write_rows(tmp_path / "prompts.jsonl", [{"question": "Ann has 3 pens"}])
+    sampler = "--model.sampler.max_new_tokens 7 --model.sampler.threshold 0"
+    run(f"predict --ckpt_path theirs --data.predict prompts.jsonl {sampler} --trainer.accelerator cpu")
+    [expected] = BlockDLM("theirs", **STATED).generate("Ann has 3 pens", max_new_tokens=7, threshold=0)
+    assert read_rows("predictions.jsonl")[0]["token_ids"] == list(expected.token_ids)
+
+
+FAULTS = {
+    "under two names": ({}, lambda weights: weights.update({"lm_head.weight": torch.ones(400, 32)})),
+    "1 unexpected weights": ({}, lambda weights: weights.update({"encoder.time.weight": torch.ones(1)})),
+    "block_size '32'": ({"block_size": "32"}, None),
+    "mask_token_id has a token id outside": ({"mask_token_id": 400}, None),
+    "quantised": ({"quantization_config": {"bits": 4}}, None),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_release_that_is_not_as_expected_is_refused(tmp_path, cause):
+    config, change = FAULTS[cause]
+    release(tmp_path, EFFICIENT | STATED | config, as_encoder, change=change)
+    with pytest.raises(UserError, match=cause):
+        lit_dlm.load(tmp_path)
