@@ -112,7 +112,7 @@ def stored_dtypes(location: str) -> dict[str, str]:
     """Each weight's name and dtype, from the headers of the safetensors files."""
     index = cached_file(location, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)
     names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
-    dtypes = {}
+    dtypes: dict[str, str] = {}
     for name in names:
         path = cached_file(location, name, _raise_exceptions_for_missing_entries=False)
         if path is None:

@@ -133,3 +133,17 @@ def test_a_release_that_is_not_as_expected_is_refused(tmp_path, cause):
     release(tmp_path, EFFICIENT | STATED | config, as_encoder, change=change)
     with pytest.raises(UserError, match=cause):
         lit_dlm.load(tmp_path)
+
+
+def test_a_bf16_release_trains_from_the_command_line(tmp_path, monkeypatch):
+    def to_bf16(weights):
+        weights.update({name: weight.bfloat16() for name, weight in weights.items()})
+
+    monkeypatch.chdir(tmp_path)
+    plain = release(tmp_path / "theirs", EFFICIENT | STATED, as_encoder, change=to_bf16)
+    write_rows(tmp_path / "rows.jsonl", [{"text": f"row {index}"} for index in range(20)])
+    trainer = "--trainer.max_steps 1 --trainer.accelerator cpu --trainer.default_root_dir run"
+    run(f"fit --ckpt_path theirs --data.train rows.jsonl --data.max_length 16 {trainer}")
+    model = lit_dlm.load("run", device="cpu")
+    assert (model.mask_token_id, model.block_size) == (399, 3)
+    assert_close(load_file("run/model/model.safetensors"), dict(plain.state_dict()), atol=1e-2, rtol=0)

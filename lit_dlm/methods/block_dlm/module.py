@@ -36,6 +36,7 @@ from lit_dlm.training.noise import gumbel, stratified_uniform
 class BlockDLM(Method):
     """Masked block diffusion, after Efficient-DLM: each block is denoised from the clean blocks before it."""
 
+    sampler: BlockSampler
     costs = BlockCosts
     has_autoregressive_mode = False
     changeable = (*Method.changeable, "block_size", "attention", "token_shift", "masking")
