@@ -20,7 +20,7 @@ from lit_dlm.errors import UserError
 log = logging.getLogger(__name__)
 
 # Raise this with any change to how rows become tokens, to where shards end, or to the files' layout.
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,18 @@ marker words, and whatever does not come out is written into the messages' conte
 
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lit_dlm.data.messages import Message, Tools
+from lit_dlm.data.messages import Message, Tools, preview
 from lit_dlm.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
 _MARK = "Zq7mark"
 _QUESTION: Message = {"role": "user", "content": "Hello"}
+_THINK_TAG = re.compile("</?think>")
 
 
 class ChatTemplate:
@@ -46,7 +48,8 @@ class ChatTemplate:
             "the chat template does not write this assistant turn as a continuation of its generation "
             "prompt; set chat_template_kwargs (such as enable_thinking) to match the data",
         )
-        return prompt, whole[len(start) :].removesuffix(self._trailer)
+        _require_whole(messages[-1]["content"], answer := whole[len(start) :])
+        return prompt, answer.removesuffix(self._trailer)
 
     def _render(self, messages: Sequence[Message], tools: Tools | None = None, generation_prompt: bool = False) -> str:
         try:
@@ -88,11 +91,17 @@ class ChatTemplate:
             written = (f"<tool_call>{_to_json(call['function'])}</tool_call>" for call in calls)
             message["content"] = _join(message["content"], *written)
             del message["tool_calls"]
+        if "name" in message and role != "tool":  # A result's name repeats its call's.
+            self._warn_of_names()
         if role == "tool" and not self._keeps_results():
             return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
         if role in ("system", "developer") and not self._keeps_role(role):
             raise UserError(f"the chat template has no place for a {role} message; make it a user message")
         return message
+
+    def _warn_of_names(self) -> None:
+        if "name" not in self._kept and not self._keeps("name", None, [{**_QUESTION, "name": _MARK}]):
+            log.warning("The chat template does not render a speaker's `name`; if it matters, put it in the content.")
 
     def _keeps_tools(self) -> bool:
         parameters = {"type": "object", "properties": {}}
@@ -132,6 +141,17 @@ class ChatTemplate:
                 self._announced.add(instead)
                 log.warning(f"The chat template does not render {what}; writing {instead} instead.")
         return self._kept[what]
+
+
+def _require_whole(content: str, answer: str) -> None:
+    """No probe finds a template that cuts by content, as at </think>. It may move spaces and those tags."""
+    written = "".join(answer.split())
+    for part in _THINK_TAG.split(content):
+        if "".join(part.split()) not in written:
+            raise UserError(
+                f"the chat template leaves {preview(part)} out of an assistant turn; "
+                "take it out of the data, or use a template that keeps it"
+            )
 
 
 def _calling_message(content: str, *, name: str, count: int) -> Message:

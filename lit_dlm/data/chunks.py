@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lit_dlm.data.messages import preview
 from lit_dlm.data.rows import Row, located, size_of
-from lit_dlm.data.shapes import named_field
+from lit_dlm.data.shapes import is_failed_prediction, named_field
 from lit_dlm.data.sources import Source
 from lit_dlm.errors import UserError
 
@@ -57,6 +57,8 @@ def read_chunks(source: Source, text_field: str | None, start: Position) -> Gene
 
 
 def _only(field: str, row: Row) -> Row:
+    if is_failed_prediction(row.record):
+        return row  # It has no such field, and is counted later.
     with located(row):
         value = named_field(row.record, field)
         if isinstance(value, list | dict | bool | bytes):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -27,7 +28,15 @@ class _WrittenFloat(float):
         return str(self.text)
 
 
-_DECODER = json.JSONDecoder(parse_float=_WrittenFloat)
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of two values."""
+    if len(fields := dict(pairs)) < len(pairs):
+        [(twice, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise UserError(f"an object has the key {preview(twice)} twice; keep one of them")
+    return fields
+
+
+_DECODER = json.JSONDecoder(parse_float=_WrittenFloat, object_pairs_hook=_object)
 
 
 def json_rows(text: IO[str], name: str) -> Iterator[Row | BadRow]:

@@ -1,6 +1,7 @@
 """Chat messages as people store them, brought to the one form that chat templates expect."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
@@ -22,14 +23,16 @@ def field_name(name: object) -> str:
 
 def as_text(value: object, name: str) -> str:
     """A string as it is, or a number as it is written."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
+    is_missing = isinstance(value, float) and math.isnan(value)
+    if is_missing or isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
         raise UserError(f"`{name}` must be text, not {preview(value)}")
     return str(value)
 
 
 def preview(value: object) -> str:
     """The start of a value, on one line, for an error message."""
-    text = json.dumps(value, default=repr)
+    start = json.dumps(value, default=repr, ensure_ascii=False)[:61]
+    text = "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in start)
     return text if len(text) <= 60 else text[:57] + "..."
 
 

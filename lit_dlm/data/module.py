@@ -18,7 +18,7 @@ from lit_dlm.data.examples import Examples
 from lit_dlm.data.loaders import InOrder, Sharing, TrainingLoader, TrainingSteps, ValidationLoader
 from lit_dlm.data.mixture import WeightedSource, token_shares, weighted_sources
 from lit_dlm.data.options import ReadOptions
-from lit_dlm.data.questions import Question, question_from_document, read_questions
+from lit_dlm.data.questions import Question, question_from_document, read_questions, warn_of_ungraded
 from lit_dlm.data.shapes import describe_unread
 from lit_dlm.data.sharding import Recipe
 from lit_dlm.data.sources import Source, check_names, open_source
@@ -62,7 +62,7 @@ class DataModule(LightningDataModule):
         cache_dir: Where tokens are cached. By default $LIT_DLM_CACHE, or else ~/.cache/lit_dlm.
         token_budget: Train on this many tokens. It sets the number of steps, and how much of a source is read.
         fields: Your files' names for the usual fields, such as {prompt: problem, answer: solution}.
-        encoding: Of files that are not UTF-8, -16 or -32, such as cp1252 for Windows-1252.
+        encoding: Of every text file, such as cp1252 for Windows-1252. By default UTF-8, -16 or -32.
     """
 
     def __init__(
@@ -187,8 +187,9 @@ class DataModule(LightningDataModule):
                 documents = [examples.gather(example)[0].select(range(1)) for example in leading[:, None]]
                 questions = [question_from_document(*numbered, codec) for numbered in enumerate(documents)]
             else:
+                source = self._source(split)
                 questions = read_questions(
-                    self._source(split),
+                    source,
                     codec,
                     context_length,
                     self.limit,
@@ -196,6 +197,8 @@ class DataModule(LightningDataModule):
                     replay=self.replay,
                     keep_errors=split == "predict",
                 )
+                if split == "test":
+                    warn_of_ungraded(source.name, questions)
             self._prompts[split] = questions
         return self._prompts[split]
 
@@ -214,9 +217,7 @@ class DataModule(LightningDataModule):
         return InOrder([self.prompts("predict")[place] for place in self.places_to_predict()])
 
     def places_to_predict(self) -> Sequence[int]:
-        return (
-            range(len(self.prompts("predict"))) if self.unanswered is None else self.unanswered
-        )
+        return range(len(self.prompts("predict"))) if self.unanswered is None else self.unanswered
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         # A method draws its noise and lays out its sequences on the host, and moves only the result.

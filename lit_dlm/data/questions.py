@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 
 from lit_dlm.data.batch import Documents
 from lit_dlm.data.codec import Codec
-from lit_dlm.data.messages import Message, Tools
-from lit_dlm.data.rows import BadRow, located, size_of
+from lit_dlm.data.messages import Message, Tools, as_text
+from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, BadRow, located
 from lit_dlm.data.shapes import (
     Content,
     Conversation,
     Exchange,
     Prediction,
     Text,
+    characters_of,
     describe_unread,
     is_failed_prediction,
+    named_field,
     recognise,
     with_unread,
 )
@@ -30,8 +32,6 @@ from lit_dlm.errors import UserError, require
 log = logging.getLogger(__name__)
 
 PLAIN_TEXT_PROMPT_LENGTH = 8
-# Text has about 4. Far above that a prompt cannot fit, and is refused without the wait for its tokens.
-MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class Turn(NamedTuple):
@@ -81,15 +81,14 @@ def read_questions(
                 turns = _turns(content) if replay else []
                 if replay:
                     shape, content = "conversations", Conversation(turns[0].messages, turns[0].tools)
-                if not replay:
-                    _check_characters(content, context_length)
+                _check_characters(content, context_length)
                 token_ids, reference = _prompt_and_reference(content, codec)
                 require(
                     replay or len(token_ids) < context_length,
                     f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer in the "
                     f"model's context of {context_length:,}; shorten it",
                 )
-                pattern = _pattern(row.record.get("answer_pattern"))
+                pattern = _pattern(named_field(record, "answer_pattern", optional=True))
         except UserError as error:
             if not keep_errors:
                 raise
@@ -106,6 +105,16 @@ def read_questions(
     if bad := [question.error for question in questions if question.error]:
         log.warning(f"{len(bad):,} more row(s) cannot be answered. The first: {bad[0]}")
     return questions
+
+
+def warn_of_ungraded(name: str, questions: Sequence[Question]) -> None:
+    """Accuracy leaves them out. A set with no answers at all is one for timing, and has no accuracy."""
+    ungraded = [question for question in questions if question.reference is None and question.pattern is None]
+    if 0 < len(ungraded) < len(questions) and not questions[0].turns:
+        log.warning(
+            f"{name}: {len(ungraded):,} of {len(questions):,} rows have no expected answer, and are not graded. "
+            f"The first is row {ungraded[0].index + 1}."
+        )
 
 
 def question_from_document(index: int, document: Documents, codec: Codec) -> Question:
@@ -140,13 +149,14 @@ def _turns(content: Content) -> list[Turn]:
 
 def _check_characters(content: Content, context_length: int) -> None:
     match content:
-        case Text(prompt) | Exchange(prompt):
+        case Exchange(prompt):
             characters = len(prompt)
-        case Conversation(messages):
-            history = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-            characters = size_of([message["content"] for message in history])
-        case _:
+        case Conversation([*history, {"role": "assistant"}], tools):
+            characters = characters_of(Conversation(history, tools))
+        case Prediction():
             return
+        case _:
+            characters = characters_of(content)
     require(
         characters <= MAX_CHARACTERS_PER_TOKEN * context_length,
         f"the prompt has {characters:,} characters, far more than the model's context of {context_length:,} tokens "
@@ -155,8 +165,10 @@ def _check_characters(content: Content, context_length: int) -> None:
 
 
 def _pattern(text: Any) -> re.Pattern[str] | None:
+    if text is None or text == "":  # as a table's empty cell
+        return None
     try:
-        return None if text is None else re.compile(str(text))
+        return re.compile(as_text(text, "answer_pattern"))
     except (re.error, OverflowError, RecursionError) as error:
         raise UserError(f"answer_pattern is not a regular expression: {error}") from error
 
@@ -167,7 +179,7 @@ def _prompt_and_reference(content: Content, codec: Codec) -> tuple[list[int], st
             require(text.strip(), "the prompt is empty; give it some text")
             return codec.encode_text(text, special_tokens=True), None
         case Exchange(prompt, answer, tools):
-            return codec.encode_prompt(prompt, tools), answer
+            return codec.encode_prompt(prompt, tools), answer if answer and answer.strip() else None
         case Prediction():
             return prediction_ids(content, codec)[0], content.text
         case Conversation(messages, tools):
@@ -176,7 +188,7 @@ def _prompt_and_reference(content: Content, codec: Codec) -> tuple[list[int], st
                 return codec.encode_prompt(messages, tools), None
             prompt_ids = codec.encode_prompt(history, tools)
             if "tool_calls" not in last:
-                return prompt_ids, last["content"]
+                return prompt_ids, last["content"] if last["content"].strip() else None
             # A call is expected in the form in which the model would write it.
             answer = codec.render_conversation(messages, tools)[-1].answer
             return prompt_ids, codec.decode(codec.encode_text(answer, special_tokens=False))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from lit_dlm.errors import UserError
 
 MAX_CHARACTERS = 100_000_000
+# Text has about 4. Far above that a row cannot fit a context, and is refused without the wait for its tokens.
+MAX_CHARACTERS_PER_TOKEN = 64
 MAX_DEPTH = 100  # well below where `json`, `pickle` and templates run out of stack
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; flatten it"
 

@@ -1,5 +1,6 @@
 """What a row is, told by its fields."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -73,12 +74,12 @@ _USUAL = (
     ("prompt", "response"),
 )
 _OTHERS = (*_SHAREGPT, ("instruction", "output"), _CHOICES)
-_PROMPTS = (("turns",), ("prompt",), ("question",))
-_NO_ANSWER = (*_PROMPTS, ("instruction",))
+_NO_ANSWER = (("turns",), ("prompt",), ("question",), ("instruction",))
 # The first match wins. Of a row with both `prompt` and `text`, each use takes the field that can serve it.
+# Beside a chat's fields, as in Alpaca, `text` is that chat written out, answer and all.
 # A program is no reference for `test`, which compares text.
-_FOR_TRAINING = (*_USUAL, _TEXT, *_OTHERS, ("prompt", "canonical_solution"), *_NO_ANSWER)
-_FOR_PROMPTS = (*_USUAL, *_PROMPTS, _TEXT, *_OTHERS, ("instruction",))
+_FOR_TRAINING = (*_USUAL, *_OTHERS, _TEXT, ("prompt", "canonical_solution"), *_NO_ANSWER)
+_FOR_PROMPTS = (*_USUAL, *_OTHERS, *_NO_ANSWER, _TEXT)
 
 # Fields that a row may lack. A shape reads those that belong to its format, and any that the mapping names.
 _OPTIONAL = ("system", "history", "input", "tools")
@@ -105,6 +106,8 @@ def is_failed_prediction(record: dict[str, Any]) -> bool:
 
 def recognise(record: dict[str, Any], mapping: Mapping[str, str] | None, *, as_prompts: bool) -> Recognised:
     mapping = mapping or {}
+    # pandas writes NaN for a missing value.
+    record = {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in record.items()}
     fields = {field_name(name): value for name, value in record.items() if value is not None}
     fields |= {ours: named_field(record, theirs, optional=ours in _OPTIONAL) for ours, theirs in mapping.items()}
     fields = {name: value for name, value in fields.items() if value is not None}
@@ -123,6 +126,17 @@ def recognise(record: dict[str, Any], mapping: Mapping[str, str] | None, *, as_p
             f"{key} (of a message)" for message in content.messages for key in message if key not in MESSAGE_KEYS
         ]
     return Recognised("turns (the first only)" if shape == ("turns",) else "/".join(shape), content, unread)
+
+
+def characters_of(content: Content) -> int:
+    """Of its text, before any template."""
+    match content:
+        case Conversation(messages):
+            return sum(len(message["content"]) for message in messages)
+        case Exchange(prompt, answer):
+            return len(prompt) + len(answer or "")
+        case _:
+            return len(content.text)
 
 
 def named_field(record: dict[str, Any], name: str, *, optional: bool = False, exact_wins: bool = True) -> Any:

@@ -215,16 +215,15 @@ def _find_files(name: str) -> list[Path]:
 
 
 def _visible_files(folder: Path) -> list[Path]:
-    return [
-        path
-        for path in sorted(folder.rglob("*"))
-        if not path.is_dir() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
+    """With the links to folders, which could lead in a circle. They are reported, and not followed."""
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    return [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
 
 
 def _data_files(name: str, paths: list[Path]) -> list[Path]:
-    files = [path for path in paths if extension(path) in FORMATS]
+    files = [path for path in paths if extension(path) in FORMATS and not path.is_dir()]
     require(files, f"{name} holds no data files; their names must end in {', '.join(FORMATS)}")
     if others := sorted(set(paths) - set(files)):
-        log.warning(f"{name}: passing over {len(others)} file(s) of other types, such as {others[0].name}.")
+        what = "file(s) of other types or link(s) to folders"
+        log.warning(f"{name}: passing over {len(others)} {what}, such as {others[0].name}.")
     return files

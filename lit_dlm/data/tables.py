@@ -70,7 +70,7 @@ def _record(cells: list[str], header: _Header) -> dict[str, str]:
 
 
 def _find_header(text: IO[str], name: str, separator: str, fields: Collection[str]) -> _Header | None:
-    """The first line, unless a later one names a field and is wider than all above it, as no row of data is."""
+    """The first line, unless a later one is unlike any row of data: all names of fields, or one and more cells."""
     leading = ((number, line) for number, line in numbered_lines(text) if line.strip(f"{SEPARATORS} \n"))
     above: list[_Header] = []
     for number, line in islice(leading, HEADER_WITHIN):
@@ -85,7 +85,8 @@ def _find_header(text: IO[str], name: str, separator: str, fields: Collection[st
             ((any(field_name(cell) in fields for cell in split.names), split) for split in splits),
             key=lambda pair: (pair[0], pair[1].width),
         )
-        if known and all(other.width < header.width for other in above):
+        only_fields = all(field_name(cell) in fields for cell in header.names if cell)
+        if known and (only_fields or all(other.width < header.width for other in above)):
             if above:
                 log.warning(f"{name}: the header is in line {number}; passing over {len(above)} line(s) above it.")
             return _checked(header, name)

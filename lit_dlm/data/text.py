@@ -1,5 +1,6 @@
 """A file's text. Bytes that do not decode are kept as escapes, so that they cost only the row that has them."""
 
+import codecs
 import io
 import json
 import re
@@ -17,7 +18,8 @@ def open_text(binary: IO[bytes], encoding: str | None = None) -> IO[str]:
     """UTF-8, -16 or -32, unless an encoding is given. Nothing in a file tells the older encodings apart."""
     head = binary.read(4)
     binary.seek(0)
-    return io.TextIOWrapper(binary, encoding or json.detect_encoding(head), errors="surrogateescape")
+    name = codecs.lookup(encoding or json.detect_encoding(head)).name
+    return io.TextIOWrapper(binary, "utf-8-sig" if name == "utf-8" else name, errors="surrogateescape")
 
 
 def numbered_lines(text: IO[str]) -> Iterator[tuple[int, str]]:

@@ -67,6 +67,17 @@ def test_fit_finds_what_prepare_made_for_every_method_before_any_run_exists(monk
         run(f"fit --config lab/{name}.yaml")
 
 
+def test_the_fields_and_encoding_of_a_mixtures_sources_reach_prepare_and_fit_alike(monkeypatch, capsys):
+    Path("own.csv").write_text("Frage;Lösung\n" + "".join(f"{i} ?;{i}\n" for i in range(12)), encoding="cp1252")
+    own = {"source": "own.csv", "weight": 1, "fields": {"prompt": "frage", "answer": "lösung"}, "encoding": "cp1252"}
+    change("ar", data={"train": [own, {"source": "train.jsonl", "weight": 1}]}, trainer={"max_steps": 1})
+    run("prepare --config lab/ar.yaml --workers 2")
+    assert "own.csv: read as prompt/answer, 11 examples" in capsys.readouterr().err
+    forbid_tokenising(monkeypatch)
+    run("fit --config lab/ar.yaml")
+    run("validate --ckpt_path runs/lab-ar")
+
+
 def test_a_run_that_is_yet_to_be_trained_stands_for_its_config(monkeypatch, capsys):
     change("dlm", model={"backbone": "runs/lab-ar"})
     run("prepare --config lab/dlm.yaml --data.max_length 77 --workers 2")

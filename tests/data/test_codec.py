@@ -160,6 +160,23 @@ def test_a_generation_prompt_that_replies_do_not_continue_is_refused():
         codec.encode_conversation([user("a"), assistant("b")])
 
 
+def test_a_template_may_respace_an_answer_but_not_cut_it():
+    messages = [user("a"), assistant("<think>hm</think>b")]
+    spacing = make_codec(PLAIN.replace("m.content", "m.content.replace('</think>', ' </think> ')"))
+    assert marked(spacing, spacing.encode_conversation(messages))[0].endswith("«<think>hm </think> b<end>»")
+    cutting = make_codec(PLAIN.replace("m.content", "m.content.split('</think>')[-1]"))
+    with pytest.raises(UserError, match='leaves "hm" out of an assistant turn'):
+        cutting.encode_conversation(messages)
+
+
+def test_a_speakers_name_that_the_template_drops_gets_one_notice(caplog):
+    messages = [user("a") | {"name": "Ann"}, assistant("b", name="Ben")]
+    make_codec(PLAIN.replace("m.content", "(m.name or '') + m.content")).encode_conversation(messages)
+    assert not caplog.records
+    make_codec(PLAIN).encode_conversation(messages)
+    assert caplog.text.count("does not render a speaker's `name`") == 1
+
+
 def test_no_token_spans_the_join_of_prompt_and_answer():
     codec = make_codec(PLAIN)
     [(prompt, answer)] = answers(codec.encode_conversation([user("a"), assistant("\nb")]))

@@ -1,5 +1,6 @@
 import datetime
 import json
+import math
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,6 +26,7 @@ CALLING = {"role": "assistant", "content": None, "tool_calls": [{"function": {"n
         ({"messages": [USER]}, ASKED, None),
         ({"messages": [{"role": "User ", "content": "q"}]}, ASKED, None),
         ({"messages": [USER, REPLY]}, ASKED, "a"),
+        ({"messages": [USER, REPLY | {"content": None}]}, ASKED, None),
         ({"messages": [USER, CALLING]}, ASKED, '<tool_call>{"name": "f", "arguments": {}}</tool_call>'),
         (
             {"prompt": "q", "tools": '[{"a": 1}]'},
@@ -42,6 +44,8 @@ CALLING = {"role": "assistant", "content": None, "tool_calls": [{"function": {"n
             '<tool_call>{"name": "f", "arguments": {}}</tool_call>',
         ),
         ({"instruction": "q", "input": "", "output": "a"}, ASKED, "a"),
+        ({"instruction": "q", "output": "a", "text": "### Instruction: q ### Response: a"}, ASKED, "a"),
+        ({"prompt": "q", "answer": " "}, ASKED, None),
         ({"instruction": "q", "input": "r"}, ASKED.replace("q", "q\n\nr"), None),
         ({"instruction": "q", "output": "b", "history": [["q", "a"]]}, f"{ASKED}a<|endoftext|>{ASKED}", "b"),
         (
@@ -60,6 +64,18 @@ def test_each_shape_gives_its_prompt_and_reference(row, prompt, reference, attac
 def test_a_number_keeps_its_spelling(attached, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"question": "q", "answer": 1.50}')
     assert attached(test=str(tmp_path / "a.jsonl")).prompts("test")[0].reference == "1.50"
+
+
+def test_the_nan_of_pandas_is_a_missing_value(attached, write, codec):
+    [question] = attached(test=write([{"instruction": "q", "input": math.nan, "output": math.nan}])).prompts("test")
+    assert (codec.tokenizer.decode(question.token_ids), question.reference) == (ASKED, None)
+
+
+def test_an_empty_cell_grades_nothing_and_such_rows_are_counted(attached, tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_text("Prompt,Answer,Answer_Pattern\nq,a,\nq,,b+\nq,,\n")
+    graded_by = [(q.reference, q.pattern and q.pattern.pattern) for q in attached(test=str(path)).prompts("test")]
+    assert graded_by == [("a", None), (None, "b+"), (None, None)]
+    assert "1 of 3 rows have no expected answer, and are not graded. The first is row 3" in caplog.text
 
 
 def test_a_record_from_parquet_can_be_written_as_json(attached, tmp_path):
@@ -81,6 +97,9 @@ def test_the_loader_is_sized_ordered_limited_resumable_and_can_be_walked_twice_a
     [
         ({"prompt": "x" * 7}, "line 2: the prompt has 10 tokens.*context of 10"),
         ({"prompt": "x" * 641}, "line 2: the prompt has 641 characters"),
+        ({"messages": [USER | {"content": "x" * 641}, REPLY]}, "line 2: the prompt has 641 characters"),
+        ({"messages": [USER | {"content": math.nan}]}, "line 2: `content` must be text, not NaN"),
+        ({"Größe\u200b": "q"}, r'line 2: no known fields: found "Größe\\u200b"'),
         ({"messages": [USER] * 2001}, "line 2: .*more than 2,000 messages"),
         ({"prompt_token_ids": [9999], "token_ids": [], "text": ""}, "line 2: 9999 is not a token id"),
         ({"prompt_token_ids": [], "error": "x"}, "line 2: this line holds an `error` of predict"),

@@ -58,7 +58,15 @@ def test_a_table_gives_back_what_was_written(rows, separator, quoting, above, li
 
 
 GOOD = st.fixed_dictionaries({"prompt": st.text('a"\\[]{},\né', max_size=5)})
-BROKEN = ['{"a": b}', '{"a": "\\q]"}', '{"a" [1, 2]}', "12345", '"a,"', '{"a":' * 101 + "1" + "}" * 101]
+BROKEN = [
+    '{"a": b}',
+    '{"a": "\\q]"}',
+    '{"a" [1, 2]}',
+    "12345",
+    '{"a": 1, "a": 2}',
+    '"a,"',
+    '{"a":' * 101 + "1" + "}" * 101,
+]
 
 
 @seeded
@@ -115,6 +123,8 @@ def test_predict_keeps_a_row_that_cannot_be_parsed_as_an_error(name, bad, cause,
         ("prompt,id\n a, 1\n", [{"prompt": " a", "id": " 1"}]),
         (",prompt,\n0,a,\n,,\n", [{"column 1": "0", "prompt": "a"}]),
         ("prompt\na;b\n", [{"prompt": "a;b"}]),
+        ("Report\n\nPrompt\na\n", [{"Prompt": "a"}]),
+        ("Report, 2024\nquestion,answer\na,b\n", [{"question": "a", "answer": "b"}]),
         ("x;y\ntext;b\n", [{"x": "text", "y": "b"}]),  # a cell that looks like a header
     ],
 )
@@ -131,6 +141,10 @@ def test_an_encoding_is_taken_as_given_and_is_part_of_the_cache_key(attached, co
     (path := tmp_path / "a.txt").write_bytes(b"\xe9")
     for encoding, text in [("cp1252", "é"), ("cp1251", "й")]:
         assert codec.decode(attached(val=str(path), encoding=encoding).val_documents().token_ids) == text
+
+
+def test_a_byte_order_mark_is_no_text_when_utf8_is_named(tmp_path):
+    assert read(tmp_path / "a.json", '\ufeff[{"prompt": "a"}]', encoding="UTF8") == [{"prompt": "a"}]
 
 
 def test_a_pattern_takes_each_file_once_and_a_name_with_brackets_is_no_pattern(tmp_path):

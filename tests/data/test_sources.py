@@ -64,6 +64,14 @@ def test_a_folder_is_read_in_order_and_says_what_it_passes_over(tmp_path, caplog
     assert "README.md" in caplog.text
 
 
+def test_a_link_to_a_folder_is_reported_and_one_to_a_file_is_read(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text("a")
+    (tmp_path / "b.txt").symlink_to("a.txt")
+    (tmp_path / "more").symlink_to(tmp_path)
+    assert records(tmp_path) == [{"text": "a"}] * 2
+    assert "link(s) to folders, such as more" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -74,6 +82,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_passes_over(tmp_path, caplog
             b'{"text": "a"}\n{"text": "caf\xe9"}\n',
             'line 2: the byte 0xe9 in \'{"text": "caf?"}\' cannot be decoded',
         ),
+        ("a.jsonl", b'{"a": 1, "text": "a", "text": "b"}', 'line 1: an object has the key "text" twice'),
         ("a.jsonl", b'{"a":' * 100_000, "line 1: the row is nested more than 100 levels"),
         ("a.json", b'[\n{"text": "a"},\n{"text":\n b}]', "line 4: not valid JSON"),
         ("a.json", b'[{"text": "a"}\n{"text": "b"}]', "line 2: not valid JSON"),
