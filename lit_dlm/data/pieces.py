@@ -7,11 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_dlm.data.codec import Document
+
+class Piece(NamedTuple):
+    """A chat document, or plain text no longer than a window."""
+
+    token_ids: np.ndarray  # [L] int32
+    supervised: np.ndarray  # [L] bool
 
 
 class Pieces(NamedTuple):
-    """P pieces of N tokens in all. A piece is a chat document, or plain text no longer than a window."""
+    """P pieces of N tokens in all."""
 
     token_ids: np.ndarray  # [N] int32
     supervised: np.ndarray  # [N] bool
@@ -20,10 +25,10 @@ class Pieces(NamedTuple):
     digests: np.ndarray  # [P] uint64, of its tokens and flags
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[Document]]) -> "Pieces":
+    def of(cls, rows: Sequence[Sequence[Piece]]) -> "Pieces":
         pieces = list(chain.from_iterable(rows))
-        ids = [np.array(piece.token_ids, "<i4").tobytes() for piece in pieces]
-        flags = [bytes(piece.supervised) for piece in pieces]
+        ids = [piece.token_ids.tobytes() for piece in pieces]
+        flags = [piece.supervised.tobytes() for piece in pieces]
         digests = [hashlib.blake2b(a + b, digest_size=8).digest() for a, b in zip(ids, flags, strict=True)]
         return cls(
             np.frombuffer(b"".join(ids), "<i4"),

@@ -6,17 +6,21 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from lit_dlm.data import long_text
 from lit_dlm.data.chunks import Chunk, Position
 from lit_dlm.data.codec import Codec, Document, Turn, valid_unicode
 from lit_dlm.data.messages import says_something
-from lit_dlm.data.pieces import Pieces
-from lit_dlm.data.rows import Row, located
+from lit_dlm.data.pieces import Piece, Pieces
+from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, Row, located
 from lit_dlm.data.shapes import (
     Content,
     Conversation,
     Exchange,
     Prediction,
     Text,
+    characters_of,
     is_failed_prediction,
     recognise,
     with_unread,
@@ -101,7 +105,7 @@ class _Pending(NamedTuple):
 def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths, fields: Mapping[str, str] | None) -> Tokenised:
     answered = [row for row in chunk.rows if not is_failed_prediction(row.record)]
     report = Report(rows=len(chunk.rows), failed=len(chunk.rows) - len(answered))
-    pending = [_render(row, fields, codec, report) for row in answered]
+    pending = [kept for row in answered if (kept := _render(row, fields, codec, lengths, report))]
     rows = []
     for row, documents in zip(pending, _encode(pending, codec), strict=True):
         report.empty_rows += not documents
@@ -133,12 +137,24 @@ def prediction_ids(prediction: Prediction, codec: Codec) -> tuple[list[int], lis
     return prompt, answer
 
 
-def _render(row: Row, fields: Mapping[str, str] | None, codec: Codec, report: Report) -> _Pending:
+def _render(
+    row: Row, fields: Mapping[str, str] | None, codec: Codec, lengths: Lengths, report: Report
+) -> _Pending | None:
+    """None for a row that is skipped."""
     with located(row):
         shape, content, unread = recognise(row.record, fields, as_prompts=False)
         report.unread = with_unread(report.unread, unread)
         report.shapes.setdefault(shape, row.where)
-        return _render_content(content, row.where, codec)
+        characters = 0 if isinstance(content, Text) else characters_of(content)
+        if characters <= MAX_CHARACTERS_PER_TOKEN * lengths.context_length or lengths.overlong == "truncate":
+            return _render_content(content, row.where, codec)
+        require(
+            lengths.overlong == "skip",
+            f"the example has {characters:,} characters, far more than the model's context of "
+            f"{lengths.context_length:,} tokens holds; shorten it, or set --data.overlong truncate or skip",
+        )
+        report.skipped += 1
+        return None
 
 
 def _render_content(content: Content, where: str, codec: Codec) -> _Pending:
@@ -156,32 +172,35 @@ def _render_content(content: Content, where: str, codec: Codec) -> _Pending:
     return _Pending(where)
 
 
-def _encode(rows: list[_Pending], codec: Codec) -> Iterator[list[Document]]:
-    texts = iter(codec.encode_texts([row.text for row in rows if row.text], special_tokens=True))
+def _encode(rows: list[_Pending], codec: Codec) -> Iterator[list[Piece]]:
+    short = [row.text for row in rows if 0 < len(row.text) <= long_text.STRETCH]
+    texts = iter(codec.encode_texts(short, special_tokens=True))
     for row, documents in zip(rows, codec.encode_turns([row.turns for row in rows]), strict=True):
         if row.text:
-            token_ids = next(texts)
-            if token_ids[-1:] != [codec.eos_token_id]:
-                token_ids.append(codec.eos_token_id)
-            documents = [Document(token_ids, [True] * len(token_ids))]
-        yield documents or list(row.documents)
+            is_long = len(row.text) > long_text.STRETCH
+            token_ids = long_text.encode_long_text(row.text, codec) if is_long else np.array(next(texts), "<i4")
+            if token_ids[-1:].tolist() != [codec.eos_token_id]:
+                token_ids = np.append(token_ids, np.array(codec.eos_token_id, "<i4"))
+            yield [Piece(token_ids, np.ones(len(token_ids), bool))]
+        else:
+            yield [Piece(np.array(ids, "<i4"), np.array(flags, bool)) for ids, flags in documents or row.documents]
 
 
-def _cut_evenly(document: Document, window: int) -> list[Document]:
+def _cut_evenly(document: Piece, window: int) -> list[Piece]:
     """Parts that can be held out on their own. Packing joins them again."""
     length = len(document.token_ids)
     count = math.ceil(length / window)
     edges = [length * part // count for part in range(count + 1)]
-    return [Document(document.token_ids[a:b], document.supervised[a:b]) for a, b in pairwise(edges)]
+    return [Piece(document.token_ids[a:b], document.supervised[a:b]) for a, b in pairwise(edges)]
 
 
-def _fit(document: Document, lengths: Lengths, report: Report) -> list[Document]:
+def _fit(document: Piece, lengths: Lengths, report: Report) -> list[Piece]:
     limit = lengths.max_length
     if len(document.token_ids) <= limit or lengths.overlong == "error":
         return [document]
-    if lengths.overlong == "truncate" and any(document.supervised[:limit]):
+    if lengths.overlong == "truncate" and document.supervised[:limit].any():
         report.truncated += 1
-        return [Document(document.token_ids[:limit], document.supervised[:limit])]
+        return [Piece(document.token_ids[:limit], document.supervised[:limit])]
     report.skipped += 1
     return []
 

@@ -40,6 +40,11 @@ def test_only_the_answer_and_its_stop_token_are_supervised(attached, write, code
     assert documents.supervised.tolist() == [False] * 5 + [True] * 3
 
 
+def test_alpaca_is_chat_although_it_has_a_text_field(attached, write, codec):
+    row = {"instruction": "q", "input": "", "output": "a", "text": "### Instruction: q ### Response: a"}
+    assert texts(attached(val=write([row])).val_documents(), codec) == [f"<|user|>q{EOS}<|assistant|>a{EOS}"]
+
+
 def test_plain_text_is_packed_into_windows_of_separate_documents(attached, write, codec):
     data = attached(val=write([{"text": "ab"}, {"text": "cdefghijk"}, {"text": "lm"}]), max_length=5)
     assert windows(data, codec) == [[f"ab{EOS}", "cd"], ["efghi"], [f"jk{EOS}", "lm"], [EOS]]
@@ -134,6 +139,19 @@ def test_overlong_examples_are_refused_with_the_settings_that_help(settings, mes
         attached(train=write(LONG), **settings).load_training_data()
 
 
+def test_an_example_far_beyond_the_context_is_refused_or_skipped_unrendered(attached, write, monkeypatch, caplog):
+    common = {"val": write([*pairs(1), *pairs(1, "x" * 639)]), "max_length": 10, "context_length": 10}
+    assert attached(**common, overlong="truncate").val_documents().lengths.tolist() == [7, 10]
+    caplog.clear()
+    render = Codec.render_exchange
+    monkeypatch.setattr(Codec, "render_exchange", lambda *a: render(*a) if a[2] == "a" else pytest.fail("rendered"))
+    with pytest.raises(UserError, match="line 2: the example has 641 characters"):
+        attached(**common).val_documents()
+    assert attached(**common, overlong="skip").val_documents().lengths.tolist() == [7]
+    assert "1 example(s) skipped" in caplog.text
+    assert "left out" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("overlong", "lengths", "notes"),
     [
@@ -224,6 +242,10 @@ def test_the_error_lines_of_predict_are_skipped_and_counted(attached, write, cap
     good = {"index": 1, "input": {}, "prompt_token_ids": [5], "text": "", "token_ids": [6]}
     assert attached(val=write([failed, good, failed])).val_documents().token_ids.tolist() == [5, 6]
     assert "2 line(s) skipped for holding an `error`" in caplog.text
+    caplog.clear()
+    as_text = [{"source": write([failed, {**good, "text": "a"}]), "text_field": "text"}]
+    assert attached(train=as_text, val=write(pairs(1), "val.jsonl")).train_examples == 1
+    assert "1 line(s) skipped for holding an `error`" in caplog.text
     with pytest.raises(UserError, match="every line holds an `error`"):
         attached(val=write([failed])).val_documents()
 
