@@ -48,13 +48,16 @@ class Loop:
                         self._prefill(admitted)
                     else:
                         self.stepper.step(self.cache, [running[slot] for slot in sorted(running)])
+                    for row in running.values():
+                        if row.watcher:
+                            row.show(() if row.finish_reason else self.stepper.ahead(row))
                     self._release(running)
             while unreported and unreported[0].finish_reason:
                 yield unreported.popleft().result()
 
     def _check(self, requests: Sequence[Request]) -> None:
         backbone = self.stepper.backbone
-        for index, (token_ids, _) in enumerate(requests):
+        for index, token_ids in enumerate(request.token_ids for request in requests):
             require(
                 len(token_ids) < backbone.context_length,
                 f"Prompt {index} has {len(token_ids)} tokens, which leaves no room for an answer in the model's "

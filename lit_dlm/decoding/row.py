@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from lit_dlm.seeds import derive_seed
 class Request(NamedTuple):
     token_ids: list[int]
     seed: int
+    watcher: "Callable[[Row, Sequence[int | None]], None] | None" = None  # see `Row.show`
 
 
 def make_requests(prompts: Sequence[list[int]], seed: int) -> list[Request]:
@@ -29,6 +30,10 @@ def make_requests(prompts: Sequence[list[int]], seed: int) -> list[Request]:
     return requests
 
 
+def end_of_text(text: str, stop_strings: Sequence[str]) -> int:
+    return min((text.index(stop) for stop in stop_strings if stop in text), default=len(text))
+
+
 class Row:
     def __init__(self, request: Request, *, slot: int, reused: int, limit: int, sampler: Sampler, codec: Codec) -> None:
         self.slot = slot
@@ -37,6 +42,8 @@ class Row:
         self.limit = limit  # the most tokens there may be, the prompt's included
         self.cached = reused  # how many of `tokens` have their keys in the cache; to roll back, lower it
         self.state: Any = None  # the stepper's own
+        self.watcher = request.watcher
+        self.drafted = range(0)  # the places in `tokens` of the drafts that the last step accepted
         self.generator = torch.Generator().manual_seed(request.seed)
         self.passes: Counter[str] = Counter()
         self.forwards = 0
@@ -53,10 +60,11 @@ class Row:
         self.passes[kind] += 1
         self.forwards += forward
 
-    def extend(self, token_ids: Sequence[int]) -> None:
-        """Append final tokens, up to the first that ends the row."""
+    def extend(self, token_ids: Sequence[int], *, drafts: slice = slice(0)) -> None:
+        """Append final tokens, up to the first that ends the row. `drafts` says which of them were drafted."""
         if not token_ids:
             return
+        self.drafted = range(len(self.tokens), len(self.tokens) + len(token_ids))[drafts]
         self._last_token_at = time.perf_counter()
         if len(self.tokens) == self.prompt_length:
             self._first_token_at = self._last_token_at
@@ -74,7 +82,7 @@ class Row:
     ) -> None:
         """`extend` by a verification's accepted drafts and its own token, and count the round."""
         before, record = len(self.tokens), self._speculation.setdefault(source, Speculation())
-        self.extend(token_ids)
+        self.extend(token_ids, drafts=slice(-1))
         record.rounds += 1
         record.tokens += len(self.tokens) - before
         record.draft_time += draft_time
@@ -83,11 +91,24 @@ class Row:
             counts += [0] * (drafted - len(counts))
             counts[:count] = [seen + 1 for seen in counts[:count]]
 
+    def show(self, ahead: Sequence[int | None]) -> None:
+        """Let the watcher see the row, and what may come next. Its time is taken out of the row's."""
+        assert self.watcher is not None
+        started = time.perf_counter()
+        self.watcher(self, ahead)
+        spent = time.perf_counter() - started
+        self._started += spent
+        self._first_token_at += spent
+        self._last_token_at += spent
+
+    def text(self) -> str:
+        token_ids = self.tokens[self.prompt_length :]
+        text = self._codec.decode(token_ids[:-1] if token_ids[-1] in self._codec.stop_token_ids else token_ids)
+        return text[: end_of_text(text, self._stop_strings)]
+
     def result(self) -> Generation:
         assert self.finish_reason is not None
         token_ids = self.tokens[self.prompt_length :]
-        text = self._codec.decode(token_ids[:-1] if token_ids[-1] in self._codec.stop_token_ids else token_ids)
-        end = min((text.index(stop) for stop in self._stop_strings if stop in text), default=len(text))
         stats = Stats(
             prompt_tokens=self.prompt_length,
             reused_tokens=self._reused,
@@ -99,7 +120,7 @@ class Row:
             decode_time=self._last_token_at - self._first_token_at,
             speculation=self._speculation,
         )
-        return Generation(text[:end], token_ids, self.finish_reason, stats)
+        return Generation(self.text(), token_ids, self.finish_reason, stats)
 
     def _ends_with_stop_string(self) -> bool:
         if not self._stop_strings:

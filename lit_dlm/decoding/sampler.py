@@ -1,7 +1,7 @@
 """The settings that every way of decoding has, and the choice of a token from logits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -46,6 +46,10 @@ class Sampler:
         stops = (self.stop_strings,) if isinstance(self.stop_strings, str) else tuple(self.stop_strings)
         require(all(stops), "stop_strings must not hold an empty string.")
         object.__setattr__(self, "stop_strings", stops)
+
+    def plain(self) -> "Sampler":
+        """Only the settings that all samplers have, which decode one token at a time."""
+        return Sampler(**{field.name: getattr(self, field.name) for field in fields(Sampler)})
 
     def trade_off(self) -> dict[str, list[Any]]:
         """The setting that trades accuracy for tokens per forward, if there is one, and values that span it."""

@@ -55,6 +55,10 @@ class Stepper(ABC):
     @abstractmethod
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None: ...
 
+    def ahead(self, row: Row) -> Sequence[int | None]:
+        """To show to a watcher: what stands after the row's final tokens, with None for a mask."""
+        return ()
+
     def _chunks(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> Pass:
         """The pass that caches each row up to its stop."""
         segments = []

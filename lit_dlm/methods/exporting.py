@@ -1,7 +1,7 @@
 """What a method tells `export`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from lit_dlm.decoding.sampler import Sampler
@@ -40,5 +40,4 @@ tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
 
 def causal_export(sampler: Sampler, summary: str) -> Export:
     """For a backbone that predicts the next token. Of the sampler, it keeps the settings that all samplers have."""
-    plain = Sampler(**{one.name: getattr(sampler, one.name) for one in fields(Sampler)})
-    return Export(summary, _STOCK_USAGE, PLAIN_MODEL, plain)
+    return Export(summary, _STOCK_USAGE, PLAIN_MODEL, sampler.plain())

@@ -5,7 +5,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
 from functools import partial
 from typing import Any, TypeVar
 
@@ -223,7 +222,7 @@ class TrainerHooks(LightningModule, ABC):
         if is_sharded(self):
             self._decoding.enter_context(self.decodable())
         if self.data.replay:
-            plain = Sampler(**{field.name: getattr(self.sampler, field.name) for field in fields(Sampler)})
+            plain = self.sampler.plain()
             baseline = self.loop(plain, 1) if self.has_autoregressive_mode and self.sampler != plain else None
             replaying = Replaying(self.loop(self.sampler, 1), baseline, seed=seed)
             self._coming = replaying.answer([questions[place] for place in places])

@@ -82,6 +82,12 @@ class BlockStepper(Stepper):
                 self._steps.update({column: row.state.masked_for[column] for column in kept})
                 self._tokens.update(kept)
 
+    def ahead(self, row: Row) -> Sequence[int | None]:
+        block = row.state
+        if block is None or None not in block.tokens:
+            block = self._next_block(row)
+        return block.tokens[len(row.tokens) - block.start :]
+
     def _denoise(self, inputs: Pass, outputs: Tensor, masked: Tensor, uniform: Tensor) -> Tensor:
         """[R, B]: the tokens that this step fills in, and −1 elsewhere."""
         cells = masked if self.launch.may_read_values else ...
@@ -104,10 +110,13 @@ class BlockStepper(Stepper):
 
     def _open_block(self, row: Row) -> OpenBlock:
         if row.state is None or None not in row.state.tokens:
-            start = self._first_block_start(row) if row.state is None else len(row.tokens)
-            fixed = row.tokens[start:]
-            row.state = OpenBlock(start, [*fixed, *[None] * (self._width(row, start) - len(fixed))])
+            row.state = self._next_block(row)
         return row.state
+
+    def _next_block(self, row: Row) -> OpenBlock:
+        start = self._first_block_start(row) if row.state is None else len(row.tokens)
+        fixed = row.tokens[start:]
+        return OpenBlock(start, [*fixed, *[None] * (self._width(row, start) - len(fixed))])
 
     def _segment(self, row: Row, block: OpenBlock) -> Segment:
         # With a shift, the token before the block predicts its first, so it is read again.

@@ -38,6 +38,7 @@ class StudentStepper(WindowStepper):
         z = window.noise()
         for segment in range(steps):
             z = alpha(self.grid[segment + 1]) * self.read(window, z, segment, None, self._cross, torch.tensor(segment))
+            self.show(window, z)
         return z, None
 
     def _cross(self, hidden: Tensor, z: Tensor, gamma: Tensor, segment: Tensor) -> Tensor:

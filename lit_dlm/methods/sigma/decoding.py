@@ -77,6 +77,15 @@ class WindowStepper(Stepper):
             window.last_clean = last_clean
         return result
 
+    def ahead(self, row: Row) -> Sequence[int | None]:
+        return [None] * self.commit
+
+    def show(self, window: Window, latents: Tensor) -> None:
+        """A watcher sees the tokens that lie nearest to the latents [R, B, d]."""
+        for index, row in enumerate(window.rows):
+            if row.watcher:
+                row.show((latents[index, : self.commit].float() @ self.denoiser.geometry.table().T).argmax(-1).tolist())
+
     def readout_logits(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
         """[R · commit, V]: conditional and unsteered."""
         states, latent = (x[:, : self.commit].flatten(0, 1) for x in (hidden[:, 0], evidence(z, gamma)))
@@ -131,6 +140,7 @@ class DiffusionStepper(WindowStepper):
             here = Point(self.levels[index], y, sharpen(guided, y, sampler.score_temperature))
             y, before = sampler.solver.step(here, self.levels[index + 1], before, window.noise), here
             estimate = conditional if sampler.self_conditioning else None
+            self.show(window, guided)
         return alpha(self.grid[steps]) * y, estimate
 
     def _means(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
@@ -181,7 +191,7 @@ class SpeculativeStepper(DiffusionStepper):
         for row, tokens in zip(rows, read_verified(verified), strict=True):
             row.count_pass("verify")
             row.cached += len(tokens) - 1
-            row.extend(tokens)
+            row.extend(tokens, drafts=slice(1, -1))
 
     def _drafts(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
         return self.readout_logits(hidden, z, gamma).argmax(-1).view(len(z), -1)

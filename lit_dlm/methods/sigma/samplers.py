@@ -1,7 +1,7 @@
 """The settings of Sigma's diffusion and self-speculation. A plain `Sampler` decodes it autoregressively."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from lit_dlm.decoding.sampler import Sampler
@@ -91,9 +91,8 @@ class SpeculativeSampler(Sampler):
         self.as_diffusion()
 
     def as_diffusion(self) -> DiffusionSampler:
-        shared = {field.name: getattr(self, field.name) for field in fields(Sampler)}
         return DiffusionSampler(
-            **shared,
+            **vars(self.plain()),
             steps=self.draft_steps,
             guidance=self.draft_guidance,
             score_temperature=self.draft_score_temperature,
