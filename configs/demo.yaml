@@ -1,4 +1,4 @@
-# What `make demo` trains, and the settings under which it tests each run.
+# What `demo` trains, and the settings under which it tests each run. A run starts once the run that it needs has ended.
 test:
   data.batch_size: 1
   trainer.accelerator: cpu
@@ -7,17 +7,17 @@ runs:
   - config: tiny/autoregressive
     settings:
       greedy: {}
-  - config: tiny/block_dlm
-    settings:
-      threshold 0.5: {}
-      threshold 0.9: {model.sampler.threshold: 0.9}
-  - config: tiny/sigma
+  - config: tiny/sigma  # early, because it takes longest and PDD waits for it
     settings:
       DDIM, 16 steps: {}
       self-speculation, 1 pass: {model.sampler: SpeculativeSampler}
   - config: tiny/pdd
     settings:
       2 steps: {}
+  - config: tiny/block_dlm
+    settings:
+      threshold 0.9: {model.sampler.threshold: 0.9}
+      threshold 0.5: {}
   - config: tiny/dlite
     settings:
       7 drafts: {}

@@ -1,7 +1,8 @@
 """The errors that users are expected to meet."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 
 
 class UserError(ValueError):
@@ -24,6 +25,16 @@ def require(condition: object, message: str) -> None:
     """Raise a `UserError` unless `condition` holds."""
     if not condition:
         raise UserError(message)
+
+
+def did_you_mean(name: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A sentence to add to a message, with the space before it."""
+    known = list(known)
+    # The right name in the wrong section is a likelier slip than a near name in the right one.
+    misplaced = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
+    longer = [other for other in known if name and other.startswith(name)]
+    close = misplaced or get_close_matches(name, known, 1, cutoff=0.7) or longer[:1]
+    return f" Did you mean {' or '.join(close)}?" if close else f" {otherwise}".rstrip()
 
 
 def first_line(error: BaseException) -> str:

@@ -1,13 +1,12 @@
 """Replacing a setting by its dotted name, with a value as it comes from YAML."""
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
-from difflib import get_close_matches
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from lit_dlm.errors import UserError, require
+from lit_dlm.errors import UserError, did_you_mean, require
 from lit_dlm.methods.base import Method
 from lit_dlm.training.sharding import own_class
 
@@ -18,7 +17,7 @@ def check_changeable(module: Method, setting: str) -> None:
         known += [name, *(f"{name}.{below}" for below in _names_in(getattr(module, name)))]
     changeable = [name for name in known if any(f"{name}.".startswith(f"{free}.") for free in module.changeable)]
     choices = f"These can change: {', '.join(changeable)}."
-    require(setting in known, f"{method} has no setting {setting!r}. {_suggestion(setting, known) or choices}")
+    require(setting in known, f"{method} has no setting {setting!r}.{did_you_mean(setting, known, choices)}")
     require(setting.partition(".")[0] != "sampler", f"{setting} plays no part in training: list its values in decode.")
     require(
         setting in changeable,
@@ -41,8 +40,8 @@ def replaced(settings: Any, changes: Mapping[str, Any]) -> Any:
     known, hints = list(_names_in(settings)), get_type_hints(type(settings))
     new: dict[str, Any] = {}
     for key, value in changes.items():
-        advice = _suggestion(key, known) or f"It has: {', '.join(known) or 'none'}."
-        require(key in known, f"{type(settings).__name__} has no setting {key!r}. {advice}")
+        advice = did_you_mean(key, known, f"It has: {', '.join(known) or 'none'}.")
+        require(key in known, f"{type(settings).__name__} has no setting {key!r}.{advice}")
         name, _, below = key.partition(".")
         inner = new.get(name, getattr(settings, name))
         new[name] = replaced(inner, {below: value}) if below else _as_type(hints[name], value, name)
@@ -60,12 +59,6 @@ def _names_in(settings: Any) -> Iterator[str]:
     for field in fields(settings) if is_dataclass(settings) else ():
         yield field.name
         yield from (f"{field.name}.{below}" for below in _names_in(getattr(settings, field.name)))
-
-
-def _suggestion(name: str, known: Collection[str]) -> str:
-    same_end = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
-    close = same_end or get_close_matches(name, known, n=1, cutoff=0.75)
-    return f"Did you mean {close[0]}?" if close else ""
 
 
 def _as_type(hint: Any, value: Any, name: str) -> Any:

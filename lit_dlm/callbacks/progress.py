@@ -11,6 +11,9 @@ FIGURES_SHOWN = 4
 
 
 class Progress(ProgressBar):
+    #: A number in shared memory that gets the share of the work that is done, for a process that draws the bar.
+    relay: Any = None
+
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
@@ -29,6 +32,7 @@ class Progress(ProgressBar):
         assert self._bar is not None
         self._bar.set_postfix(trainer.progress_bar_metrics, refresh=False)
         self._bar.update(trainer.global_step - self._bar.n)
+        self._report(trainer.global_step / trainer.max_steps)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._training_bar, self._bar = self._bar, None
@@ -50,6 +54,14 @@ class Progress(ProgressBar):
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._open("Answering", "prompt", trainer.num_predict_batches[0])
 
+    def on_test_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int, *_: Any) -> None:  # type: ignore[override]
+        self._advance()
+        self._report((index + 1) / trainer.num_test_batches[0])
+
+    def _report(self, share: float) -> None:
+        if self.relay is not None:
+            self.relay.value = share
+
     def _advance(self, *_: Any) -> None:
         if self._bar is not None:
             self._bar.update()
@@ -59,7 +71,7 @@ class Progress(ProgressBar):
             self._bar.close()
         self._bar = None
 
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _advance  # type: ignore[assignment]
+    on_validation_batch_end = on_predict_batch_end = _advance  # type: ignore[assignment]
     on_train_end = on_test_end = on_predict_end = on_exception = _close  # type: ignore[assignment]
 
     def _open(self, title: str, unit: str, total: float, *, done: int = 0, leave: bool = True) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from lit_dlm.errors import Interrupted, SharedError, UserError
+from lit_dlm.errors import Interrupted, SharedError, UserError, did_you_mean
 from lit_dlm.escaping import for_terminal
 
 USAGE = """\
@@ -44,6 +44,10 @@ def main(args: Sequence[str] | None = None) -> None:
         return
     try:
         _run(args)
+    except BrokenPipeError:
+        # The reader has what it wanted, as after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
     except (UserError, OSError) as error:
         if os.environ.get("LIT_DLM_TRACEBACK"):
             raise
@@ -74,7 +78,8 @@ def program() -> str:
 
 def _run(args: list[str]) -> None:
     if args[0] not in COMMANDS:
-        raise UserError(f"Unknown command {args[0]!r}: choose from {', '.join(COMMANDS)}.")
+        choices = f"Choose from {', '.join(COMMANDS)}."
+        raise UserError(f"Unknown command {args[0]!r}.{did_you_mean(args[0], COMMANDS, choices)}")
     # Every step has other shapes. oneDNN would keep a kernel for each, and fragment the heap by gigabytes.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")

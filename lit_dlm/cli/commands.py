@@ -23,13 +23,16 @@ from lit_dlm import ranks
 from lit_dlm.callbacks.prediction_writer import PredictionWriter
 from lit_dlm.callbacks.progress import Progress
 from lit_dlm.callbacks.study import check_studies
+from lit_dlm.cli import program
 from lit_dlm.cli.arguments import Arguments
 from lit_dlm.cli.configs import SUFFIXES, locate_config
 from lit_dlm.cli.console import print_figures
 from lit_dlm.cli.experiment import prediction_fingerprint
 from lit_dlm.cli.fitting import fit_in_run_folder
+from lit_dlm.cli.help import shorten_help
 from lit_dlm.cli.launching import connect, hold_on_first_rank, job, launched_by_another
 from lit_dlm.cli.parser import Parser, describe, register_methods
+from lit_dlm.cli.spelling import suggesting
 from lit_dlm.cli.testing import run_test
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.sources import check_names
@@ -128,6 +131,13 @@ class CLI(LightningCLI):
             parser.add_argument(
                 "--output", type=str, default="predictions.jsonl", help="The file to write or continue."
             )
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        own = self._parser(command := args[0])
+        if {"-h", "--help"}.intersection(args):
+            shorten_help(own, command)
+        with suggesting(own):
+            super().parse_arguments(parser, args)
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let a checkpoint override the command line. `Arguments` has put it underneath."""
@@ -250,6 +260,7 @@ class CLI(LightningCLI):
             trainer.validate(self.model, self.datamodule, verbose=False)
         self.figures = {name: float(value) for name, value in trainer.callback_metrics.items()}
         print_figures(self.figures)
+        log.info(f"Nothing is stored. Next: {program()} test --ckpt_path {self.model.backbone_name} --data.test FILE")
 
     def test(self, **_: Any) -> None:
         connect(trainer := self._decoding_trainer([]))
@@ -267,7 +278,7 @@ class CLI(LightningCLI):
             if places:
                 trainer.predict(self.model, self.datamodule, return_predictions=False)
                 print_figures(self.model.decoding_figures())
-            log.info(f"The answers are in {output}.")
+            log.info(f"The answers are in {output}. Next: `{program()} test` grades prompts that have answers.")
             if writer.errors:
                 raise SharedError(
                     f"{len(writer.errors):,} of the {len(questions):,} prompts failed, and have an `error` in "
@@ -286,6 +297,22 @@ class Parsed(CLI):
 
     def _run_subcommand(self, subcommand: str) -> None:
         pass
+
+
+class Loaded(CLI):
+    """The model as `test` would set it up with these arguments, on its device. Nothing is run."""
+
+    def __init__(self, args: list[str]) -> None:
+        super().__init__(["test", *args])
+
+    def before_instantiate_classes(self) -> None:
+        self.settings.data.test = None  # The run's own need not be on this machine.
+        super().before_instantiate_classes()
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        trainer = self._decoding_trainer([])
+        require(trainer.world_size == 1, "This uses one device: give --trainer.devices 1 --trainer.num_nodes 1.")
+        self.model.to(trainer.strategy.root_device).eval()
 
 
 def main(args: list[str]) -> None:

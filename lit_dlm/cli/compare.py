@@ -1,18 +1,19 @@
 """`compare`: two results of `test` on the same examples, with a paired bootstrap interval of each difference."""
 
-import argparse
 from pathlib import Path
 
-from lit_dlm.cli import program
+from lit_dlm.cli.flags import Flags
 from lit_dlm.escaping import for_terminal
 from lit_dlm.evaluation.results import compare, read_results
 
 
 def main(args: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog=f"{program()} compare", description=__doc__)
+    parser = Flags(
+        "compare", "Set two results of `test` side by side, with a paired bootstrap interval of each difference."
+    )
     parser.add_argument("a", type=Path, help="A JSON file that `test` wrote, or its folder.")
     parser.add_argument("b", type=Path, help="Another, on the same examples.")
-    names = parser.parse_args(args[1:])
+    names = parser.read(args[1:])
     a, b = read_results(names.a), read_results(names.b)
     differences = list(compare(a, b))
     print(for_terminal(f"A: {names.a} ({a['model']})\nB: {names.b} ({b['model']})\n"))

@@ -7,7 +7,7 @@ from typing import Any
 import lit_dlm
 from lit_dlm.cli.yaml_text import load_yaml
 from lit_dlm.data.text import open_text
-from lit_dlm.errors import UserError, require
+from lit_dlm.errors import UserError, did_you_mean, require
 
 SUFFIXES = (".yaml", ".yml")
 
@@ -24,7 +24,10 @@ def locate_config(name: str) -> Path:
     for path in (Path(name).expanduser(), bundled, Path(f"{bundled}.yaml")):
         if path.exists() and not path.is_dir():
             return path
-    raise UserError(f"There is no config file {name}.")
+    names = (
+        path.relative_to(bundled_configs()).with_suffix("").as_posix() for path in bundled_configs().rglob("*.yaml")
+    )
+    raise UserError(f"There is no config file {name}.{did_you_mean(name, names)}")
 
 
 def read_config(path: Path) -> dict[str, Any]:

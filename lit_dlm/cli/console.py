@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import huggingface_hub.utils
 import lightning  # noqa: F401  It sets its loggers' levels on import.
 import transformers
+from tqdm.auto import tqdm
 
 from lit_dlm.cli import is_first_process
 from lit_dlm.escaping import for_terminal
@@ -28,8 +29,9 @@ EXPECTED_WARNINGS = (
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if is_first_process():
-            print(
-                "warning: " * (record.levelno >= logging.WARNING) + for_terminal(record.getMessage()), file=sys.stderr
+            # Above any bar that is being drawn.
+            tqdm.write(
+                "warning: " * (record.levelno >= logging.WARNING) + for_terminal(record.getMessage()), sys.stderr
             )
 
 

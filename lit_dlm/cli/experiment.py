@@ -1,13 +1,12 @@
 """What decides a result, as opposed to where and how fast it is computed."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lit_dlm.callbacks.ablation import Ablation
 from lit_dlm.callbacks.study import Study
 from lit_dlm.data.module import DataModule
+from lit_dlm.digests import digest
 from lit_dlm.methods.base import Method
 from lit_dlm.storage.settings import import_class
 
@@ -46,7 +45,7 @@ def prediction_fingerprint(model: Method, precision: str, replay: bool) -> str:
         "precision": precision,
         "replay": replay,
     }
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+    return digest(described)
 
 
 def _other_callbacks(given: Any) -> list[Any] | None:

@@ -1,6 +1,5 @@
 """`export`: a folder that transformers or a server reads, with a model card."""
 
-import argparse
 import logging
 import shlex
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from lit_dlm.cli import program
+from lit_dlm.cli.flags import Flags
 from lit_dlm.cli.model_card import CARD_FILE, model_card
 from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.errors import explain_out_of_memory
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def main(args: list[str]) -> None:
-    given = _parser().parse_args(args[1:])
+    given = _parser().read(args[1:])
     folder = given.folder.expanduser()
     check_free(folder)
     with explain_out_of_memory("loading the model", "the memory that other programs use"):
@@ -46,8 +46,8 @@ def main(args: list[str]) -> None:
     log.info(f"Next: {program()} generate {shlex.quote(str(folder))}")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"{program()} export", description=__doc__, allow_abbrev=False)
+def _parser() -> Flags:
+    parser = Flags("export", "Write a folder that transformers or a server reads, with a model card.")
     parser.add_argument("model", help="A run folder, model folder, checkpoint or Hub name.")
     parser.add_argument("folder", type=Path, help="A new or empty folder.")
     parser.add_argument(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from lit_dlm.cli.commands import Parsed
@@ -107,7 +107,7 @@ def _fetch(name: str, overrides: Mapping[str, Any]) -> Outline:
         return Outline(tokenizer, PreTrainedConfig(), None, 0, chat_settings)  # Its target reads the data.
     else:
         with _downloading(name):
-            config = AutoConfig.from_pretrained(source.location, trust_remote_code=False)
+            config = source.config({})
             if _optional_file(source.location, GENERATION_CONFIG_NAME):
                 generation = GenerationConfig.from_pretrained(source.location)
             else:
@@ -115,7 +115,6 @@ def _fetch(name: str, overrides: Mapping[str, Any]) -> Outline:
                 generation = GenerationConfig.from_model_config(PreTrainedConfig.get_config_dict(source.location)[0])
             if not Path(source.location).is_dir():
                 _download_weights(source)
-        config = config.get_text_config()
     context_length = getattr(config, "max_position_embeddings", 0)
     require(context_length, f"{name} is a {config.model_type} model, whose config has no max_position_embeddings.")
     return Outline(tokenizer, config, generation.eos_token_id, context_length, chat_settings)

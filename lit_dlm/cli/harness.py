@@ -2,21 +2,23 @@
 
 import logging
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentTypeError, Namespace
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lit_dlm.cli import program
-from lit_dlm.cli.commands import CLI
+from lit_dlm.cli.commands import Loaded
 from lit_dlm.cli.configs import bundled_configs, locate_config, read_config
 from lit_dlm.cli.experiment import prediction_fingerprint
-from lit_dlm.errors import UserError, explain_out_of_memory, require
+from lit_dlm.cli.flags import Flags
+from lit_dlm.digests import digest
+from lit_dlm.errors import explain_out_of_memory, require
 from lit_dlm.evaluation.code_runner import CodeRunner
 from lit_dlm.storage.locks import exclusive
 
@@ -34,33 +36,21 @@ MODEL_FLAGS = ("--ckpt_path", "--config", "--model", "--trainer", "--seed_everyt
 TASK_SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p")
 
 
-class _Loading(CLI):
-    """The model as `test` would set it up, on its device. Nothing is run."""
-
-    def before_instantiate_classes(self) -> None:
-        self.settings.data.test = None  # The run's own need not be on this machine.
-        super().before_instantiate_classes()
-
-    def _run_subcommand(self, subcommand: str) -> None:
-        trainer = self._decoding_trainer([])
-        require(trainer.world_size == 1, "`harness` uses one device: give --trainer.devices 1 --trainer.num_nodes 1.")
-        self.model.to(trainer.strategy.root_device).eval()
-
-
 def main(args: list[str]) -> None:
-    options, model_arguments = _parser().parse_known_args(args[1:])
+    options, model_arguments = (parser := _parser()).parse_known_args(args[1:])
     # Only now, so that --help works without the extra.
     from lit_dlm.evaluation.harness import HarnessLM, report, running_code, table, tasks
     from lit_dlm.evaluation.harness.running import run_entry
 
     for flag in (argument for argument in model_arguments if argument.startswith("--")):
-        hint = "a task's rows come from --source" if flag.startswith("--data") else "see --help"
-        require(flag.startswith(MODEL_FLAGS), f"`harness` has no {flag}: {hint}.")
+        if not flag.startswith(MODEL_FLAGS):
+            require(not flag.startswith("--data"), f"`harness` has no {flag}: a task's rows come from --source.")
+            parser.refuse(flag)
     runner, suite = CodeRunner(options.code_seconds, options.code_memory_gb), _suite(options)
     for name, entry in suite.tasks.items():
         tasks.find(name, entry)  # A misspelt name should not wait for the model to load.
         report.describe(name, entry)
-    cli = _Loading(["test", *model_arguments])
+    cli = Loaded(model_arguments)
     model, given = cli.model, {key: getattr(cli.model.sampler, key) for key in _named_settings(model_arguments)}
     entries = {name: replace(entry, **given) for name, entry in suite.tasks.items()}
     models = {
@@ -77,7 +67,7 @@ def main(args: list[str]) -> None:
         **{f"task {name}": report.describe(name, entry) for name, entry in entries.items()},
     }
     stem = Path(options.suite or next(iter(entries))).stem
-    output = Path(options.output or f"runs/harness/{stem}-{report.digest(settings)}.json").expanduser()
+    output = Path(options.output or f"runs/harness/{stem}-{digest(settings, 8)}.json").expanduser()
     about = {"model": model.settings(), "seed": model.decoding_seed, "precision": cli.precision()}
     with ExitStack() as held:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -102,7 +92,7 @@ def main(args: list[str]) -> None:
     print(table.table(entries, results.tasks, means))
     if suite.lacks:
         log.info(f"The suite lacks {suite.lacks}.")
-    log.info(f"The results are in {output}.")
+    log.info(f"The results are in {output}. Next: {program()} export MODEL FOLDER, to share the model.")
 
 
 def _suite(options: Namespace) -> "Suite":
@@ -139,11 +129,6 @@ def _named_settings(arguments: list[str]) -> list[str]:
     return [key for key in TASK_SETTINGS if re.search(rf"\b{key}\b", text)]
 
 
-class _Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(message)
-
-
 def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "false"):
         raise ArgumentTypeError(f"must be true or false, not {text!r}")
@@ -157,9 +142,9 @@ def _assignment(text: str) -> tuple[str, str]:
     return task, source
 
 
-def _parser() -> ArgumentParser:
+def _parser() -> Flags:
     usage = "%(prog)s --ckpt_path MODEL (--tasks NAMES | --suite SUITE) [--model.key value ...] [options]"
-    parser = _Parser(prog=f"{program()} harness", usage=usage, description=DESCRIPTION, allow_abbrev=False)
+    parser = Flags("harness", DESCRIPTION, usage=usage)
     switch: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
     source: dict[str, Any] = {"type": _assignment, "action": "append", "default": [], "metavar": "TASK=FILE"}
     number: dict[str, Any] = {"type": int, "metavar": "N"}

@@ -14,6 +14,7 @@ from jsonargparse import Namespace
 from lit_dlm.cli import program
 from lit_dlm.cli.configs import locate_config, read_config
 from lit_dlm.cli.parser import Parser
+from lit_dlm.cli.spelling import suggesting
 from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.evaluation.mteb_results import Results
 from lit_dlm.methods.base import Method
@@ -59,7 +60,7 @@ def main(args: list[str]) -> None:
             results.add(task.name, task.run(encoder, settings.batch_size))
         entries = {task.name: results.tasks[task.name] for task in tasks}
         _print(entries, results.means(list(entries)))
-    log.info(f"The results are in {output}.")
+    log.info(f"The results are in {output}. Next: the same command with more --tasks adds to them.")
 
 
 def _parse(args: list[str]) -> Namespace:
@@ -81,7 +82,8 @@ def _parse(args: list[str]) -> Namespace:
     )
     add("--trust_classes", type=bool, default=False, help="Let --ckpt_path import classes from outside lit_dlm.")
     add("--output", type=str, default="mteb.json", help="The file to write or continue.")
-    settings = parser.parse_args(_configs_first(args))
+    with suggesting(parser):
+        settings = parser.parse_args(_configs_first(args))
     require(settings.ckpt_path, "There is no model: give --ckpt_path.")
     require(_listed(settings.tasks), "There are no tasks: give --tasks, or --config suites/mteb_efficient_dlm.")
     require(settings.batch_size >= 1, f"batch_size must be at least 1, not {settings.batch_size}.")

@@ -18,6 +18,10 @@ _NOISE = re.compile(
 
 
 class Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        # Configs and checkpoints are found by their whole flags, and a later setting could make a short one ambiguous.
+        super().__init__(*args, **{**options, "allow_abbrev": False})
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise UserError(describe(message)) from ex
 

@@ -1,15 +1,18 @@
 """`plan`: what `fit` would need, before anything is downloaded or a GPU is booked."""
 
+import logging
 import math
-from argparse import ArgumentParser, Namespace
+import shlex
+from argparse import Namespace
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from lit_dlm.cli import program
 from lit_dlm.cli.commands import Parsed
+from lit_dlm.cli.flags import Flags
 from lit_dlm.cli.planned_model import PlannedModel, planned_model
 from lit_dlm.cli.planned_run import PlannedRun
 from lit_dlm.costs.gpus import GPUS
@@ -17,7 +20,9 @@ from lit_dlm.costs.memory import memory_by_part
 from lit_dlm.costs.method import Costs
 from lit_dlm.costs.work import Work
 from lit_dlm.data.batch import Documents
-from lit_dlm.errors import UserError, require
+from lit_dlm.errors import require
+
+log = logging.getLogger(__name__)
 
 GIB = 2**30
 USABLE_MEMORY = 0.9  # the rest is for CUDA's context, NCCL's buffers and fragmentation
@@ -72,16 +77,12 @@ def main(args: list[str]) -> None:
     for title, rows in sections.items():
         print(title, *(f"  {name:<21}{value}" for name, value in rows.items()), sep="\n")
     print("Assumptions", *(f"  {line}" for line in _assumptions(plan, options)), sep="\n")
+    log.info(f"Next: {program()} prepare {shlex.join(fit_arguments)}")
 
 
-class _Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(message)
-
-
-def _parser() -> ArgumentParser:
+def _parser() -> Flags:
     usage = "%(prog)s --config FILE [--config configs/trainer/fsdp.yaml] [--key value ...] [options]"
-    parser = _Parser(prog=f"{program()} plan", usage=usage, description=DESCRIPTION, allow_abbrev=False)
+    parser = Flags("plan", DESCRIPTION, usage=usage)
     options: dict[str, dict[str, Any]] = {
         "--gpu": {"default": "H100", "choices": GPUS, "metavar": "NAME", "help": "One of %(choices)s. Default: H100."},
         "--efficiency": {"default": 0.4, "type": float, "help": "The share of its peak that is reached. Default: 0.4."},

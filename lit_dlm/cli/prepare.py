@@ -1,12 +1,13 @@
 """`prepare`: all that `fit` needs the network for, and its tokenising, with no GPU and no weights in memory."""
 
-import argparse
 import logging
 import os
+import shlex
 
 from lit_dlm.cli import program
 from lit_dlm.cli.commands import Parsed
 from lit_dlm.cli.fetching import earlier_configs, fetch_models
+from lit_dlm.cli.flags import Flags
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.sources import check_names
 from lit_dlm.errors import require
@@ -20,13 +21,7 @@ If it is stopped, the same command goes on from the last whole shard."""
 
 
 def main(args: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog=f"{program()} prepare",
-        usage="%(prog)s --config FILE [--workers N] [--key value ...]",
-        description=DESCRIPTION,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = Flags("prepare", DESCRIPTION, usage="%(prog)s --config FILE [--workers N] [--key value ...]")
     parser.add_argument(
         "--workers",
         metavar="N",
@@ -36,7 +31,7 @@ def main(args: list[str]) -> None:
     workers = str(_cores()) if own.workers is None else own.workers
     require(workers.isdecimal() and int(workers) >= 1, f"--workers must be 1 or more, not {workers}.")
     _prepare(Parsed(["fit", *rest]), int(workers))
-    log.info("Prepared. `fit` with the same settings needs no network.")
+    log.info(f"Prepared. Next, with no need of the network: {program()} fit {shlex.join(rest)}")
 
 
 def _prepare(fit: Parsed, workers: int) -> None:

@@ -1,7 +1,5 @@
 """`test`: answer the questions under each seed, score their references, and store and show the result."""
 
-import hashlib
-import json
 import logging
 import re
 from contextlib import ExitStack
@@ -20,6 +18,7 @@ from lit_dlm.cli.console import print_figures
 from lit_dlm.cli.experiment import prediction_fingerprint
 from lit_dlm.cli.launching import hold_on_first_rank
 from lit_dlm.data.questions import Question
+from lit_dlm.digests import digest
 from lit_dlm.errors import SharedError, UserError, require
 from lit_dlm.evaluation.likelihood import reference_losses
 from lit_dlm.evaluation.metrics import Sums
@@ -38,7 +37,12 @@ def run_test(cli: "CLI", trainer: Trainer) -> dict[str, float]:
     seeds = [model.decoding_seed + offset for offset in range(cli.settings.seeds)]
     fingerprint = _fingerprint(cli, questions)
     output = Path(cli.settings.output or _default_folder(cli, fingerprint) / RESULTS_FILE)
-    description = {"model": model.backbone_name, "data": cli.datamodule.test, "settings": model.settings()}
+    description = {
+        "model": model.backbone_name,
+        "weights": model.start_fingerprint,
+        "data": cli.datamodule.test,
+        "settings": model.settings(),
+    }
     with ExitStack() as held:
         lock = exclusive(output.with_name(f".{output.name}.lock"), f"Another process is writing {output}.")
         hold_on_first_rank(held, lock)
@@ -87,7 +91,7 @@ def _fingerprint(cli: "CLI", questions: list[Question]) -> str:
         [data.samples, data.batch_size, settings.seeds, settings.perplexity, settings.trainer.limit_test_batches],
         [(question.record, question.token_ids) for question in questions],
     ]
-    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
+    return digest(described)
 
 
 def _default_folder(cli: "CLI", fingerprint: str) -> Path:

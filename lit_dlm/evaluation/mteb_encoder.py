@@ -1,7 +1,5 @@
 """A method's `embed`, as an encoder that `mteb.evaluate` takes."""
 
-import hashlib
-import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +13,7 @@ from tqdm import tqdm
 
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.data.codec import Codec
+from lit_dlm.digests import digest
 from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.storage.fingerprint import fingerprint_weights
 
@@ -136,7 +135,7 @@ def _fingerprint(model: Embedder, max_length: int) -> str:
         "tokenizer": model.codec.fingerprint,
         "max_length": max_length,
     }
-    return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    return digest(described)
 
 
 def _without(settings: Mapping[str, Any], *keys: str) -> dict[str, Any]:

@@ -1,10 +1,7 @@
 """`sweep`: train and test a grid of settings under several seeds, and make a table and a figure of it."""
 
 import argparse
-import hashlib
 import logging
-import signal
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,15 +14,15 @@ from tqdm.auto import tqdm
 
 from lit_dlm.analysis import SweepResults, read_run
 from lit_dlm.analysis.sweeps import SWEEPS
-from lit_dlm.cli import program
 from lit_dlm.cli.configs import locate_config, read_config
 from lit_dlm.cli.console import quiet
+from lit_dlm.cli.flags import Flags
+from lit_dlm.cli.processes import Processes, Slot, make_slots
 from lit_dlm.cli.sweep.file import Setting, Sweep
 from lit_dlm.cli.sweep.points import Point, check, plan_points
-from lit_dlm.cli.sweep.processes import Processes, Slot, make_slots
-from lit_dlm.errors import Interrupted, UserError, require
+from lit_dlm.digests import digest
+from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.results import read_results
-from lit_dlm.training.signals import listening
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +40,7 @@ def main(args: list[str]) -> None:
     sweep = Sweep.parse(content, file.stem)
     settings = list(sweep.settings(_swaps(options.base, sweep), overrides))
     changes = [options.base, overrides, *given.values()]
-    suffix = f"-{hashlib.sha256(repr(changes).encode()).hexdigest()[:6]}" if any(changes) else ""
+    suffix = f"-{digest(repr(changes), 6)}" if any(changes) else ""
     folder = options.output or options.runs / f"{file.stem}{suffix}"
     points = plan_points(settings, sweep.seeds, options.runs / "points")
     if options.list:
@@ -71,12 +68,8 @@ def main(args: list[str]) -> None:
 
 
 def _parse(args: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
-    parser = argparse.ArgumentParser(
-        prog=f"{program()} sweep",
-        description=__doc__,
-        epilog="Any other `--section.key value` is set at every point.",
-        allow_abbrev=False,
-    )
+    description = "Train and test a grid of settings under several seeds, and make a table and a figure of it."
+    parser = Flags("sweep", description, epilog="Any other `--section.key value` is set at every point.")
     add = parser.add_argument
     add("--config", required=True, help="A sweep file, such as sweeps/block_size.")
     add(
@@ -100,7 +93,8 @@ def _parse(args: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     overrides, remaining = {}, iter(rest)
     for argument in remaining:
         key, equals, value = argument.partition("=")
-        require(key.startswith("--") and "." in key, f"Unknown argument {argument}: see --help.")
+        if not (key.startswith("--") and "." in key):
+            parser.refuse(argument)
         overrides[key[2:]] = value if equals else next(remaining, "")
         require(overrides[key[2:]], f"{key} needs a value.")
     return options, overrides
@@ -140,15 +134,9 @@ def _run(points: Sequence[Point], slots: Sequence[Slot], *, logged: bool) -> Err
         finally:
             free.put(slot)
 
-    total, interval = sum(1 + len(point.settings) for point in points), 0.1 if sys.stderr.isatty() else 30
-    with (
-        tqdm(desc="Sweep", total=total, unit="command", mininterval=interval, smoothing=0, disable=not logged) as bar,
-        listening(processes.stop),
-        ThreadPoolExecutor(len(slots)) as pool,
-    ):
+    total = sum(1 + len(point.settings) for point in points)
+    with processes.watched("Sweep", total, shown=logged) as bar, ThreadPoolExecutor(len(slots)) as pool:
         list(pool.map(run_point, points))
-    if number := processes.stopped_by:
-        raise Interrupted(f"Stopped by {signal.Signals(number).name}. The same command goes on from here.", number)
     return errors
 
 

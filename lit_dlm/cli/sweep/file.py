@@ -1,6 +1,5 @@
 """A sweep file, and the settings that it spans."""
 
-import difflib
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 
 from lit_dlm.analysis.figures import Plot
 from lit_dlm.analysis.sweeps import TEXT_COLUMNS
-from lit_dlm.errors import UserError, require
+from lit_dlm.errors import UserError, did_you_mean, require
 
 KEYS = ("title", "base", "set", "seeds", "grid", "measures", "figure")
 TEST_PREFIX = "test."
@@ -102,10 +101,7 @@ def _overrides(value: Any, where: str) -> dict[str, Any]:
 
 def _refuse_unknown(given: Mapping[str, Any], known: Sequence[str], where: str) -> None:
     for key in given.keys() - set(known):
-        close = difflib.get_close_matches(str(key), known, 1)
-        raise UserError(
-            f"{where} has no key {key}. " + (f"Did you mean {close[0]}?" if close else f"It has: {', '.join(known)}.")
-        )
+        raise UserError(f"{where} has no key {key}." + did_you_mean(str(key), known, f"It has: {', '.join(known)}."))
 
 
 def _strings(value: Any) -> list[str]:

@@ -1,7 +1,5 @@
 """From settings to the runs that they need, each checked without training."""
 
-import hashlib
-import json
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,10 +13,11 @@ from lit_dlm.cli.commands import CLI, Parsed
 from lit_dlm.cli.sweep.file import Setting
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.sources import check_names
+from lit_dlm.digests import digest
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.results import RESULTS_FILE
 from lit_dlm.methods.base import Method
-from lit_dlm.storage.settings import from_json
+from lit_dlm.storage.settings import check_classes, from_json
 
 FREE_TRAINER_SETTINGS = ("default_root_dir", "enable_progress_bar")
 
@@ -31,6 +30,7 @@ class Point:
     seed: int
     devices: int  # GPUs, or 0 on the CPU
     test_data: str | None
+    trusts_classes: bool  # as the config itself names one from outside lit_dlm
     settings: list[Setting] = field(default_factory=list)
 
     def fit_command(self) -> list[str]:
@@ -40,10 +40,11 @@ class Point:
     def test_command(self, setting: Setting) -> list[str]:
         own = f"--seed_everything={self.seed}", f"--output={self.results(setting)}", "--reuse=true"
         device = f"--trainer.accelerator={'auto' if self.devices else 'cpu'}"
-        return ["test", f"--ckpt_path={self.folder}", device, *setting.decoding, *own]
+        model = f"--ckpt_path={self.folder}", f"--trust_classes={str(self.trusts_classes).lower()}"
+        return ["test", *model, device, *setting.decoding, *own]
 
     def results(self, setting: Setting) -> Path:
-        return self.folder / "tests" / _digest(setting.decoding) / RESULTS_FILE
+        return self.folder / "tests" / digest(setting.decoding, 8) / RESULTS_FILE
 
 
 def plan_points(settings: Iterable[Setting], seeds: Sequence[int], home: Path) -> list[Point]:
@@ -54,10 +55,10 @@ def plan_points(settings: Iterable[Setting], seeds: Sequence[int], home: Path) -
             with blame(setting):
                 configs[setting.training] = yaml.safe_load(Parsed(["fit", *setting.training]).resolved_config())
         config = configs[setting.training]
-        name = f"{config['model']['class_path'].rpartition('.')[2]}-{_digest(_what_is_trained(config))}"
+        name = f"{config['model']['class_path'].rpartition('.')[2]}-{digest(_what_is_trained(config), 8)}"
         for seed in seeds:
             folder = home / f"{name}-seed{seed}"
-            point = Point(folder, seed, _gpus(config["trainer"]), config["data"]["test"])
+            point = Point(folder, seed, _gpus(config["trainer"]), config["data"]["test"], _is_foreign(config["model"]))
             points.setdefault(folder, point).settings.append(setting)
     return list(points.values())
 
@@ -112,12 +113,16 @@ def _what_is_trained(config: dict[str, Any]) -> Any:
     return [config["model"], config["data"], trainer]
 
 
+def _is_foreign(model: dict[str, Any]) -> bool:
+    try:
+        check_classes(model, trust_classes=False)
+    except UserError:
+        return True
+    return False
+
+
 def _gpus(trainer: dict[str, Any]) -> int:
     if trainer["accelerator"] == "cpu":
         return 0
     devices = trainer["devices"]
     return len(devices) if isinstance(devices, list) else max(1, int(devices)) if str(devices).isdigit() else 1
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]

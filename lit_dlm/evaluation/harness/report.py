@@ -1,8 +1,6 @@
 """The file of results, which the same command continues and no other overwrites."""
 
-import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -48,10 +46,6 @@ def describe(name: str, entry: Entry) -> dict[str, Any]:
     if name.endswith((".yaml", ".yml")):
         described["task_file"] = find(name, entry).cfg
     return described
-
-
-def digest(settings: Mapping[str, Any]) -> str:
-    return hashlib.sha256(_dump(settings).encode()).hexdigest()[:8]
 
 
 def _dump(value: Any) -> str:

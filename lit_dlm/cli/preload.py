@@ -1,4 +1,4 @@
-"""What the parent of a sweep's processes imports for all of them."""
+"""What the parent of `Processes` imports for all of them."""
 
 import datasets  # noqa: F401
 import peft  # noqa: F401

@@ -7,15 +7,18 @@ import shlex
 import signal
 import sys
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from tqdm.auto import tqdm
 
+from lit_dlm.callbacks.progress import Progress
 from lit_dlm.cli import main
-from lit_dlm.errors import require
+from lit_dlm.errors import Interrupted, require
+from lit_dlm.training.signals import listening
 
 
 class Slot(NamedTuple):
@@ -42,26 +45,55 @@ class Processes:
     def __init__(self) -> None:
         forks = "forkserver" in multiprocessing.get_all_start_methods()
         self._context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
-        self._context.set_forkserver_preload(["lit_dlm.cli.sweep.preload"])
-        self._running: set[Any] = set()
+        self._context.set_forkserver_preload(["lit_dlm.cli.preload"])
+        self._running: dict[Any, tuple[str, Any]] = {}
         self._lock = threading.RLock()
         self.stopped_by = 0
 
-    def run(self, command: list[str], slot: Slot, log: Path | None) -> str:
+    def run(self, command: list[str], slot: Slot, log: Path | None, name: str = "") -> str:
         """Returns nothing if all went well, and otherwise what went wrong. Without a log, output is not redirected."""
         with self._lock:
             if self.stopped_by:
                 return "not started"
-            process = self._context.Process(target=_execute, args=(command, slot, log, dict(os.environ)))
+            share = self._context.RawValue("d")
+            process = self._context.Process(target=_execute, args=(command, slot, log, dict(os.environ), share))
             process.start()
-            self._running.add(process)
+            self._running[process] = name or command[0], share
         process.join()
         with self._lock:
-            self._running.remove(process)
+            del self._running[process]
         if process.exitcode <= 0:
             return f"{command[0]} was killed by {signal.Signals(-process.exitcode).name}" if process.exitcode else ""
         lines = log.read_text(errors="replace").strip().splitlines() if log and log.exists() else []
         return lines[-1].removeprefix("error: ") if lines else f"{command[0]} exited with {process.exitcode}"
+
+    def under_way(self) -> str:
+        """Each running command's name, and how far it has come."""
+        with self._lock:
+            return ", ".join(f"{name} {share.value:.0%}" for name, share in self._running.values())
+
+    @contextmanager
+    def watched(self, title: str, commands: int, *, shown: bool = True) -> Iterator[tqdm]:
+        """A bar for the caller to count commands on. A stop signal goes on to them, and raises when the block ends."""
+        # In a log file every redraw stays, so there are few.
+        interval, ended = 0.5 if sys.stderr.isatty() else 30, threading.Event()
+        layout = "{desc}: {n}/{total} commands |{bar:20}| {elapsed}{postfix}"
+
+        def redraw() -> None:
+            while not ended.wait(interval):
+                bar.set_postfix_str(self.under_way())
+
+        with tqdm(desc=title, total=commands, bar_format=layout, mininterval=interval, disable=not shown) as bar:
+            (drawing := threading.Thread(target=redraw)).start()
+            try:
+                with listening(self.stop):
+                    yield bar
+            finally:
+                ended.set()
+                drawing.join()
+                bar.set_postfix_str("", refresh=False)
+        if number := self.stopped_by:
+            raise Interrupted(f"Stopped by {signal.Signals(number).name}. The same command goes on from here.", number)
 
     def stop(self, number: int) -> None:
         """Runs save and end, and no other starts."""
@@ -73,7 +105,8 @@ class Processes:
                     os.kill(process.pid, signal.SIGTERM)
 
 
-def _execute(command: list[str], slot: Slot, log: Path | None, environment: Mapping[str, str]) -> None:
+def _execute(command: list[str], slot: Slot, log: Path | None, environment: Mapping[str, str], share: Any) -> None:
+    Progress.relay = share
     os.environ.clear()
     os.environ.update(environment, OMP_NUM_THREADS=str(slot.threads))
     if slot.gpus is not None:

@@ -1,0 +1,28 @@
+"""The parser of the commands that are no LightningCLI."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from lit_dlm.cli import program
+from lit_dlm.errors import UserError, did_you_mean
+
+
+class Flags(ArgumentParser):
+    """Its errors are one line, and it takes no abbreviations, which a later flag could make ambiguous."""
+
+    def __init__(self, command: str, description: str, **options: Any) -> None:
+        super().__init__(prog=f"{program()} {command}", description=description, allow_abbrev=False, **options)
+
+    def read(self, args: Sequence[str]) -> Namespace:
+        options, unknown = self.parse_known_args(args)
+        if unknown:
+            self.refuse(unknown[0])
+        return options
+
+    def refuse(self, argument: str, advice: str = "See --help.") -> NoReturn:
+        flag = argument.partition("=")[0]
+        raise UserError(f"Unknown argument {flag}.{did_you_mean(flag, self._option_string_actions, advice)}")
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
