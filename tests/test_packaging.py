@@ -1,7 +1,8 @@
 import os
 import subprocess
 import sys
-import zipfile
+import sysconfig
+import venv
 
 import pytest
 
@@ -14,15 +15,29 @@ def test_every_public_name_resolves():
 
 
 @pytest.mark.slow
-def test_the_wheel_trains_from_its_bundled_configs_outside_the_checkout(tmp_path):
+def test_the_wheel_trains_from_its_bundled_configs_in_a_new_environment(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True)
     [wheel] = tmp_path.glob("*.whl")
-    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    script = (
-        "import lit_dlm.cli, lit_dlm_kernels; print(lit_dlm.__file__, lit_dlm_kernels.__file__)\n"
-        "lit_dlm.cli.main('fit --config tiny/autoregressive --trainer.max_steps 2'.split())"
-    )
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
-    assert output.count(str(tmp_path / "site")) == 2
-    assert (tmp_path / "runs/tiny-autoregressive/model/model.safetensors").is_file()
+    venv.create(tmp_path / "env")
+    python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/lit-dlm"
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel], check=True)
+    # The libraries are borrowed, which saves gigabytes. The link to the checkout beside them is not followed.
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def output(*words):
+        done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout + done.stderr
+
+    homes = "import lit_dlm, lit_dlm_kernels; print(lit_dlm.__file__, lit_dlm_kernels.__file__)"
+    assert output(python, "-c", homes).count(str(packages)) == 2
+    settings = ["--model.backbone", "builtin:qwen3", "--trainer.max_steps", "2"]
+    said = output(command, "fit", "--config", "tiny/block_dlm", *settings)
+    assert "Next: lit-dlm " in said
+    assert "warn" not in said.lower()
+    assert "TPF" in output(command, "generate", "runs/tiny-block_dlm", "Ann has 7 pens", "--max_new_tokens", "4")
+    bundled = {path.relative_to(packages / "lit_dlm") for path in packages.glob("lit_dlm/configs/**/*.yaml")}
+    assert bundled == {path.relative_to(ROOT) for path in ROOT.glob("configs/**/*.yaml")}
+    assert (packages / "lit_dlm_kernels/few_rows.c").is_file()

@@ -77,6 +77,8 @@ def draw(summary: pd.DataFrame, axes: Mapping[str, Sequence[str]], plot: Plot, y
             _heatmap(panel, lines, x, axes[x], y, (summary[y].min(), summary[y].max()))
         else:
             (_bars if plot.kind == "bars" else _lines)(panel, lines, x, axes.get(x), y)
+        if x not in axes:
+            _name_points(panel, lines, x, y, along)
         panel.set(xlabel=_short(x), title=f"{_short(plot.panels)}: {name}" if plot.panels else None)
         if plot.log_x:
             panel.set_xscale("log", base=2)
@@ -102,6 +104,15 @@ def _lines(panel: Axes, lines: Lines, x: str, values: Sequence[str] | None, y: s
         panel.errorbar(places, rows[y], rows[f"{y} se"], spread, label=name, marker=marker, markersize=5, capsize=2)
     if values is not None:
         _label(panel, values)
+
+
+def _name_points(panel: Axes, lines: Lines, x: str, y: str, along: str) -> None:
+    """On a frontier nothing else says which setting a point is."""
+    for number, (_, rows) in enumerate(lines):
+        for point, same in rows.groupby([x, y], sort=False):
+            place = {"xytext": (5, 5) if number % 2 else (5, -11), "textcoords": "offset points"}
+            panel.annotate(", ".join(same[along]), point, color=f"C{number}", fontsize=8, **place)
+    panel.margins(0.1)
 
 
 def _bars(panel: Axes, lines: Lines, x: str, values: Any, y: str) -> None:

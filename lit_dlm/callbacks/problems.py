@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from lit_dlm.callbacks.overrides import label, replaced
 from lit_dlm.data.module import DataModule
-from lit_dlm.data.questions import Question, question_from_document, read_questions
-from lit_dlm.data.sources import open_source
+from lit_dlm.data.questions import Question, question_from_document
 from lit_dlm.decoding.stepper import Stepper
 from lit_dlm.errors import require
 from lit_dlm.evaluation.answering import answer
@@ -46,7 +45,7 @@ class Problems:
         documents = data.val_documents()
         is_plain_text = documents.supervised[documents.starts].tolist()
         if data.val is not None and not any(is_plain_text):
-            self.questions = read_questions(open_source(str(data.val)), module.codec, module.context_length, self.count)
+            self.questions = data.read_questions("val", self.count)
         else:
             self.questions = []
             for index, is_plain in enumerate(is_plain_text[: self.count]):

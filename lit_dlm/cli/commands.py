@@ -5,9 +5,8 @@ import json
 import logging
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,24 +18,22 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lit_dlm import ranks
-from lit_dlm.callbacks.prediction_writer import PredictionWriter
 from lit_dlm.callbacks.progress import Progress
 from lit_dlm.callbacks.study import check_studies
 from lit_dlm.cli import program
 from lit_dlm.cli.arguments import Arguments
 from lit_dlm.cli.configs import SUFFIXES, locate_config
 from lit_dlm.cli.console import print_figures
-from lit_dlm.cli.experiment import prediction_fingerprint
 from lit_dlm.cli.fitting import fit_in_run_folder
 from lit_dlm.cli.help import shorten_help
-from lit_dlm.cli.launching import connect, hold_on_first_rank, job, launched_by_another
+from lit_dlm.cli.launching import connect, job, launched_by_another
 from lit_dlm.cli.parser import Parser, describe, register_methods
+from lit_dlm.cli.predicting import run_predict
 from lit_dlm.cli.spelling import suggesting
 from lit_dlm.cli.testing import run_test
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.sources import check_names
-from lit_dlm.errors import SharedError, UserError, explain_out_of_memory, require
+from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import is_fast_in_bf16
 from lit_dlm.storage.transformer_files import mapped_layers
@@ -233,7 +230,7 @@ class CLI(LightningCLI):
     def precision(self) -> str:
         return self.default_precision() if self.settings.trainer.precision is None else self.trainer.precision
 
-    def _decoding_trainer(self, callbacks: list[Callback]) -> Trainer:
+    def decoding_trainer(self, callbacks: list[Callback]) -> Trainer:
         # Lightning's own "true" precisions would round the rotary frequencies too.
         dtypes = {"bf16": torch.bfloat16, "16": torch.float16, "32": torch.float32}
         bits = self.precision().partition("-")[0]
@@ -263,27 +260,11 @@ class CLI(LightningCLI):
         log.info(f"Nothing is stored. Next: {program()} test --ckpt_path {self.model.backbone_name} --data.test FILE")
 
     def test(self, **_: Any) -> None:
-        connect(trainer := self._decoding_trainer([]))
+        connect(trainer := self.decoding_trainer([]))
         self.figures = run_test(self, trainer)
 
     def predict(self, **_: Any) -> None:
-        questions, output = self.datamodule.prompts("predict"), Path(self.settings.output)
-        writer = PredictionWriter(output, prediction_fingerprint(self.model, self.precision(), self.datamodule.replay))
-        connect(trainer := self._decoding_trainer([writer]))
-        with ExitStack() as held:
-            hold_on_first_rank(held, writer.locked())
-            places = self.datamodule.unanswered = ranks.on_first(lambda: writer.resume(questions))
-            if done := len(questions) - len(places):
-                log.info(f"{output} answers {done:,} of the {len(questions):,} prompts already.")
-            if places:
-                trainer.predict(self.model, self.datamodule, return_predictions=False)
-                print_figures(self.model.decoding_figures())
-            log.info(f"The answers are in {output}. Next: `{program()} test` grades prompts that have answers.")
-            if writer.errors:
-                raise SharedError(
-                    f"{len(writer.errors):,} of the {len(questions):,} prompts failed, and have an `error` in "
-                    f"{output}. Mend them and run this again. The first: {writer.errors[0]}"
-                )
+        run_predict(self)
 
 
 class Parsed(CLI):
@@ -310,7 +291,7 @@ class Loaded(CLI):
         super().before_instantiate_classes()
 
     def _run_subcommand(self, subcommand: str) -> None:
-        trainer = self._decoding_trainer([])
+        trainer = self.decoding_trainer([])
         require(trainer.world_size == 1, "This uses one device: give --trainer.devices 1 --trainer.num_nodes 1.")
         self.model.to(trainer.strategy.root_device).eval()
 

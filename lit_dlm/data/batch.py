@@ -26,6 +26,10 @@ class Documents:
             torch.tensor([len(document) for document in token_ids], dtype=torch.int64),
         )
 
+    @classmethod
+    def of_answer(cls, context: list[int], answer: list[int]) -> "Documents":
+        return cls.from_lists([context + answer], [[False] * len(context) + [True] * len(answer)])
+
     @cached_property
     def starts(self) -> Tensor:
         """[D] where each document begins."""

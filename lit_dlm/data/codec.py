@@ -134,14 +134,6 @@ class Codec:
                 raise UserError(f"{token!r} is not a token id of this tokenizer, whose ids are 0 to {size - 1}")
         return [int(token) for token in token_ids]
 
-    def encode_conversation(self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None) -> list[Document]:
-        """Documents in which every assistant turn is supervised once, through its stop token.
-
-        Each supervised run follows exactly `encode_prompt` of the messages before it. That takes one
-        document, unless the template rewrites earlier turns.
-        """
-        return self.encode_turns([self.render_conversation(messages, tools)])[0]
-
     def render_conversation(self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None) -> list[Turn]:
         """A turn for each assistant message, except one that opens the conversation and so has no prompt."""
         template, standard, tools = self._require_template(), standard_messages(messages), self._tools(tools)
@@ -158,7 +150,11 @@ class Codec:
         return self.render_conversation([_user_message(prompt), {"role": "assistant", "content": answer}], tools)
 
     def encode_turns(self, conversations: Sequence[Sequence[Turn]]) -> list[list[Document]]:
-        """The documents of each rendered conversation. Many at once are faster than one by one."""
+        """For each rendered conversation, documents in which every answer is supervised once, through its stop token.
+
+        Each supervised run follows exactly `encode_prompt` of the messages before it. That takes one document,
+        unless the template rewrites earlier turns. Many conversations at once are faster than one by one.
+        """
         encoded = chain.from_iterable(map(self._encode_batch, _batches(chain.from_iterable(conversations))))
         return [_merge(islice(encoded, len(conversation))) for conversation in conversations]
 

@@ -179,7 +179,7 @@ class DataModule(LightningDataModule):
 
     def prompts(self, split: Literal["val", "test", "predict"]) -> list[Question]:
         """The questions of `test` or `predict`, or a few from the validation data to show samples with."""
-        codec, context_length, _ = self._attached()
+        codec = self._attached().codec
         if split not in self._prompts:
             if split == "val":
                 examples = self._val()
@@ -187,20 +187,24 @@ class DataModule(LightningDataModule):
                 documents = [examples.gather(example)[0].select(range(1)) for example in leading[:, None]]
                 questions = [question_from_document(*numbered, codec) for numbered in enumerate(documents)]
             else:
-                source = self._source(split)
-                questions = read_questions(
-                    source,
-                    codec,
-                    context_length,
-                    self.limit,
-                    fields=self._options.fields,
-                    replay=self.replay,
-                    keep_errors=split == "predict",
-                )
+                questions = self.read_questions(split, self.limit, replay=self.replay)
                 if split == "test":
-                    warn_of_ungraded(source.name, questions)
+                    warn_of_ungraded(self._source(split).name, questions)
             self._prompts[split] = questions
         return self._prompts[split]
+
+    def read_questions(self, split: str, limit: int | None, *, replay: bool = False) -> list[Question]:
+        """The leading rows of a split's source. Only in `predict` is a bad row no error."""
+        (codec, context_length, _), fields = self._attached(), self._options.fields
+        return read_questions(
+            self._source(split),
+            codec,
+            context_length,
+            limit,
+            fields=fields,
+            replay=replay,
+            keep_errors=split == "predict",
+        )
 
     def train_dataloader(self) -> TrainingLoader:
         training, seed = self._train(), self._attached().seed

@@ -134,3 +134,10 @@ def test_two_ranks_log_what_one_does(lab):
         ours, expected = (last_values(folder, "") for folder in (name, f"{name.partition('-')[0]}-one"))
         tags = [tag for tag in expected if "=" in tag]
         assert {tag: ours[tag] for tag in tags} == pytest.approx({tag: expected[tag] for tag in tags}, rel=0.01)
+
+
+def test_validation_problems_are_read_with_the_runs_fields_and_encoding(lab):
+    Path("own.csv").write_text("Aufgabe,Lösung\nAnn has 2 pens,#### 2\nAnn has 3 pens,#### 3\n", encoding="cp1252")
+    reading = "--data.encoding cp1252 --data.fields '{prompt: Aufgabe, answer: Lösung}'"
+    run(command("dlm", "own", OF_BLOCKS[0], flags=f"--data.train own.csv --data.val own.csv {reading}"))
+    assert last_values("own", "frontier/accuracy/").keys() == {"threshold=0", "threshold=1"}

@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lit_dlm.analysis import read_run, read_sweep
 from lit_dlm.cli.commands import CLI
 from lit_dlm.cli.configs import read_config
-from lit_dlm.cli.sweep.file import Sweep
 from lit_dlm.cli.processes import make_slots
+from lit_dlm.cli.sweep.file import Sweep
 from tests.cli.shell import curve, refused, run
 from tests.tiny import ROOT
 

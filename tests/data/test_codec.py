@@ -51,6 +51,10 @@ CALL = {"id": "1", "type": "function", "function": {"name": "lookup", "arguments
 WRITTEN_CALL = '<tool_call>{"name": "lookup", "arguments": {"city": "Oslo"}}</tool_call>'
 
 
+def encode_conversation(codec, messages, tools=None):
+    return codec.encode_turns([codec.render_conversation(messages, tools)])[0]
+
+
 def make_codec(template, **options):
     """Bytes and one merge, of two newlines, which can span the join of a prompt and its answer."""
     vocabulary = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
@@ -104,7 +108,7 @@ def prompts_of(codec, messages, tools=None):
 
 def test_answers_are_supervised_through_the_end_of_turn_and_no_further():
     codec = make_codec(PLAIN)
-    documents = codec.encode_conversation([user("a"), assistant("b"), user("c"), assistant("d"), user("e")])
+    documents = encode_conversation(codec, [user("a"), assistant("b"), user("c"), assistant("d"), user("e")])
     assert marked(codec, documents) == [
         "<turn>user\na<end>\n<turn>assistant\n«b<end>»\n<turn>user\nc<end>\n<turn>assistant\n«d<end>»"
     ]
@@ -118,7 +122,7 @@ def test_stop_tokens_are_the_given_ones_then_eos_then_the_end_of_turn():
 def test_a_template_that_rewrites_earlier_turns_gives_a_document_for_each():
     codec = make_codec(REWRITING)
     messages = [user("a"), assistant("b", reasoning_content="hm"), user("c"), assistant("d")]
-    assert marked(codec, codec.encode_conversation(messages)) == [
+    assert marked(codec, encode_conversation(codec, messages)) == [
         "<turn>user\na<end>\n<turn>assistant\n«(hm)b<end>»",
         "<turn>user\na<end>\n<turn>assistant\nb<end>\n<turn>user\nc<end>\n<turn>assistant\n«()d<end>»",
     ]
@@ -129,12 +133,12 @@ def test_reasoning_is_learnt_once_and_kept_only_as_long_as_the_template_keeps_it
     result = {"role": "tool", "content": "t"}
     messages = [user("a"), assistant("b", reasoning_content="x"), result, assistant("c"), user("d"), assistant("e")]
     turn, ask = "<end>\n<turn>", "<turn>user\na<end>\n<turn>assistant\n"
-    assert marked(codec, codec.encode_conversation(messages)) == [
+    assert marked(codec, encode_conversation(codec, messages)) == [
         f"{ask}«(x)b<end>»\n<turn>tool\nt{turn}assistant\n«()c<end>»",
         f"{ask}b{turn}tool\nt{turn}assistant\nc{turn}user\nd{turn}assistant\n«()e<end>»",
     ]
     codec = make_codec(THINKING, chat_template_kwargs={"enable_thinking": False})
-    assert marked(codec, codec.encode_conversation([user("a"), assistant("b")])) == [f"{ask}()«b<end>»"]
+    assert marked(codec, encode_conversation(codec, [user("a"), assistant("b")])) == [f"{ask}()«b<end>»"]
 
 
 def test_a_conversation_gives_the_same_documents_in_many_batches(monkeypatch):
@@ -145,41 +149,41 @@ def test_a_conversation_gives_the_same_documents_in_many_batches(monkeypatch):
 def test_a_system_message_that_the_template_moves_is_where_decoding_will_see_it():
     codec = make_codec(MOVING_SYSTEM)
     messages = [{"role": "system", "content": "s"}, user("a"), assistant("b"), user("c"), assistant("d")]
-    assert marked(codec, codec.encode_conversation(messages)) == ["[s|a]«b<eos>»", "[a]b<eos>[s|c]«d<eos>»"]
+    assert marked(codec, encode_conversation(codec, messages)) == ["[s|a]«b<eos>»", "[a]b<eos>[s|c]«d<eos>»"]
 
 
 def test_eos_ends_an_answer_that_the_template_does_not_end():
     codec = make_codec(NO_END_OF_TURN)
-    documents = codec.encode_conversation([user("a"), assistant("b")])
+    documents = encode_conversation(codec, [user("a"), assistant("b")])
     assert marked(codec, documents) == ["user: a\n\nassistant: «b<eos>»"]
 
 
 def test_a_generation_prompt_that_replies_do_not_continue_is_refused():
     codec = make_codec(PLAIN + "{% if add_generation_prompt %}<think>{% endif %}")
     with pytest.raises(UserError, match="chat_template_kwargs"):
-        codec.encode_conversation([user("a"), assistant("b")])
+        encode_conversation(codec, [user("a"), assistant("b")])
 
 
 def test_a_template_may_respace_an_answer_but_not_cut_it():
     messages = [user("a"), assistant("<think>hm</think>b")]
     spacing = make_codec(PLAIN.replace("m.content", "m.content.replace('</think>', ' </think> ')"))
-    assert marked(spacing, spacing.encode_conversation(messages))[0].endswith("«<think>hm </think> b<end>»")
+    assert marked(spacing, encode_conversation(spacing, messages))[0].endswith("«<think>hm </think> b<end>»")
     cutting = make_codec(PLAIN.replace("m.content", "m.content.split('</think>')[-1]"))
     with pytest.raises(UserError, match='leaves "hm" out of an assistant turn'):
-        cutting.encode_conversation(messages)
+        encode_conversation(cutting, messages)
 
 
 def test_a_speakers_name_that_the_template_drops_gets_one_notice(caplog):
     messages = [user("a") | {"name": "Ann"}, assistant("b", name="Ben")]
-    make_codec(PLAIN.replace("m.content", "(m.name or '') + m.content")).encode_conversation(messages)
+    encode_conversation(make_codec(PLAIN.replace("m.content", "(m.name or '') + m.content")), messages)
     assert not caplog.records
-    make_codec(PLAIN).encode_conversation(messages)
+    encode_conversation(make_codec(PLAIN), messages)
     assert caplog.text.count("does not render a speaker's `name`") == 1
 
 
 def test_no_token_spans_the_join_of_prompt_and_answer():
     codec = make_codec(PLAIN)
-    [(prompt, answer)] = answers(codec.encode_conversation([user("a"), assistant("\nb")]))
+    [(prompt, answer)] = answers(encode_conversation(codec, [user("a"), assistant("\nb")]))
     assert codec.tokenizer.convert_ids_to_tokens(prompt[-1:] + answer) == ["Ċ", "Ċ", "b", "<end>"]
 
 
@@ -192,7 +196,7 @@ def test_calls_and_tools_that_a_template_drops_are_written_into_the_content_with
         result,
         assistant("b", tool_calls=[CALL, CALL]),
     ]
-    assert marked(codec, codec.encode_conversation(messages)) == [
+    assert marked(codec, encode_conversation(codec, messages)) == [
         f"<turn>system\n<tools>\n{json.dumps(TOOL)}\n</tools><end>\n<turn>user\na<end>\n"
         f"<turn>assistant\n«{WRITTEN_CALL}<end>»\n<turn>tool\n12<end>\n"
         f"<turn>assistant\n«b\n{WRITTEN_CALL}\n{WRITTEN_CALL}<end>»"
@@ -202,7 +206,7 @@ def test_calls_and_tools_that_a_template_drops_are_written_into_the_content_with
 
 def test_a_template_that_knows_tools_writes_them_its_own_way(caplog):
     codec = make_codec(WITH_TOOLS)
-    documents = codec.encode_conversation([user("a"), assistant(None, tool_calls=[CALL])], [TOOL])
+    documents = encode_conversation(codec, [user("a"), assistant(None, tool_calls=[CALL])], [TOOL])
     assert marked(codec, documents) == [
         f'TOOLS [{json.dumps(TOOL)}]<turn>user\na<end>\n<turn>assistant\n«CALL lookup {{"city": "Oslo"}}<end>»'
     ]
@@ -211,7 +215,7 @@ def test_a_template_that_knows_tools_writes_them_its_own_way(caplog):
 
 def test_parallel_calls_survive_a_template_that_writes_only_the_first():
     codec = make_codec(FIRST_CALL_ONLY)
-    [text] = marked(codec, codec.encode_conversation([user("a"), assistant(None, tool_calls=[CALL, CALL])]))
+    [text] = marked(codec, encode_conversation(codec, [user("a"), assistant(None, tool_calls=[CALL, CALL])]))
     assert text.count("Oslo") == 2
 
 
@@ -244,7 +248,7 @@ MESSAGES = st.one_of(
 @given(st.sampled_from(CODECS), st.lists(MESSAGES, max_size=7), st.sampled_from([None, [TOOL]]))
 def test_every_answer_follows_its_own_prompt_and_ends_in_its_only_stop_token(codec, later, tools):
     messages = [user("q"), *later]
-    found = answers(codec.encode_conversation(messages, tools))
+    found = answers(encode_conversation(codec, messages, tools))
     assert [prompt for prompt, _ in found] == prompts_of(codec, messages, tools)
     for (_, answer), reply in zip(found, [m for m in messages if m["role"] == "assistant"], strict=True):
         assert [token in codec.stop_token_ids for token in answer] == [False] * (len(answer) - 1) + [True]
@@ -268,7 +272,7 @@ def test_a_string_is_a_user_message_and_ids_are_taken_as_they_are():
 def test_template_kwargs_reach_prompts_and_training():
     codec = make_codec("{{ mood }}" + PLAIN, chat_template_kwargs={"mood": "calm"})
     assert codec.decode(codec.encode_prompt("a")).startswith("calm")
-    assert marked(codec, codec.encode_conversation([user("a"), assistant("b")]))[0].startswith("calm")
+    assert marked(codec, encode_conversation(codec, [user("a"), assistant("b")]))[0].startswith("calm")
 
 
 def test_decoding_skips_special_tokens_and_keeps_spaces():
@@ -318,7 +322,7 @@ def smollm():
 @pytest.mark.slow
 def test_smollm_documents_are_the_tokens_of_transformers_without_the_last_newline(smollm):
     messages = [user("What is 2 + 2?"), assistant("4."), user("Twice that?"), assistant("8.")]
-    [document] = smollm.encode_conversation(messages)
+    [document] = encode_conversation(smollm, messages)
     assert document.token_ids == smollm.tokenizer.apply_chat_template(messages)["input_ids"][:-1]
     assert [smollm.tokenizer.decode(run) for _, run in answers([document])] == [
         "4.<|im_end|>",
@@ -330,7 +334,7 @@ def test_smollm_documents_are_the_tokens_of_transformers_without_the_last_newlin
 def test_smollm_learns_every_turn_and_call_of_recorded_agent_traces(smollm, shared_data):
     for line in (shared_data / "agent_traces.jsonl").read_text().splitlines():
         messages = json.loads(line)["messages"]
-        found = answers(smollm.encode_conversation(messages))
+        found = answers(encode_conversation(smollm, messages))
         assert [prompt for prompt, _ in found] == prompts_of(smollm, messages)
         for (_, answer), reply in zip(found, [m for m in messages if m["role"] == "assistant"], strict=True):
             calls = [call["function"]["name"] for call in reply.get("tool_calls", [])]

@@ -131,9 +131,7 @@ class BlockDLM(Method):
         require(draws >= 1, f"draws must be at least 1, not {draws}.")
         cache, totals = CachedCleanStream(self.backbone), []
         for continuation in continuations:
-            document = Documents.from_lists(
-                [context + continuation], [[False] * len(context) + [True] * len(continuation)]
-            )
+            document = Documents.of_answer(context, continuation)
             blocks, masks = likelihood_draws(self._cut(document).for_likelihood(), draws=draws, seed=seed)
             total = torch.zeros((), device=self.backbone.device)
             for chunk in torch.arange(len(blocks)).split(max(1, SCORING_PASS // blocks.max_width)):

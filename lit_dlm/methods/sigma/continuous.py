@@ -134,9 +134,7 @@ class ContinuousModel(Method):
         require(min(draws, reconstruction_draws) >= 1, "draws and reconstruction_draws must be at least 1.")
         cache, totals, count = CachedCleanStream(self.backbone), [], reconstruction_draws + draws
         for continuation in continuations:
-            document = Documents.from_lists(
-                [context + continuation], [[False] * len(context) + [True] * len(continuation)]
-            )
+            document = Documents.of_answer(context, continuation)
             blocks = self.cut(document).for_likelihood()
             total = self.prior() * len(continuation)
             cache.keep(len(context))
