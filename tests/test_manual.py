@@ -1,9 +1,11 @@
 """The commands and Python snippets of the README and the docs run, with small stand-ins for models and data."""
 
+import gzip
 import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -47,7 +49,7 @@ def shrink(path):
         settings["config_overrides"] = {**SIZES, "num_hidden_layers": 3}
     if "feature_count" in settings:
         settings["feature_count"] = 2
-    settings["sampler"]["max_new_tokens"] = 4
+    settings.setdefault("sampler", {})["max_new_tokens"] = 4
     config["data"] = {"train": "my.jsonl", "test": "questions.jsonl", "batch_size": 4}
     config["trainer"] = {"accelerator": "cpu", "max_steps": 2}
     path.write_text(yaml.safe_dump(config))
@@ -69,6 +71,12 @@ def trained(tmp_path_factory):
     rows = [{"question": f"Ann has {a} pens , buys 1 .", "answer": f"#### {a + 1}"} for a in range(12)]
     for name in FILES:
         write_rows(folder / f"{name}.jsonl", rows[:2] if name == "gsm8k_test" else rows)
+    (folder / "chats").mkdir()
+    (folder / "chats/a.jsonl.gz").write_bytes(gzip.compress((folder / "my.jsonl").read_bytes()))
+    (folder / "questions.txt").write_text("Ann has 2 pens\n")
+    for name in ("export.csv", "val.csv"):
+        (folder / name).write_text("problem,solution\nZoë has 2 pens,#### 2\n", encoding="cp1252")
+    (folder / "main.py").symlink_to(ROOT / "main.py")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("LIT_DLM_CACHE", str(folder / "tokens"))
@@ -82,7 +90,7 @@ def trained(tmp_path_factory):
 @pytest.mark.xdist_group("manual")
 @pytest.mark.parametrize("page", [page for page in PAGES if any(steps(page))], ids=lambda page: page.stem)
 def test_a_page_runs_from_top_to_bottom(page, trained, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(trained, tmp_path / "checkout"))
+    monkeypatch.chdir(shutil.copytree(trained, tmp_path / "checkout", symlinks=True))
     monkeypatch.setattr(sys, "path", list(sys.path))
     for language, text in steps(page):
         if language == "python":
@@ -93,6 +101,8 @@ def test_a_page_runs_from_top_to_bottom(page, trained, tmp_path, monkeypatch):
         words = shlex.split(text + f" {SHORT_SWEEP}" * (" sweep " in text), comments=True)
         if words[0] == "export":
             sys.path.append(os.path.realpath(words[1].removeprefix("PYTHONPATH=")))
+        elif "|" in words:
+            subprocess.run(text.replace("python", shlex.quote(sys.executable)), shell=True, check=True)
         else:
             assert words[:2] == ["python", "main.py"], f"Say in CANNOT_RUN why this cannot run: {text}"
             run(words[2:])
