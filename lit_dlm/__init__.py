@@ -1,6 +1,7 @@
 """Turn an autoregressive language model into one that produces several tokens per forward pass.
 
-Public are the names in `__all__` here and in each package under `lit_dlm.methods`. All else is private.
+Public are the names in `__all__` here, in each package under `lit_dlm.methods`, and in the few others that
+the manual's page on architecture lists. All else is private.
 """
 
 from importlib import import_module

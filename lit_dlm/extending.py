@@ -2,15 +2,18 @@
 
 from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
 from lit_dlm.backbone.layout import Layout
+from lit_dlm.costs.method import Costs
 from lit_dlm.data.batch import Batch, Documents
 from lit_dlm.decoding.row import Row
 from lit_dlm.decoding.stepper import Stepper
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.next_token import log_likelihoods as next_token_log_likelihoods
+from lit_dlm.training.sharding import ShardPlan
 
 __all__ = [
     "Batch",
+    "Costs",
     "Documents",
     "Export",
     "KVCache",
@@ -18,6 +21,7 @@ __all__ = [
     "Method",
     "Row",
     "Segment",
+    "ShardPlan",
     "Stepper",
     "causal_export",
     "lay_out_segments",

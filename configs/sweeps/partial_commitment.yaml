@@ -4,6 +4,7 @@ base: tiny/sigma_study
 set:
   test.data.batch_size: 128
   data.limit: 256
+  model.sampler.score_temperature: 0.8  # at which 4 steps do not overshoot
 grid:
   commitment:
     8 tokens in 16 steps: {model.sampler.steps: 16}

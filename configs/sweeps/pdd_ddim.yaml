@@ -7,7 +7,7 @@ set:
 grid:
   sampler:
     DDIM-16: {model.sampler.steps: 16}
-    DDIM-8: {model.sampler.steps: 8}
-    DDIM-4: {model.sampler.steps: 4}
+    DDIM-8: {model.sampler.steps: 8, model.sampler.score_temperature: 0.5}  # or they would overshoot
+    DDIM-4: {model.sampler.steps: 4, model.sampler.score_temperature: 0.8}
     PDD-4: {base: tiny/pdd_study}
 figure: {kind: bars}

@@ -4,6 +4,7 @@ base: tiny/sigma_study
 set:
   test.data.batch_size: 128
   data.limit: 256
+  model.sampler.score_temperature: 1.0  # at which no solver overshoots
 grid:
   model.sampler.grid: [gamma, learned]
   model.sampler.solver: [DDIM, DDPM, DPMSolver, DEIS]

@@ -9,5 +9,8 @@ grid:
   SUSReg:
     without: {model.susreg.weight: 0}
     with: {}
-  model.sampler.steps: [4, 8, 16]
+  steps:  # with score temperatures at which the steps do not overshoot
+    4: {model.sampler.steps: 4, model.sampler.score_temperature: 0.8}
+    8: {model.sampler.steps: 8, model.sampler.score_temperature: 0.5}
+    16: {model.sampler.steps: 16}
 measures: [accuracy, val/bound, val/effective_dimension]

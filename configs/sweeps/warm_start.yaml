@@ -8,6 +8,8 @@ grid:
   start:
     autoregressive: {}
     BlockDLM: {model.backbone: configs/tiny/block_dlm_study.yaml}
-  model.sampler.steps: [4, 16]
+  steps:  # with score temperatures at which the steps do not overshoot
+    4: {model.sampler.steps: 4, model.sampler.score_temperature: 0.8}
+    16: {model.sampler.steps: 16}
 measures: [accuracy, val/bound]
 figure: {kind: bars}

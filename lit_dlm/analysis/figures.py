@@ -110,8 +110,8 @@ def _name_points(panel: Axes, lines: Lines, x: str, y: str, along: str) -> None:
     """On a frontier nothing else says which setting a point is."""
     for number, (_, rows) in enumerate(lines):
         for point, same in rows.groupby([x, y], sort=False):
-            place = {"xytext": (5, 5) if number % 2 else (5, -11), "textcoords": "offset points"}
-            panel.annotate(", ".join(same[along]), point, color=f"C{number}", fontsize=8, **place)
+            name, offset = ", ".join(same[along]), (5, 5) if number % 2 else (5, -11)
+            panel.annotate(name, point, offset, textcoords="offset points", color=f"C{number}", fontsize=8)
     panel.margins(0.1)
 
 

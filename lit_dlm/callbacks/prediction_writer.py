@@ -14,7 +14,7 @@ from lit_dlm.data.questions import Question
 from lit_dlm.errors import require
 from lit_dlm.evaluation.outcomes import Answer, Failure
 from lit_dlm.storage.atomic import replacing, writing
-from lit_dlm.storage.locks import exclusive
+from lit_dlm.storage.locks import sole_writer
 
 
 class PredictionWriter(Callback):
@@ -26,7 +26,7 @@ class PredictionWriter(Callback):
         self._retries: dict[int, bytes | None] = {}  # the new lines for those that hold an error
 
     def locked(self) -> AbstractContextManager[None]:
-        return exclusive(self.path.with_name(f".{self.path.name}.lock"), f"Another process is writing {self.path}.")
+        return sole_writer(self.path)
 
     def resume(self, questions: Sequence[Question]) -> list[int]:
         """The questions that the file does not answer: those that failed, which may have been mended, and those

@@ -16,6 +16,8 @@ from lit_dlm.evaluation.answering import answer
 from lit_dlm.evaluation.outcomes import figures
 from lit_dlm.methods.base import Method
 
+# The weights change before any of these would pay.
+IN_TRAINING: dict[str, Any] = {"cuda_graphs": False, "compile": False, "int8": False}
 # No times: the ranks and the training around them would decide those.
 MEASURES = {name: name for name in ("accuracy", "tpf", "passes", "new_tokens", "cut_off")} | {"drafter/tau": "tau"}
 
@@ -45,7 +47,8 @@ class Problems:
         documents = data.val_documents()
         is_plain_text = documents.supervised[documents.starts].tolist()
         if data.val is not None and not any(is_plain_text):
-            self.questions = data.read_questions("val", self.count)
+            # Reading the validation data has refused bad rows already, or has counted them as left out.
+            self.questions = [question for question in data.read_questions("val", self.count) if not question.error]
         else:
             self.questions = []
             for index, is_plain in enumerate(is_plain_text[: self.count]):
@@ -56,7 +59,7 @@ class Problems:
 
     def answer(self, module: Method, changes: Mapping[str, Any]) -> Answered:
         """Inside `module.decodable()`, on all ranks."""
-        sampler = replaced(module.sampler, {"cuda_graphs": False, "compile": False, "int8": False, **changes})
+        sampler = replaced(module.sampler, {**IN_TRAINING, **changes})
         with _without_warnings():  # the check before training has given them
             loop = module.loop(sampler, min(self.batch_size, len(self.questions)))
         outcomes = answer(loop, self.questions, range(len(self.questions)), seed=sampler.seed or 0)

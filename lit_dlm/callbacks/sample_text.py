@@ -6,6 +6,7 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lit_dlm.callbacks.problems import IN_TRAINING
 from lit_dlm.escaping import for_markdown
 
 PROMPTS = 2
@@ -21,7 +22,7 @@ class SampleText(Callback):
             return
         prompts = [question.token_ids for question in module.data.prompts("val")[:PROMPTS]]
         length = min(module.sampler.max_new_tokens, MAX_NEW_TOKENS)
-        sampler = replace(module.sampler, max_new_tokens=length, seed=0, cuda_graphs=False, compile=False, int8=False)
+        sampler = replace(module.sampler, max_new_tokens=length, seed=0, **IN_TRAINING)
         with module.decodable():
             if not trainer.is_global_zero:
                 return

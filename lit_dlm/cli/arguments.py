@@ -6,7 +6,7 @@ from typing import Any
 
 from lit_dlm.cli.configs import SUFFIXES, locate_config, read_config
 from lit_dlm.cli.yaml_text import unambiguous_yaml
-from lit_dlm.errors import require
+from lit_dlm.errors import UserError, require
 from lit_dlm.methods.loading import stored_config
 from lit_dlm.storage import formats
 from lit_dlm.storage.settings import check_classes
@@ -20,6 +20,7 @@ INHERITED_DATA = {
     "test": ("test", *READING),
     "predict": ("predict", *READING),
 }
+TRAINER_CLASSES = ("accelerator", "strategy", "logger", "callbacks", "profiler", "plugins")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Arguments:
             folder = _last(folders + _extract(rest, "--trainer.default_root_dir")[0])
             trusted = (_last(_extract(rest, "--trust_classes")[0]) or "").lower() == "true"
             stored, name = _stored_layer(command, name, method, folder, trusted)
-            if command != "fit" and _names_a_source(command, files, rest):
+            if name is not None and _names_a_source(command, files, rest):
                 stored["data"] = {key: value for key, value in stored["data"].items() if key not in READING}
             layers.insert(0, stored)
         # Given the paths, the parser would read the files again, by rules of its own.
@@ -62,8 +63,9 @@ def _with_sections(path: Path) -> dict[str, Any]:
 
 
 def _names_a_source(command: str, files: list[dict[str, Any]], args: list[str]) -> bool:
-    split = "val" if command == "validate" else command
-    return any(_at(file, "data", split) for file in files) or bool(_extract(args, f"--data.{split}")[0])
+    splits = {"fit": ["train"], "validate": ["train", "val"]}.get(command, [command])
+    in_files = any(_at(file, "data", split) for file in files for split in splits)
+    return in_files or bool(_extract(args, *(f"--data.{split}" for split in splits))[0])
 
 
 def _stored_layer(
@@ -79,6 +81,8 @@ def _stored_layer(
         data = {key: value for key, value in config["data"].items() if key in INHERITED_DATA.get(command, ())}
         config = {"model": stored_config(name), "data": data}
     check_classes(config, trust_classes=trusted)
+    if not trusted:
+        _refuse_indirect_classes(config, name)
     same_method = method is None or method.rpartition(".")[2] == config["model"]["class_path"].rpartition(".")[2]
     if not same_method:
         config["model"] = {"class_path": method, "init_args": {"backbone": name}}
@@ -90,6 +94,15 @@ def _stored_layer(
         return config, None
     config["trainer"]["default_root_dir"] = config["model"]["init_args"]["config_overrides"] = None
     return config, name
+
+
+def _refuse_indirect_classes(config: dict[str, Any], name: str) -> None:
+    """We store neither a config file in place of a model, nor a bare import path among the Trainer's settings."""
+    models = [value for value in config["model"]["init_args"].values() if str(value).endswith(SUFFIXES)]
+    given = [_at(config, "trainer", key) for key in TRAINER_CLASSES]
+    parts = [part for value in given for part in (value if isinstance(value, list) else [value])]
+    for value in [*models, *(part for part in parts if isinstance(part, str) and not part.isidentifier())]:
+        raise UserError(f"{name} names {value}, which may run code: if you trust it, pass --trust_classes true.")
 
 
 def _at(config: dict[str, Any], section: str, key: str) -> Any:
@@ -115,7 +128,11 @@ def _extract(args: list[str], *flags: str) -> tuple[list[str], list[str]]:
 
 
 def run_folder_of(name: str) -> Path | None:
-    """The run that this folder is, or that this model or checkpoint is in."""
-    path = Path(name)
-    candidates = [path, *path.parents][:3] if path.exists() else []
-    return next((run for run in candidates if (run / RECORD_FILE).is_file() and (run / CONFIG_FILE).is_file()), None)
+    """The run that this folder is, or whose model or checkpoint this is. Any other model in a run is its own."""
+    path = Path(name).expanduser()
+    if path.name == formats.MODEL_FOLDER:
+        path = path.parent
+    elif path.parent.name == Path(formats.LAST_CHECKPOINT).parent.name:
+        path = path.parent.parent
+    is_run = Path(name).expanduser().exists() and (path / RECORD_FILE).is_file() and (path / CONFIG_FILE).is_file()
+    return path if is_run else None

@@ -36,6 +36,7 @@ from lit_dlm.data.sources import check_names
 from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import is_fast_in_bf16
+from lit_dlm.storage.settings import import_class
 from lit_dlm.storage.transformer_files import mapped_layers
 from lit_dlm.training.run_folder import RunFolder
 from lit_dlm.training.signals import without_lightning_handlers
@@ -98,7 +99,8 @@ class CLI(LightningCLI):
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
         parser.add_lightning_class_args(Method, "model", subclass_mode=True, required=False)
-        parser.add_lightning_class_args(DataModule, "data")
+        # With `sub_configs` it would read the file that `data.train` names, and take its content for the value.
+        parser.add_class_arguments(DataModule, "data", sub_configs=False)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -275,6 +277,21 @@ class Parsed(CLI):
 
     def instantiate_classes(self) -> None:
         pass
+
+    def model_names(self) -> list[str]:
+        """The models that the method opens. The first is the one that reads the data."""
+        method: Any = import_class(self.settings.model.class_path, trust_classes=True)
+        given = {
+            **vars(self.settings.model.init_args),
+            **({"backbone": name} if (name := self.arguments.model_name) else {}),
+        }
+        names = [given[key] for key in method.model_settings if given.get(key)]
+        require(names, "There is no model: set model.backbone.")
+        return names
+
+    def data_module(self) -> DataModule:
+        """It checks its settings, and reads nothing."""
+        return DataModule(**{key: value for key, value in self.settings.data.as_dict().items() if key[:2] != "__"})
 
     def _run_subcommand(self, subcommand: str) -> None:
         pass

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lit_dlm.cli import program
 from lit_dlm.cli.flags import Flags
 from lit_dlm.escaping import for_terminal
 from lit_dlm.evaluation.results import compare, read_results
@@ -25,3 +26,4 @@ def main(args: list[str]) -> None:
     print(
         f"\n* The interval leaves out 0. It resamples the {len(a['examples']):,} examples, not the runs or the machine."
     )
+    print(f"Nothing is stored. Next, for the noise of training too: {program()} sweep --config FILE --seeds [0,1,2]")

@@ -1,6 +1,7 @@
 """Finding and reading config files."""
 
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import lit_dlm
 from lit_dlm.cli.yaml_text import load_yaml
 from lit_dlm.data.text import open_text
 from lit_dlm.errors import UserError, did_you_mean, require
+from lit_dlm.storage.formats import LAST_CHECKPOINT, MODEL_FOLDER
+from lit_dlm.training.run_folder import CONFIG_FILE
 
 SUFFIXES = (".yaml", ".yml")
 
@@ -41,3 +44,24 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def default_run_folder(config: Path) -> Path:
     return Path("runs") / f"{config.resolve().parent.name}-{config.stem}"
+
+
+def config_of_run(name: str, beside: Sequence[Path]) -> Path | None:
+    """The config that this name is, or whose run it is if that has saved nothing yet.
+
+    A run that has not started is known by its default folder, among the bundled configs and those `beside` these.
+    """
+    if name.endswith(SUFFIXES):
+        return locate_config(name)
+    run = Path(name).expanduser()
+    if run.is_file() or any((run / part).exists() for part in (MODEL_FOLDER, LAST_CHECKPOINT, "config.json")):
+        return None
+    if (run / CONFIG_FILE).is_file():
+        return run / CONFIG_FILE
+    if run.parent != Path("runs"):
+        return None
+    known = [
+        *(other for config in beside for other in sorted(config.parent.iterdir())),
+        *sorted(bundled_configs().rglob("*")),
+    ]
+    return next((one for one in known if one.suffix in SUFFIXES and default_run_folder(one) == run), None)

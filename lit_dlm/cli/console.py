@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from lit_dlm.cli import is_first_process
 from lit_dlm.escaping import for_terminal
 
+WARNING = "warning: "
 EXPECTED_WARNINGS = (
     r".*does not have many workers",  # a batch is a slice of a memory-mapped file
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
@@ -30,9 +31,7 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if is_first_process():
             # Above any bar that is being drawn.
-            tqdm.write(
-                "warning: " * (record.levelno >= logging.WARNING) + for_terminal(record.getMessage()), sys.stderr
-            )
+            tqdm.write(WARNING * (record.levelno >= logging.WARNING) + for_terminal(record.getMessage()), sys.stderr)
 
 
 def set_up_console() -> None:
@@ -56,9 +55,9 @@ def print_figures(figures: Mapping[str, float], errors: Mapping[str, float] | No
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
-    """Only warnings are shown."""
-    logging.disable(logging.INFO)
+def quiet(up_to: int = logging.INFO) -> Iterator[None]:
+    """By default only warnings are shown."""
+    logging.disable(up_to)
     try:
         yield
     finally:

@@ -45,7 +45,7 @@ class Training:
         return ["fit", "--config", self.config]
 
     def conclude(self) -> None:
-        with quiet():
+        with quiet(logging.WARNING):  # the command itself has given them
             self.finished = CLI(self.command(), before_training=lambda _: None)  # finds the run's folder
 
 
@@ -95,7 +95,7 @@ def main(args: list[str]) -> None:
     rows = [test.row for test in tests]
     _write(rows)
     print("\n".join([f"\nOn {tests[0].problems} unseen problems:\n", HEADER, *map(_line, rows), ""]))
-    log.info(f"TPF is tokens per forward pass. {FOLDER} has figure.png and results.json.")
+    log.info(f"TPF is tokens per forward pass, and tokens/s are of one core. {FOLDER} has figure.png and results.json.")
     example = tests[-1].run.run_folder.path
     log.info(f'Next: {program()} generate {example} "Ann has 7 pens , buys 5 , loses 3 . how many ?" --pause 0.2')
 
@@ -127,7 +127,8 @@ def _run(jobs: list[Training | Test]) -> None:
             require(ready or running, "The demo's configs start from each other in a circle.")
             for job in ready:
                 # A job that all others wait for gets all cores. Otherwise threads would spin against each other.
-                slot = Slot(None, cores if len(ready) == 1 and not running else 1)
+                # Tests always have one, so that their speeds compare.
+                slot = Slot(None, cores if isinstance(job, Training) and len(ready) == 1 and not running else 1)
                 file = FOLDER / "logs" / f"{jobs.index(job)}-{job.name.replace(' ', '-')}.log"
                 running[pool.submit(processes.run, job.command(), slot, file, job.name)] = job
                 waiting.remove(job)

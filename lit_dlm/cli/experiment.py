@@ -11,15 +11,6 @@ from lit_dlm.methods.base import Method
 from lit_dlm.storage.settings import import_class
 
 TRAINER_SETTINGS = ("gradient_clip_val", "gradient_clip_algorithm")
-# The models' names are here because their weights are fingerprinted.
-FREE_MODEL_SETTINGS = (
-    "backbone",
-    "target",
-    "feature_cache_gb",
-    "activation_checkpointing",
-    "attention_backend",
-    "torch_compile",
-)
 
 
 def training_experiment(
@@ -56,7 +47,8 @@ def _other_callbacks(given: Any) -> list[Any] | None:
 
 def _model_settings(model: Method, *ignored: str) -> dict[str, Any]:
     settings = model.settings()
-    for key in (*FREE_MODEL_SETTINGS, *ignored):
+    # A model is known by its weights, and not by its name.
+    for key in (*model.model_settings, *model.free_settings, *ignored):
         settings["init_args"].pop(key, None)
     return {**_flatten(settings, "model"), "starting weights": model.start_fingerprint}
 

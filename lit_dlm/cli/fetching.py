@@ -14,7 +14,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from lit_dlm.cli.commands import Parsed
-from lit_dlm.cli.configs import SUFFIXES, bundled_configs, default_run_folder, locate_config
+from lit_dlm.cli.configs import SUFFIXES, config_of_run, locate_config
 from lit_dlm.data.codec import Codec
 from lit_dlm.errors import UserError, first_line, require
 from lit_dlm.storage import formats
@@ -42,49 +42,27 @@ class Outline:
 
 def earlier_configs(fit: Parsed) -> list[Path]:
     """Those whose runs `fit` opens, or trains, before its own."""
-    return [locate_config(name) for name in _model_names(fit) if name.endswith(SUFFIXES)]
+    return [locate_config(name) for name in fit.model_names() if name.endswith(SUFFIXES)]
 
 
 def fetch_models(fit: Parsed, followed: tuple[Path, ...] = ()) -> Outline:
     """Returns the one that reads the data."""
     settings = fit.settings.model.init_args
     overrides = settings.get("config_overrides") or {}
-    name, *others = _model_names(fit)
+    name, *others = fit.model_names()
     for other in others:
-        if _config_behind(other, fit) is None:
+        if config_of_run(other, fit.arguments.configs) is None:
             _fetch(other, {})
-    if (config := _config_behind(name, fit)) is None:
+    if (config := config_of_run(name, fit.arguments.configs)) is None:
         model = _fetch(name, overrides)
     else:
+        if not name.endswith(SUFFIXES):
+            log.info(f"{name} is not trained yet: taking its tokenizer from {config}.")
         require(config.resolve() not in followed, f"{config} starts from its own run: give it another backbone.")
         model = _as_saved(fetch_models(Parsed(["fit", "--config", str(config)]), (*followed, config.resolve())))
     given = {key: settings[key] for key in CHAT_SETTINGS if settings.get(key) is not None}
     context_length = overrides.get("max_position_embeddings", model.context_length)
     return replace(model, context_length=context_length, chat_settings=model.chat_settings | given)
-
-
-def _model_names(fit: Parsed) -> list[str]:
-    """A target comes first: a method that has one uses its tokenizer."""
-    settings = fit.settings.model.init_args
-    names = [name for name in (settings.get("target"), fit.arguments.model_name or settings.get("backbone")) if name]
-    require(names, "There is no model: set model.backbone.")
-    return names
-
-
-def _config_behind(name: str, fit: Parsed) -> Path | None:
-    """The config that this name is, or whose run it is if that has saved nothing yet."""
-    if name.endswith(SUFFIXES):
-        return locate_config(name)
-    path = Path(name)
-    saved = (path / part for part in (formats.MODEL_FOLDER, formats.LAST_CHECKPOINT, "config.json"))
-    if path.parent != Path("runs") or path.is_file() or any(part.exists() for part in saved):
-        return None
-    beside = [other for config in fit.arguments.configs for other in sorted(config.parent.iterdir())]
-    for config in [*beside, *sorted(bundled_configs().rglob("*"))]:
-        if config.suffix in SUFFIXES and default_run_folder(config) == path:
-            log.info(f"{name} is not trained yet: taking its tokenizer from {config}.")
-            return config
-    return None
 
 
 def _fetch(name: str, overrides: Mapping[str, Any]) -> Outline:

@@ -39,8 +39,13 @@ def fit_in_run_folder(cli: "CLI") -> None:
         return
     run = cli.run_folder = ranks.on_first(lambda: _claim(cli))
     steps = planned_steps(cli.trainer, cli.datamodule)
-    if ranks.on_first(lambda: _has_finished(cli, run, steps)):
-        return
+    if not ranks.on_first(lambda: _has_finished(cli, run, steps)):
+        _finish(cli, run, steps)
+    if cli.before_training is None:
+        log.info(f"Next: {program()} predict --ckpt_path {run.path} --data.predict PROMPTS --output out.jsonl")
+
+
+def _finish(cli: "CLI", run: RunFolder, steps: int) -> None:
     if (before_training := cli.before_training) is not None:
         # It may save the model, which transformers does on rank 0 alone.
         ranks.on_first(lambda: before_training(cli.model))
@@ -54,8 +59,6 @@ def fit_in_run_folder(cli: "CLI") -> None:
     if reached < steps:
         log.warning(f"Training stopped early, at step {reached:,} of {steps:,}.")
     log.info(f"The model is in {run.model}.")
-    if cli.before_training is None:
-        log.info(f"Next: {program()} predict --ckpt_path {run.path} --data.predict PROMPTS --output out.jsonl")
 
 
 def _has_finished(cli: "CLI", run: RunFolder, steps: int) -> bool:

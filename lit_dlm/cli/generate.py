@@ -36,7 +36,8 @@ def main(args: list[str]) -> None:
     if options.prompt is None:
         _chat(conversation, options.pause)
     else:
-        _answer(conversation, sys.stdin.read() if options.prompt == "-" else options.prompt, options.pause)
+        text = sys.stdin.read().removesuffix("" if options.raw else "\n") if options.prompt == "-" else options.prompt
+        _answer(conversation, text, options.pause)
         if sys.stdout.isatty():
             log.info(f"Next: {program()} generate {options.model}, with no prompt, to chat.")
 

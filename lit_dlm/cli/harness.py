@@ -20,7 +20,7 @@ from lit_dlm.cli.flags import Flags
 from lit_dlm.digests import digest
 from lit_dlm.errors import explain_out_of_memory, require
 from lit_dlm.evaluation.code_runner import CodeRunner
-from lit_dlm.storage.locks import exclusive
+from lit_dlm.storage.locks import sole_writer
 
 if TYPE_CHECKING:
     from lit_dlm.evaluation.harness.suite import Suite
@@ -71,7 +71,7 @@ def main(args: list[str]) -> None:
     about = {"model": model.settings(), "seed": model.decoding_seed, "precision": cli.precision()}
     with ExitStack() as held:
         output.parent.mkdir(parents=True, exist_ok=True)
-        held.enter_context(exclusive(output.with_name(f".{output.name}.lock"), f"Another process writes {output}."))
+        held.enter_context(sole_writer(output))
         results = report.Report(output, settings)
         if results.tasks:
             log.info(f"{output} has {len(results.tasks)} of the {len(entries)} tasks already.")
@@ -113,7 +113,7 @@ def _suite(options: Namespace) -> "Suite":
     for name in (*names, *sources, *shots):
         require(name in entries, f"{name} is not among the tasks: {', '.join(entries or suite.tasks)}.")
     for name, entry in entries.items():
-        given = {key: getattr(options, key) for key in ("shots", "limit", "chat", "overlong")}
+        given = {key: getattr(options, key) for key in ("shots", "limit", "chat", "overlong", "encoding")}
         given |= {"source": sources.get(name), "fewshot_source": shots.get(name)}
         entries[name] = replace(entry, **{key: value for key, value in given.items() if value is not None})
     batch_size = suite.batch_size if options.batch_size is None else options.batch_size
@@ -161,6 +161,7 @@ def _parser() -> Flags:
     add("--overlong", choices=("refuse", "cut_start", "cut_middle"), help="For prompts beyond the context.")
     add("--source", **source, help="Read a task's rows from here, in place of the Hub. May be repeated.")
     add("--fewshot_source", **source, help="Likewise its shots.")
+    add("--encoding", "--data.encoding", help="Of those files, such as cp1252, if it is not UTF-8, -16 or -32.")
     add("--run_code", **switch, default=False, help="Let tasks run generated code. This is no sandbox.")
     add("--code_seconds", **limit, default=CodeRunner.seconds, help="For each program. Default: %(default)g.")
     add("--code_memory_gb", **limit, default=CodeRunner.memory_gb, help="For each program. Default: %(default)g.")

@@ -41,7 +41,7 @@ def model_card(title: str, model: Method, export: Export, source: Source, dtype:
 
 
 def _own_run(name: str) -> Path | None:
-    """Another model may lie in a run's folder too, and the run's figures are not about that one."""
+    """A run's figures are not about a checkpoint that the user has put aside in it."""
     path = Path(name).expanduser().resolve()
     run = run_folder_of(str(path))
     return run if run and path in (run, run / formats.MODEL_FOLDER, run / formats.LAST_CHECKPOINT) else None
@@ -97,15 +97,14 @@ def _tests(run: Path, model: Method) -> Iterator[str]:
     own = model.settings()
     for file in sorted(run.glob(f"tests/*/{RESULTS_FILE}")):
         results = read_results(file)
-        weights, tested = results.get("weights"), results["settings"]
-        if weights not in (None, model.start_fingerprint):
-            log.warning(f"{file} is of other weights, so the card leaves it out.")
+        tested = results["settings"]
+        if (results["weights"], tested["class_path"]) != (model.start_fingerprint, own["class_path"]):
+            log.warning(f"{file} is of other weights or another method, so the card leaves it out.")
             continue
         yield f"### Test on {for_table_cell(str(results['data']))}"
         yield (
             f"Examples: {len(results['examples']):,}. Seeds: {len(results['by_seed'])}."
             + " ± is 2 standard errors over the seeds." * bool(results["two_standard_errors"])
-            + " The result does not record at which step of the run it was measured." * (weights is None)
         )
         yield _table(results["figures"], results["two_standard_errors"])
         changed = {

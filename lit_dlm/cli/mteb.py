@@ -20,7 +20,7 @@ from lit_dlm.evaluation.mteb_results import Results
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import load
 from lit_dlm.storage.atomic import writing
-from lit_dlm.storage.locks import exclusive
+from lit_dlm.storage.locks import sole_writer
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def main(args: list[str]) -> None:
     require(not output.is_dir(), f"--output must name a file, but {output} is a folder.")
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
-    with exclusive(output.with_name(f".{output.name}.lock"), f"Another process is writing {output}."):
+    with sole_writer(output):
         results = Results(output)
         waiting = [task for task in tasks if not results.has(task.name, task.definition)]
         model = _load(settings)

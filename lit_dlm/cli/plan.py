@@ -40,7 +40,7 @@ class Plan:
     @classmethod
     def of(cls, fit_arguments: list[str], examples: int | None = None) -> "Plan":
         fit = Parsed(["fit", *fit_arguments])
-        run = PlannedRun.of(fit.settings, examples)
+        run = PlannedRun.of(fit.settings.trainer, fit.data_module(), examples)
         model = planned_model(fit, run.precision)
         return cls(model, run, min(run.max_length, model.costs.backbone.config.max_position_embeddings))
 

@@ -7,16 +7,13 @@ from typing import Any, NamedTuple
 from jsonargparse import Namespace
 
 from lit_dlm.cli.commands import Parsed
-from lit_dlm.cli.configs import SUFFIXES, bundled_configs, default_run_folder, locate_config
+from lit_dlm.cli.configs import config_of_run
 from lit_dlm.cli.parser import Parser
 from lit_dlm.costs.architecture import Architecture
 from lit_dlm.costs.method import Costs
 from lit_dlm.errors import require
-from lit_dlm.methods.frozen import AroundFrozenModel
-from lit_dlm.storage import formats
 from lit_dlm.storage.settings import import_class
 from lit_dlm.storage.sources import open_source
-from lit_dlm.training.run_folder import CONFIG_FILE
 
 
 class PlannedModel(NamedTuple):
@@ -31,15 +28,13 @@ def planned_model(
     """`overrides` are the changes to the transformers config that the `later` configs make."""
     method: Any = import_class(fit.settings.model.class_path, trust_classes=True)
     settings = _arguments(method, fit.settings.model.init_args)
-    if issubclass(method, AroundFrozenModel):
-        require(settings.get("lora") is None, "The target is frozen, so lora does not apply.")
-        name = settings["target"]
-    else:
-        name = fit.arguments.model_name or settings["backbone"]
+    name = fit.model_names()[0]
     overrides = {**(settings.get("config_overrides") or {}), **(overrides or {})}
-    if config := _config_of_run(name, beside=fit.arguments.configs):
-        require(config not in later, f"{name} starts from its own run.")
-        earlier = planned_model(Parsed(["fit", "--config", str(config)]), precision, overrides, (*later, config))
+    if config := config_of_run(name, beside=fit.arguments.configs):
+        require(config.resolve() not in later, f"{name} starts from its own run.")
+        earlier = planned_model(
+            Parsed(["fit", "--config", str(config)]), precision, overrides, (*later, config.resolve())
+        )
         backbone, stored, lineage = earlier.costs.backbone, vars(earlier.costs.settings), earlier.lineage
     else:
         source = open_source(name)
@@ -54,17 +49,3 @@ def _arguments(method: type, init_args: Namespace) -> dict[str, Any]:
     parser = Parser(add_help=False)
     parser.add_class_arguments(method, "model", instantiate=False)
     return dict(vars(parser.instantiate_classes(Namespace(model=init_args)).model))
-
-
-def _config_of_run(name: str, beside: list[Path]) -> Path | None:
-    """The config that makes this model, unless the model is there."""
-    if name.endswith(SUFFIXES):
-        return locate_config(name).resolve()
-    run = Path(name).expanduser()
-    if (run / CONFIG_FILE).is_file() and not (run / formats.MODEL_FOLDER).is_dir():
-        return (run / CONFIG_FILE).resolve()
-    if run.exists():
-        return None
-    known = [config for given in beside for config in given.parent.glob("*.yaml")]
-    known += bundled_configs().rglob("*.yaml")
-    return next((config.resolve() for config in known if default_run_folder(config) == run), None)

@@ -29,10 +29,9 @@ class PlannedRun:
     examples: int | None
 
     @classmethod
-    def of(cls, settings: Namespace, examples: int | None) -> "PlannedRun":
-        trainer, data = settings.trainer, _data_module(settings.data)
-        for key in ("trainer.num_nodes", "trainer.accumulate_grad_batches"):
-            require(settings[key] >= 1, f"{key} must be at least 1, not {settings[key]}.")
+    def of(cls, trainer: Namespace, data: DataModule, examples: int | None) -> "PlannedRun":
+        for key in ("num_nodes", "accumulate_grad_batches"):
+            require(trainer[key] >= 1, f"trainer.{key} must be at least 1, not {trainer[key]}.")
         require(
             0 not in (trainer.max_steps, trainer.max_epochs), "trainer.max_steps and max_epochs must be at least 1."
         )
@@ -69,11 +68,6 @@ class PlannedRun:
             math.ceil(self.epochs * (self.examples or 0) / self.batch_size),
         ]
         return min((limit for limit in limits if limit), default=None)
-
-
-def _data_module(settings: Namespace) -> DataModule:
-    """It checks its settings, and reads nothing."""
-    return DataModule(**{key: value for key, value in settings.as_dict().items() if not key.startswith("__")})
 
 
 def _devices(devices: list[int] | str | int) -> int:

@@ -8,7 +8,6 @@ from lit_dlm.cli import program
 from lit_dlm.cli.commands import Parsed
 from lit_dlm.cli.fetching import earlier_configs, fetch_models
 from lit_dlm.cli.flags import Flags
-from lit_dlm.data.module import DataModule
 from lit_dlm.data.sources import check_names
 from lit_dlm.errors import require
 
@@ -35,7 +34,7 @@ def main(args: list[str]) -> None:
 
 
 def _prepare(fit: Parsed, workers: int) -> None:
-    data = DataModule(**fit.settings.data.as_dict())
+    data = fit.data_module()
     require(data.train is not None, "There is no train data: give it with --data.train.")
     check_names(data.train)  # A misspelt name should not wait for a download.
     check_names(data.val)

@@ -1,6 +1,7 @@
 """Running commands, each in a process of its own."""
 
 import importlib.util
+import logging
 import multiprocessing
 import os
 import shlex
@@ -17,8 +18,12 @@ from tqdm.auto import tqdm
 
 from lit_dlm.callbacks.progress import Progress
 from lit_dlm.cli import main
+from lit_dlm.cli.console import WARNING
+from lit_dlm.data.workers import die_with_parent
 from lit_dlm.errors import Interrupted, require
 from lit_dlm.training.signals import listening
+
+log = logging.getLogger(__name__)
 
 
 class Slot(NamedTuple):
@@ -48,23 +53,33 @@ class Processes:
         self._context.set_forkserver_preload(["lit_dlm.cli.preload"])
         self._running: dict[Any, tuple[str, Any]] = {}
         self._lock = threading.RLock()
+        self._warned: set[str] = set()
         self.stopped_by = 0
 
-    def run(self, command: list[str], slot: Slot, log: Path | None, name: str = "") -> str:
-        """Returns nothing if all went well, and otherwise what went wrong. Without a log, output is not redirected."""
+    def run(self, command: list[str], slot: Slot, file: Path | None, name: str = "") -> str:
+        """Returns nothing if all went well, and otherwise what went wrong. Without a file, output is not redirected."""
+        start = file.stat().st_size if file and file.exists() else 0
         with self._lock:
             if self.stopped_by:
                 return "not started"
             share = self._context.RawValue("d")
-            process = self._context.Process(target=_execute, args=(command, slot, log, dict(os.environ), share))
+            process = self._context.Process(target=_execute, args=(command, slot, file, dict(os.environ), share))
             process.start()
             self._running[process] = name or command[0], share
         process.join()
         with self._lock:
             del self._running[process]
+            lines = (
+                file.read_bytes()[start:].decode(errors="replace").strip().splitlines()
+                if file and file.exists()
+                else []
+            )
+            for warning in (line.removeprefix(WARNING) for line in lines if line.startswith(WARNING)):
+                if warning not in self._warned:
+                    self._warned.add(warning)
+                    log.warning(warning)
         if process.exitcode <= 0:
             return f"{command[0]} was killed by {signal.Signals(-process.exitcode).name}" if process.exitcode else ""
-        lines = log.read_text(errors="replace").strip().splitlines() if log and log.exists() else []
         return lines[-1].removeprefix("error: ") if lines else f"{command[0]} exited with {process.exitcode}"
 
     def under_way(self) -> str:
@@ -105,19 +120,20 @@ class Processes:
                     os.kill(process.pid, signal.SIGTERM)
 
 
-def _execute(command: list[str], slot: Slot, log: Path | None, environment: Mapping[str, str], share: Any) -> None:
+def _execute(command: list[str], slot: Slot, file: Path | None, environment: Mapping[str, str], share: Any) -> None:
     Progress.relay = share
+    threading.Thread(target=die_with_parent, daemon=True).start()
     os.environ.clear()
     os.environ.update(environment, OMP_NUM_THREADS=str(slot.threads))
     if slot.gpus is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = slot.gpus
     torch.set_num_threads(slot.threads)
-    if log is not None:
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("a") as file:
-            print(f"$ {shlex.join(command)}", file=file, flush=True)
+    if file is not None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("a") as opened:
+            print(f"$ {shlex.join(command)}", file=opened, flush=True)
             for stream in (1, 2):
-                os.dup2(file.fileno(), stream)
+                os.dup2(opened.fileno(), stream)
     # By these two Lightning starts a run's other ranks.
     sys.argv, sys.modules["__main__"].__spec__ = ["lit-dlm", *command], importlib.util.find_spec("lit_dlm.__main__")
     main(command)

@@ -6,11 +6,11 @@ from argparse import ArgumentParser
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import is_dataclass
-from typing import Any, get_args
+from typing import Any
 
 from lit_dlm.errors import UserError, did_you_mean
 from lit_dlm.methods.base import Method
+from lit_dlm.storage.settings import arguments_of, classes_in
 
 _UNKNOWN_KEY = re.compile(
     r"(?:(?P<section>[\w.]+): )?"
@@ -32,7 +32,7 @@ def _respelt(message: str, flags: list[str]) -> str:
     owners, choices = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for key, cls in dict.fromkeys(_classes("model", Method) if "model" in flags else ()):
         choices[key].append(cls.__name__)
-        for name in _settings(cls):
+        for name in arguments_of(cls):
             owners[f"{key}.{name}"].append(cls.__name__)
     if found := _UNKNOWN_CLASS.search(message):
         names = choices[found["key"]]
@@ -51,19 +51,8 @@ def _classes(key: str, base: Any) -> Iterator[tuple[str, type]]:
     """The classes that can stand at this key, and at those below it."""
     if not inspect.isabstract(base):
         yield key, base
-        for name, annotation in _settings(base).items():
-            for part in get_args(annotation) or [annotation]:
-                if isinstance(part, type) and is_dataclass(part):
-                    yield from _classes(f"{key}.{name}", part)
+        for name, annotation in arguments_of(base).items():
+            for part in classes_in(annotation):
+                yield from _classes(f"{key}.{name}", part)
     for cls in base.__subclasses__():
         yield from _classes(key, cls)
-
-
-def _settings(cls: type) -> dict[str, Any]:
-    bases = [base for base in cls.__mro__ if issubclass(base, Method)] or [cls]
-    return {
-        name: parameter.annotation
-        for base in reversed(bases)
-        for name, parameter in inspect.signature(base).parameters.items()
-        if parameter.kind is not parameter.VAR_KEYWORD
-    }

@@ -24,7 +24,8 @@ from lit_dlm.evaluation.likelihood import reference_losses
 from lit_dlm.evaluation.metrics import Sums
 from lit_dlm.evaluation.outcomes import Failure, Outcome
 from lit_dlm.evaluation.results import RESULTS_FILE, read_results, summarise, write_results
-from lit_dlm.storage.locks import exclusive
+from lit_dlm.storage.locks import sole_writer
+from lit_dlm.training.run_folder import CODE_FINGERPRINT
 
 if TYPE_CHECKING:
     from lit_dlm.cli.commands import CLI
@@ -44,16 +45,20 @@ def run_test(cli: "CLI", trainer: Trainer) -> dict[str, float]:
         "settings": model.settings(),
     }
     with ExitStack() as held:
-        lock = exclusive(output.with_name(f".{output.name}.lock"), f"Another process is writing {output}.")
+        lock = sole_writer(output)
         hold_on_first_rank(held, lock)
         stored = ranks.on_first(lambda: _stored(output, fingerprint))
-        if stored and cli.settings.reuse:
+        if stored and cli.settings.reuse and stored["code"] == CODE_FINGERPRINT:
             results = stored
         else:
             by_seed = {seed: _answer(cli, trainer, seed) for seed in seeds}
             questions = questions[: len(model.outcomes)]
             results = summarise(questions, by_seed, _losses(cli, questions, seeds[0]))
-            ranks.on_first(lambda: write_results(output, {"fingerprint": fingerprint, **description, **results}))
+            ranks.on_first(
+                lambda: write_results(
+                    output, {"fingerprint": fingerprint, "code": CODE_FINGERPRINT, **description, **results}
+                )
+            )
     figures = {f"test/{name}": value for name, value in results["figures"].items() if value is not None}
     errors = {f"test/{name}": value for name, value in results["two_standard_errors"].items()}
     if results is not stored:
@@ -114,7 +119,7 @@ def _stored(output: Path, fingerprint: str) -> dict[str, Any] | None:
         raise UserError(f"{error} {remedy}") from error
     same = results is None or results["fingerprint"] == fingerprint
     require(same, f"{output} holds the result of another model, settings or data. {remedy}")
-    return results and {key: results[key] for key in ("figures", "two_standard_errors")}
+    return results and {key: results.get(key) for key in ("code", "figures", "two_standard_errors")}
 
 
 def _log(cli: "CLI", folder: Path, figures: dict[str, float], errors: dict[str, float]) -> None:

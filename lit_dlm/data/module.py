@@ -194,7 +194,7 @@ class DataModule(LightningDataModule):
         return self._prompts[split]
 
     def read_questions(self, split: str, limit: int | None, *, replay: bool = False) -> list[Question]:
-        """The leading rows of a split's source. Only in `predict` is a bad row no error."""
+        """The leading rows of a split's source. A bad row stops only `test`. Elsewhere it has an `error`."""
         (codec, context_length, _), fields = self._attached(), self._options.fields
         return read_questions(
             self._source(split),
@@ -203,7 +203,7 @@ class DataModule(LightningDataModule):
             limit,
             fields=fields,
             replay=replay,
-            keep_errors=split == "predict",
+            keep_errors=split != "test",
         )
 
     def train_dataloader(self) -> TrainingLoader:

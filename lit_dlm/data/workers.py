@@ -56,10 +56,10 @@ def _start(function: Callable[[Any], Any]) -> None:
     _in_worker["function"] = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=die_with_parent, daemon=True).start()
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
     """An orphan would wait for ever, and hold on to the lock that it inherited."""
     if parent := multiprocessing.parent_process():
         parent.join()

@@ -40,7 +40,7 @@ class Stats:
         tpf: Tokens per forward, `new_tokens / forwards`. Autoregressive decoding gives exactly 1.
         time_to_first_token: Seconds from entering the batch to the first final token.
         decode_time: Seconds from there to the last token.
-        speculation: By the source of the drafts, for a drafter.
+        speculation: By the source of the drafts, for a model that drafts.
     """
 
     prompt_tokens: int

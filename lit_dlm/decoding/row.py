@@ -78,16 +78,23 @@ class Row:
                 return
 
     def commit_round(
-        self, source: str, drafted: int, token_ids: Sequence[int], *, draft_time: float, verify_time: float
+        self,
+        source: str,
+        drafted: int,
+        token_ids: Sequence[int],
+        *,
+        draft_time: float,
+        verify_time: float,
+        given: int = 0,
     ) -> None:
-        """`extend` by a verification's accepted drafts and its own token, and count the round."""
+        """`extend` by `given` unchecked tokens, the accepted drafts and the model's own, and count the round."""
         before, record = len(self.tokens), self._speculation.setdefault(source, Speculation())
-        self.extend(token_ids, drafts=slice(-1))
+        self.extend(token_ids, drafts=slice(given, -1))
         record.rounds += 1
         record.tokens += len(self.tokens) - before
         record.draft_time += draft_time
         record.verify_time += verify_time
-        for counts, count in ((record.proposed, drafted), (record.accepted, len(token_ids) - 1)):
+        for counts, count in ((record.proposed, drafted), (record.accepted, len(token_ids) - given - 1)):
             counts += [0] * (drafted - len(counts))
             counts[:count] = [seen + 1 for seen in counts[:count]]
 

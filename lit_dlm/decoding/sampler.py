@@ -31,7 +31,7 @@ class Sampler:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
-    stop_strings: tuple[str, ...] = ()
+    stop_strings: tuple[str, ...] | str = ()
     seed: int | None = None
     cuda_graphs: bool = True
     compile: bool = False

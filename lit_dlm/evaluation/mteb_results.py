@@ -1,7 +1,6 @@
 """One encoder's MTEB results, in a JSON file that is only ever added to."""
 
 import json
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from lit_dlm.errors import require
+from lit_dlm.evaluation.results import strict_json
 from lit_dlm.storage.atomic import replacing
 
 FORMAT = "lit-dlm mteb 1"
@@ -58,7 +58,7 @@ class Results:
 
     def _save(self) -> None:
         with replacing(self.path) as partial:
-            partial.write_text(json.dumps(_without_nan(self._content), indent=1) + "\n")
+            partial.write_text(json.dumps(strict_json(self._content), indent=1) + "\n")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -73,14 +73,3 @@ def _read(path: Path) -> dict[str, Any]:
         f"{path} exists, and is not a result of this command: give another --output.",
     )
     return content
-
-
-def _without_nan(value: Any) -> Any:
-    """Some of mteb's side metrics are often undefined, and JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_nan(item) for item in value]
-    if hasattr(value, "tolist"):
-        return _without_nan(value.tolist())
-    return None if isinstance(value, float) and not math.isfinite(value) else value

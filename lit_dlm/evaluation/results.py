@@ -55,7 +55,7 @@ def summarise(
 
 def write_results(path: Path, results: Mapping[str, Any]) -> None:
     with replacing(path) as partial:
-        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **_strict(results)}) + "\n")
+        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **strict_json(results)}) + "\n")
 
 
 def read_results(path: Path) -> dict[str, Any]:
@@ -87,10 +87,12 @@ def compare(first: Mapping[str, Any], second: Mapping[str, Any]) -> Iterator[Dif
             yield Difference(name, a[:, 0].sum() / a[:, 1].sum(), b[:, 0].sum() / b[:, 1].sum(), *paired_interval(a, b))
 
 
-def _strict(value: Any) -> Any:
+def strict_json(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [strict_json(item) for item in value]
+    if hasattr(value, "tolist"):
+        return strict_json(value.tolist())
     return None if isinstance(value, float) and not math.isfinite(value) else value

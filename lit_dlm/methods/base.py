@@ -47,6 +47,10 @@ class Method(TrainerHooks):
     unsaved: tuple[str, ...] = ()
     #: What `plan` and the logged MFU go by. The default is next-token training.
     costs: type[Costs] = Costs
+    #: The settings that name a model. The first is the one whose tokenizer reads the data.
+    model_settings: tuple[str, ...] = ("backbone",)
+    #: The settings that leave the results as they are, so that a run may resume with others.
+    free_settings: tuple[str, ...] = ("activation_checkpointing", "attention_backend", "torch_compile")
     #: The settings that every step reads anew, so that an ablation may change them. A name covers those below it.
     changeable: tuple[str, ...] = ("optimizer.min_lr_ratio", "optimizer.warmup_ratio")
 

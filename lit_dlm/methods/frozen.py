@@ -17,6 +17,8 @@ from lit_dlm.storage.sources import open_source
 class AroundFrozenModel(Method):
     """`self.backbone` is the frozen target. `score` and `embed` are the target's."""
 
+    model_settings = ("target", "backbone")
+
     def __init__(self, target: str, *, backbone: str | None = None, **kwargs: Any) -> None:
         """
         Args:

@@ -12,7 +12,7 @@ from lit_dlm.backbone.model import Backbone
 from lit_dlm.errors import require
 from lit_dlm.storage.atomic import replacing
 from lit_dlm.storage.foreign import HEAD
-from lit_dlm.storage.locks import exclusive
+from lit_dlm.storage.locks import sole_writer
 
 
 def check_free(folder: Path) -> None:
@@ -28,7 +28,7 @@ def check_free(folder: Path) -> None:
 def new_folder(folder: Path) -> Iterator[Path]:
     """Yields where to write. `folder` appears whole or not at all."""
     real = folder.resolve()
-    lock = exclusive(real.with_name(f".{real.name}.lock"), f"Another process is writing {folder}.")
+    lock = sole_writer(real)
     with lock, replacing(real) as partial:
         yield partial
         check_free(folder)

@@ -1,7 +1,7 @@
 """Keeping two processes from writing the same result."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -23,3 +23,8 @@ def exclusive(lock_file: Path, refusal: str, *, wait: bool = False) -> Iterator[
         yield
     finally:
         lock.release()
+
+
+def sole_writer(output: Path) -> AbstractContextManager[None]:
+    """By a hidden file beside the output, which may itself be replaced."""
+    return exclusive(output.with_name(f".{output.name}.lock"), f"Another process is writing {output}.")

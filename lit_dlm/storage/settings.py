@@ -1,10 +1,11 @@
 """Settings as JSON, in the `class_path` and `init_args` form of the config files."""
 
 import importlib
+import inspect
 import sys
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, get_args
 
 from lightning import Callback, LightningModule
 from lightning.pytorch.strategies import Strategy
@@ -51,9 +52,31 @@ def from_json(value: Any, *, trust_classes: bool) -> Any:
 def check_classes(value: Any, *, trust_classes: bool) -> None:
     """Refuse stored settings that name a class which may not be imported, before a parser imports it."""
     if isinstance(value, dict) and "class_path" in value:
-        import_class(value["class_path"], trust_classes=trust_classes)
+        cls = import_class(value["class_path"], trust_classes=trust_classes)
+        for name, item in {} if trust_classes else value.get("init_args", {}).items():
+            # The parser would take a string here for an import path, or for a file that names one.
+            require(
+                not (isinstance(item, str) and classes_in(arguments_of(cls).get(name))),
+                f"The model's {name} names {item}, which may run code: if you trust it, pass --trust_classes true.",
+            )
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         check_classes(item, trust_classes=trust_classes)
+
+
+def arguments_of(cls: type) -> dict[str, Any]:
+    """Each argument's annotation. A module passes those that it does not name on to its bases."""
+    bases = [base for base in cls.__mro__ if issubclass(base, LightningModule)] or [cls]
+    return {
+        name: parameter.annotation
+        for base in reversed(bases)
+        for name, parameter in inspect.signature(base).parameters.items()
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    }
+
+
+def classes_in(annotation: Any) -> list[type]:
+    """The classes of settings that an argument may be."""
+    return [part for part in get_args(annotation) or [annotation] if isinstance(part, type) and is_dataclass(part)]
 
 
 def import_class(path: str, *, trust_classes: bool) -> type:

@@ -14,6 +14,7 @@ import lit_dlm
 from lit_dlm import Autoregressive, BlockDLM, LoRA, Sampler
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.cli import export
+from lit_dlm.cli.commands import Parsed
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.block_dlm import Bidirectional, NoisyPrefix, ThresholdSampler
 from lit_dlm.methods.dlite import DraftSampler
@@ -203,3 +204,14 @@ def test_a_settings_text_stays_text_on_the_card():
     assert len(lines) == 2
     assert all(line.startswith("    ") for line in lines)
     assert "\x1b" not in card
+
+
+def test_what_only_lies_in_a_runs_folder_is_not_taken_for_the_run():
+    run("fit --config lab/ar.yaml")
+    run("test --config lab/dlm.yaml")  # the unconverted weights, decoded as a BlockDLM
+    assert list(Path("runs/lab-ar/tests").iterdir())
+    run("export runs/lab-ar out")
+    assert "Test on" not in Path("out/README.md").read_text()
+    run("fit --config lab/sigma.yaml")
+    run("export runs/lab-sigma runs/lab-sigma/out")
+    assert Parsed(["fit", "--ckpt_path", "runs/lab-sigma/out"]).settings.model.class_path == "lit_dlm.Autoregressive"

@@ -38,7 +38,7 @@ def test_the_same_fit_again_says_that_it_has_finished(capsys, monkeypatch):
     shutil.copy("train.jsonl", "moved.jsonl")
     run(f"{AR} --data.train moved.jsonl --data.num_workers 1 --trainer.log_every_n_steps 2")
     run(f"{AR} --model.sampler.top_k 3 --trainer.precision 32")
-    assert capsys.readouterr().err.endswith("runs/lab-ar has finished, at step 4.\n")
+    assert "runs/lab-ar has finished, at step 4.\nNext: " in capsys.readouterr().err
     monkeypatch.setattr(run_folder, "CODE_FINGERPRINT", "edited")
     run(AR)
     assert "other source code" in capsys.readouterr().err
@@ -243,7 +243,7 @@ def test_a_trial_run_saves_nothing():
         ("--model.backbone builtin:llama --model.config_overrides '{attention_dropout: 0.1}'", "no dropout"),
         ("--ckpt_path builtin:qwen3 --model.backbone builtin:llama", "give one of them"),
         ("--trainer.accelerator abacus", "abacus"),
-        ("--colour blue", "--colour"),
+        ("--colour blue", "no setting colour"),
     ],
 )
 def test_a_mistake_gets_one_line_before_anything_is_trained(flags, cause, capsys):

@@ -12,8 +12,6 @@ from lit_dlm.cli.configs import read_config
 from lit_dlm.errors import UserError
 from tests.cli.shell import run
 
-pytestmark = pytest.mark.filterwarnings("ignore:LightningCLI's args")
-
 CONFIG = """\
 data:
   train: 2024-01-02
@@ -80,3 +78,35 @@ def test_fit_test_and_predict_read_standard_input_and_a_mapping_stays_with_its_f
     failed, answered = map(json.loads, Path("out.jsonl").read_text().splitlines())
     assert failed["error"].startswith("standard input, line 1: not valid JSON")
     assert answered["token_ids"]
+
+
+def test_a_new_run_on_other_files_does_not_inherit_how_the_old_ones_were_read():
+    Path("old.csv").write_text("a,b\ncafé,1\nthé,2\n", encoding="cp1252")
+    reading = "--data.encoding cp1252 --data.fields '{prompt: a, answer: b}'"
+    run(f"fit --config lab/ar.yaml --data.train old.csv {reading} --trainer.default_root_dir old")
+    new = ["fit", "--ckpt_path", "old", "--trainer.default_root_dir", "new"]
+    assert Parsed(new).settings.data.encoding == "cp1252"
+    data = Parsed([*new, "--data.train", "train.jsonl"]).settings.data
+    assert (data.encoding, data.fields) == (None, None)
+
+
+def test_the_data_section_may_be_a_file_of_its_own():
+    Path("data.yaml").write_text("train: train.jsonl\nbatch_size: 3\n")
+    assert Parsed(["fit", "--config", "lab/ar.yaml", "--data", "data.yaml"]).data_module().batch_size == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("own.txt", "Ann has 2 pens , buys 3 .\n" * 9),
+        ("own.csv", "question,answer\nAnn has 2,#### 2\nAnn has 3,#### 3\n"),
+        ("own.tsv", "question\tanswer\nAnn has 2\t#### 2\nAnn has 3\t#### 3\n"),
+        ("own.json", '[{"text": "Ann has 2 pens", "source": "web"}, {"text": "Ann has 3 pens", "source": "web"}]'),
+    ],
+)
+def test_a_training_file_is_never_read_as_a_setting(name, content):
+    Path(name).write_text(content)
+    Path("more.yaml").write_text(f"data: {{train: {name}}}")
+    assert Parsed(["fit", "--config", "lab/ar.yaml", "--config", "more.yaml"]).settings.data.train == name
+    run(f"fit --config lab/ar.yaml --data.train {name} --data.max_length 32 --trainer.max_steps 1")
+    assert read_config(Path("runs/lab-ar/config.yaml"))["data"]["train"] == name

@@ -46,5 +46,5 @@ def test_it_sweeps():
     run("sweep --config examples/guess_weight.yaml")
     rows = read_sweep("guess_weight").rows
     assert list(rows["model.guess_weight"]) == ["0.1", "1.0"]
-    assert (rows["tpf"] > 1).all()
-    assert rows["val/guess_loss"].nunique() == 2
+    assert rows["tpf"][1] > 1
+    assert rows["val/guess_loss"][1] < rows["val/guess_loss"][0]

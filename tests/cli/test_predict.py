@@ -138,6 +138,23 @@ def test_a_stored_class_from_elsewhere_needs_trust(capsys, monkeypatch):
     assert read_rows("predictions.jsonl")[0]["stats"]["forwards"] == 1
 
 
+@pytest.mark.parametrize(
+    ("key", "value"), [("sampler", "my_other_rule.All"), ("masking", "rule.json"), ("tools", "x.yaml")]
+)
+def test_so_does_a_name_that_the_parser_would_follow(key, value, capsys):
+    description = Path("runs/lab-dlm/model/lit_dlm.json")
+    stored = json.loads(description.read_text())
+    stored["method"]["init_args"][key] = value
+    description.write_text(json.dumps(stored))
+    assert "--trust_classes true" in refused(PREDICT, capsys)
+
+
+def test_so_does_an_import_path_among_a_runs_trainer_settings(capsys):
+    config = Path("runs/lab-dlm/config.yaml")
+    config.write_text(config.read_text().replace("callbacks: null", "callbacks: [my_other_rule.Hook]"))
+    assert "names my_other_rule.Hook" in refused("fit --ckpt_path runs/lab-dlm", capsys)
+
+
 def test_it_all_works_without_triton_or_one_dnn():
     script = (
         "import sys; sys.modules['triton'] = None\n"

@@ -1,10 +1,14 @@
 import json
 import statistics
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lit_dlm.analysis import read_run, read_sweep
@@ -93,6 +97,7 @@ def test_one_point_runs_alone_on_another_base_and_on_two_ranks(capsys):
         ({"grid": {"test.data.batch_size": [1, 0]}}, "data.batch_size must be at least 1"),
         ({"grid": {"seed_everything": [1, 2]}}, "use seeds"),
         ({"grid": {"model.block_size": [4, 4]}}, "a value twice"),
+        ({"grid": {"data.test": ["lab/ar.yaml"]}}, "lab/ar.yaml"),
         ({"seed": [1]}, "Did you mean seeds?"),
         ({"seeds": 3}, "such as [0, 1, 2]"),
         ({"figure": {"x": "threshold"}}, "choose from model.block_size, model.sampler.threshold"),
@@ -101,6 +106,38 @@ def test_one_point_runs_alone_on_another_base_and_on_two_ranks(capsys):
 def test_a_mistake_at_any_point_is_found_before_anything_trains(content, cause, capsys):
     assert cause in refused(sweep_file(**content), capsys)
     assert not list(Path().glob("runs/**/tensorboard"))
+
+
+@pytest.mark.slow
+def test_tests_read_their_data_as_the_base_says_and_a_runs_warning_is_passed_on(capsys):
+    Path("own.csv").write_text("q,answer,solution\n" + "".join(f"Ann has {n},wrong,#### {n}\n" for n in range(9)))
+    fixed = {"data.train": "own.csv", "data.test": "own.csv", "data.fields": {"prompt": "q", "answer": "solution"}}
+    Path("two.yaml").write_text("data: {limit: 2}")
+    run(sweep_file(base=["lab/ar.yaml", "two.yaml"], set=fixed, grid={"trainer.max_time": ["00:00:00:00"]}))
+    assert "warning: Training stopped early" in capsys.readouterr().err
+    [results] = Path("runs/sweeps/points").glob("*/tests/*/results.json")
+    assert len(json.loads(results.read_text())["examples"]) == 2
+
+
+@pytest.mark.slow
+def test_a_killed_sweep_takes_its_runs_with_it():
+    command = sweep_file(base="lab/ar.yaml", grid={"trainer.max_steps": [10**6]})
+    sweep = subprocess.Popen([sys.executable, ROOT / "main.py", *command.split()])
+    while not (logs := list(Path().glob("runs/sweeps/points/*/tensorboard"))):
+        assert sweep.poll() is None
+        time.sleep(0.2)
+    sweep.kill()
+    sweep.wait()
+    with FileLock(logs[0].parent / ".lock", timeout=60) as lock:
+        assert lock.is_locked
+
+
+def test_another_base_has_to_replace_every_model_of_the_study(capsys):
+    command = "sweep --config sweeps/warm_start --base lab/sigma.yaml --list"
+    assert "add --base tiny/block_dlm_study=CONFIG" in refused(command, capsys)
+    sweep = Sweep.parse(read_config(ROOT / "configs/sweeps/frozen_geometry.yaml"), "")
+    first = next(sweep.settings({"tiny/sigma_study": "lab/sigma.yaml"}, {}))
+    assert first.training[:2] == ("--config=lab/sigma.yaml", "--model.backbone=lab/sigma.yaml")
 
 
 def test_runs_are_spread_over_the_visible_gpus(monkeypatch):

@@ -92,3 +92,12 @@ def test_compare_pairs_the_examples(capsys):
     assert lines["tpf"][-1] == "*"
     assert "differ in example 1" in refused("compare a.json c.json", capsys)
     assert "no file" in refused("compare a.json d.json", capsys)
+
+
+def test_a_stored_result_is_reused_only_under_the_same_source_code():
+    command = "test --config lab/ar.yaml --output out.json --reuse true"
+    run(command)
+    stored = json.loads(Path("out.json").read_text())
+    for code, tpf in ((stored["code"], 7), ("other", 1)):
+        Path("out.json").write_text(json.dumps({**stored, "code": code, "figures": {"tpf": 7}}))
+        assert CLI(command.split()).figures["test/tpf"] == tpf

@@ -18,7 +18,7 @@ from lit_dlm.cli.configs import locate_config, read_config
 from lit_dlm.cli.console import quiet
 from lit_dlm.cli.flags import Flags
 from lit_dlm.cli.processes import Processes, Slot, make_slots
-from lit_dlm.cli.sweep.file import Setting, Sweep
+from lit_dlm.cli.sweep.file import Setting, Sweep, config_key
 from lit_dlm.cli.sweep.points import Point, check, plan_points
 from lit_dlm.digests import digest
 from lit_dlm.errors import UserError, require
@@ -49,7 +49,11 @@ def main(args: list[str]) -> None:
         return
     if options.point is not None:
         require(0 <= options.point < len(points), f"--point must be from 0 to {len(points) - 1}, not {options.point}.")
-        errors = _run([points[options.point]], [Slot(None, make_slots(1, 0)[0].threads)], logged=False)
+        with quiet():
+            check(points[options.point])
+        errors = _run(
+            [points[options.point]], [Slot(None, make_slots(1, 0)[0].threads)], logged=False, reuse=not options.retest
+        )
         log.info(f"When all points have run, the same command without --point writes {folder}.")
     else:
         log.info(
@@ -58,7 +62,12 @@ def main(args: list[str]) -> None:
         with quiet():
             for point in tqdm([p for p in points if p.seed == sweep.seeds[0]], "Checking", leave=False, disable=None):
                 check(point)
-        errors = _run(points, make_slots(options.jobs, max(point.devices for point in points)), logged=True)
+        errors = _run(
+            points,
+            make_slots(options.jobs, max(point.devices for point in points)),
+            logged=True,
+            reuse=not options.retest,
+        )
         results = _collect(sweep, settings, points, errors)
         results.write(folder)
         print(f"\n{results.table()}\n")
@@ -83,6 +92,7 @@ def _parse(args: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
         "--grid", type=_yaml, help="Axes in place of the file's or beside them, such as '{model.block_size: [16, 64]}'."
     )
     add("--jobs", type=int, help="Runs at once. By default one for each GPU, or one on the CPU.")
+    add("--retest", action="store_true", help="Run finished tests again, as for speeds on a quiet machine.")
     add("--list", action="store_true", help="Print the numbered points, and run nothing.")
     add("--point", type=int, help="Run only this point: one training and its tests. For a SLURM array.")
     add("--runs", type=Path, default=SWEEPS, help="The folder of all sweeps, which share their runs.")
@@ -108,14 +118,17 @@ def _yaml(text: str) -> Any:
 
 
 def _swaps(bases: Sequence[str], sweep: Sweep) -> dict[str, str]:
-    swaps = {old or sweep.base[0]: new for old, _, new in (base.rpartition("=") for base in bases)}
-    used = {flag for setting in sweep.settings({}, {}) for flag in setting.training}
+    """All of a study's models or none, so that no oversight sets the user's model against a tiny one."""
+    swaps = {config_key(old or sweep.base[0]): new for old, _, new in (base.rpartition("=") for base in bases)}
+    models, overlays = sweep.configs()
     for old in swaps:
-        require(f"--config={old}" in used, f"--base: the sweep names no config {old}.")
+        require(old in models | overlays, f"--base: the sweep names no config {old}.")
+    for left in sorted(models - swaps.keys()) if swaps.keys() & models else ():
+        raise UserError(f"The sweep also uses {left}: add --base {left}=CONFIG, which may be the same again.")
     return swaps
 
 
-def _run(points: Sequence[Point], slots: Sequence[Slot], *, logged: bool) -> Errors:
+def _run(points: Sequence[Point], slots: Sequence[Slot], *, logged: bool, reuse: bool) -> Errors:
     processes, free, errors = Processes(), SimpleQueue[Slot](), Errors()
     for slot in slots:
         free.put(slot)
@@ -126,7 +139,7 @@ def _run(points: Sequence[Point], slots: Sequence[Slot], *, logged: bool) -> Err
             untrained = processes.run(point.fit_command(), slot, file)
             bar.update()
             for setting in point.settings:
-                error = untrained or processes.run(point.test_command(setting), slot, file)
+                error = untrained or processes.run(point.test_command(setting, reuse=reuse), slot, file)
                 errors[point.folder, setting.decoding] = error
                 bar.update()
                 if error and not processes.stopped_by and (not untrained or setting is point.settings[0]):

@@ -8,6 +8,7 @@ from typing import Any
 
 from lit_dlm.analysis.figures import Plot
 from lit_dlm.analysis.sweeps import TEXT_COLUMNS
+from lit_dlm.cli.configs import SUFFIXES, locate_config
 from lit_dlm.errors import UserError, did_you_mean, require
 
 KEYS = ("title", "base", "set", "seeds", "grid", "measures", "figure")
@@ -76,12 +77,34 @@ class Sweep:
                 if key in ("base", "config"):
                     configs = [*(configs if key == "config" else ()), *_strings(value)]
                 else:
+                    if _is_config(value) and config_key(value) in swaps:
+                        value = str(locate_config(swaps[config_key(value)]))
                     decodes = key.startswith(TEST_PREFIX) or f"{key}.".startswith(tuple(f"{k}." for k in DECODING_KEYS))
                     flags["decoding" if decodes else "training"].append(
                         f"--{key.removeprefix(TEST_PREFIX)}={_text(value)}"
                     )
-            training = (*(f"--config={swaps.get(name, name)}" for name in configs), *flags["training"])
+            training = (*(f"--config={swaps.get(config_key(name), name)}" for name in configs), *flags["training"])
             yield Setting(dict(zip(self.grid, labels, strict=True)), training, tuple(flags["decoding"]))
+
+    def configs(self) -> tuple[set[str], set[str]]:
+        """Those that stand for a model, as a base or a backbone does, and those that only go on top of another."""
+        layers = [{"base": self.base}, self.fixed, *(layer for axis in self.grid.values() for layer in axis.values())]
+        models, overlays = set[str](), set[str]()
+        for key, value in (item for layer in layers for item in layer.items()):
+            if key in ("base", "config") or _is_config(value):
+                first, *others = map(config_key, _strings(value))
+                (overlays if key == "config" else models).add(first)
+                overlays.update(others)
+        return models, overlays
+
+
+def config_key(name: str) -> str:
+    """The same for `tiny/sigma` and `configs/tiny/sigma.yaml`."""
+    return name.removeprefix("configs/").removesuffix(".yaml")
+
+
+def _is_config(value: Any) -> bool:
+    return isinstance(value, str) and value.endswith(SUFFIXES)
 
 
 def _axis(name: str, values: Any) -> dict[str, Overrides]:

@@ -1,5 +1,6 @@
 """From settings to the runs that they need, each checked without training."""
 
+import json
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,6 @@ import yaml
 from lit_dlm.cli.commands import CLI, Parsed
 from lit_dlm.cli.sweep.file import Setting
 from lit_dlm.data.module import DataModule
-from lit_dlm.data.sources import check_names
 from lit_dlm.digests import digest
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.results import RESULTS_FILE
@@ -20,6 +20,7 @@ from lit_dlm.methods.base import Method
 from lit_dlm.storage.settings import check_classes, from_json
 
 FREE_TRAINER_SETTINGS = ("default_root_dir", "enable_progress_bar")
+TEST_DATA = ("test", "fields", "encoding", "limit", "samples", "replay")
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Point:
     folder: Path  # named by what is trained, so that every sweep finds it
     seed: int
     devices: int  # GPUs, or 0 on the CPU
-    test_data: str | None
+    test_data: dict[str, Any]  # the base's settings that bear on `test`
     trusts_classes: bool  # as the config itself names one from outside lit_dlm
     settings: list[Setting] = field(default_factory=list)
 
@@ -37,11 +38,11 @@ class Point:
         own = f"--seed_everything={self.seed}", f"--trainer.default_root_dir={self.folder}"
         return ["fit", *self.settings[0].training, *own]
 
-    def test_command(self, setting: Setting) -> list[str]:
-        own = f"--seed_everything={self.seed}", f"--output={self.results(setting)}", "--reuse=true"
+    def test_command(self, setting: Setting, *, reuse: bool) -> list[str]:
+        own = f"--seed_everything={self.seed}", f"--output={self.results(setting)}", f"--reuse={json.dumps(reuse)}"
         device = f"--trainer.accelerator={'auto' if self.devices else 'cpu'}"
-        model = f"--ckpt_path={self.folder}", f"--trust_classes={str(self.trusts_classes).lower()}"
-        return ["test", *model, device, *setting.decoding, *own]
+        model = f"--ckpt_path={self.folder}", f"--trust_classes={json.dumps(self.trusts_classes)}"
+        return ["test", *model, device, f"--data={json.dumps(self.test_data)}", *setting.decoding, *own]
 
     def results(self, setting: Setting) -> Path:
         return self.folder / "tests" / digest(setting.decoding, 8) / RESULTS_FILE
@@ -58,25 +59,35 @@ def plan_points(settings: Iterable[Setting], seeds: Sequence[int], home: Path) -
         name = f"{config['model']['class_path'].rpartition('.')[2]}-{digest(_what_is_trained(config), 8)}"
         for seed in seeds:
             folder = home / f"{name}-seed{seed}"
-            point = Point(folder, seed, _gpus(config["trainer"]), config["data"]["test"], _is_foreign(config["model"]))
+            point = Point(
+                folder,
+                seed,
+                _gpus(config["trainer"]),
+                {key: config["data"][key] for key in TEST_DATA},
+                _is_foreign(config["model"]),
+            )
             points.setdefault(folder, point).settings.append(setting)
     return list(points.values())
 
 
 def check(point: Point) -> None:
-    """Build the model and the data as `fit` will, and each sampler as `test` will."""
+    """Build the model and the data as `fit` will, and each sampler and its questions as `test` will."""
     with blame(point.settings[0]):
-        model = _rehearse(point.fit_command())
+        # On more devices, looking for an earlier run would start this whole command again as their ranks.
+        model = _rehearse([*point.fit_command(), "--trainer.devices=1", "--trainer.num_nodes=1"])
     with tempfile.TemporaryDirectory() as folder:
         # In place of the run folder, which does not exist yet.
         stored = Path(folder, "stored.yaml")
-        stored.write_text(yaml.safe_dump({"model": model.settings(), "data": {"test": point.test_data}}))
+        stored.write_text(yaml.safe_dump({"model": model.settings(), "data": point.test_data}))
+        readable = []
         for setting in point.settings:
             with blame(setting):
                 config = yaml.safe_load(Parsed(["test", f"--config={stored}", *setting.decoding]).resolved_config())
                 require(config["data"]["test"], "there is no test data: set data.test.")
-                check_names(config["data"]["test"])
-                DataModule(**config["data"])
+                if config["data"] not in readable:
+                    (data := DataModule(**config["data"])).attach(model.codec, model.context_length, point.seed)
+                    data.prompts("test")
+                    readable.append(config["data"])
                 model.stepper(from_json(config["model"]["init_args"]["sampler"], trust_classes=True))
 
 

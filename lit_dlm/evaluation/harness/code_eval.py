@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from math import comb
 from statistics import fmean
 from typing import Any
 
 from lit_dlm.errors import require
 from lit_dlm.evaluation.code_runner import CodeRunner
+from lit_dlm.evaluation.statistics import pass_at
 
 WORKERS = 4  # each may take the whole limit on memory
 
@@ -34,9 +34,7 @@ class _CodeEval:
             ]
         counts.update(outcome for own in outcomes for outcome in own)
         scores = {
-            f"pass@{size}": fmean(
-                1 - comb(len(own) - own.count("passed"), size) / comb(len(own), size) for own in outcomes
-            )
+            f"pass@{size}": fmean(pass_at(size, len(own), own.count("passed")) for own in outcomes)
             for size in k
             if all(len(own) >= size for own in outcomes)
         }

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
@@ -33,8 +33,7 @@ def answer(model: Model, sampler: Sampler, prompts: Sequence[list[int]], batch_s
     answers = _timed(model, sampler, prompts, batch_size, task)
     if not any(_verified(own.generation.stats)[1] for own in answers):
         return answers
-    plain = Sampler(**{field.name: getattr(sampler, field.name) for field in fields(Sampler)})
-    alone = _timed(model, plain, prompts, batch_size, f"{task}, target alone")
+    alone = _timed(model, sampler.plain(), prompts, batch_size, f"{task}, target alone")
     return [replace(own, target=target) for own, target in zip(answers, alone, strict=True)]
 
 
@@ -55,16 +54,15 @@ def _against_target(ours: Sequence[Answer], alone: Sequence[Answer]) -> dict[str
         "same_as_target": sum(same) / len(same),
     }
     # A drafter's first token comes alone. A model that drafts for itself has a whole round in that time.
-    if any(own.generation.stats.speculation for own in ours) and _decode_speed(ours) and _decode_speed(alone):
+    if sum(own.generation.stats.new_tokens for own in ours) > tokens and _decode_speed(ours) and _decode_speed(alone):
         figures["decode_speed_up"] = _decode_speed(ours) / _decode_speed(alone)
     return figures
 
 
 def _verified(stats: Stats) -> tuple[int, int]:
-    """The tokens that verifications gave, and their number. A drafter keeps that record itself."""
-    if records := stats.speculation.values():
-        return sum(record.tokens for record in records), sum(record.rounds for record in records)
-    return (stats.new_tokens, stats.passes["verify"]) if "verify" in stats.passes else (0, 0)
+    """The tokens that verifications gave, and their number."""
+    records = stats.speculation.values()
+    return sum(record.tokens for record in records), sum(record.rounds for record in records)
 
 
 def _speed(answers: Sequence[Answer]) -> float:

@@ -21,6 +21,7 @@ class Entry:
         limit: Take only so many examples, of each task in a group.
         source: Where the rows are, in place of the task's data set on the Hub.
         fewshot_source: Where its shots are then.
+        encoding: Of those files, if it is not UTF-8, -16 or -32.
         prompt: A Jinja template over the source's rows. It makes an ungraded task that the harness need not know.
         config: Changes to the task's config in the harness, such as `doc_to_text`.
     """
@@ -37,6 +38,7 @@ class Entry:
     limit: int | None = None
     source: str | None = None
     fewshot_source: str | None = None
+    encoding: str | None = None
     prompt: str | None = None
     config: dict | None = None
 

@@ -19,6 +19,7 @@ from lm_eval.tasks._index import Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval.utils import apply_template
 
+from lit_dlm.data.options import ReadOptions
 from lit_dlm.data.sources import open_source
 from lit_dlm.errors import UserError, first_line, require
 from lit_dlm.evaluation.harness.code_eval import uses_our_runner
@@ -111,7 +112,12 @@ def _own_data(config: dict[str, Any], entry: Entry, name: str) -> dict[str, Any]
     """The changes to a task's config that make it read the entry's sources."""
     assert entry.source is not None
     shots = config.get("num_fewshot") if entry.shots is None else entry.shots
-    splits = {"test": _prompts(entry.source, entry.prompt, entry.limit) if entry.prompt else _table(entry.source)}
+    options = ReadOptions(encoding=entry.encoding)
+    splits = {
+        "test": _prompts(entry.source, options, entry.prompt, entry.limit)
+        if entry.prompt
+        else _table(entry.source, options)
+    }
     fewshot = config.get("fewshot_config") or {}
     shot_split = None
     if entry.fewshot_source or not fewshot.get("samples"):
@@ -119,7 +125,7 @@ def _own_data(config: dict[str, Any], entry: Entry, name: str) -> dict[str, Any]
         require(entry.fewshot_source or not shots, f"{name} takes {shots} shots: give a fewshot_source, or 0 shots.")
         shot_split = fewshot.get("split") or "fewshot"
         require(shot_split != "test" or not entry.fewshot_source, f"{name} takes its shots from the rows it tests.")
-        splits.setdefault(shot_split, _table(entry.fewshot_source) if entry.fewshot_source else splits["test"])
+        splits.setdefault(shot_split, _table(entry.fewshot_source, options) if entry.fewshot_source else splits["test"])
         count = len(splits[shot_split])
         require((shots or 0) <= count, f"{name} takes {shots} shots, but {entry.fewshot_source} has {count} rows.")
     return {
@@ -132,8 +138,8 @@ def _own_data(config: dict[str, Any], entry: Entry, name: str) -> dict[str, Any]
     }
 
 
-def _table(source: str) -> Any:
-    rows = list(open_source(source).rows(as_prompts=False))
+def _table(source: str, options: ReadOptions) -> Any:
+    rows = list(open_source(source, options).rows(as_prompts=False))
     require(rows, f"{source} has no rows.")
     for record, where in rows:
         # A table would fill the gap with None, which a template then writes into the prompt.
@@ -143,9 +149,9 @@ def _table(source: str) -> Any:
         return datasets.Dataset.from_list([row.record for row in rows])
 
 
-def _prompts(source: str, template: str, limit: int | None) -> Any:
+def _prompts(source: str, options: ReadOptions, template: str, limit: int | None) -> Any:
     prompts = []
-    for record, where in islice(open_source(source).rows(as_prompts=True), limit):
+    for record, where in islice(open_source(source, options).rows(as_prompts=True), limit):
         with _explained(where):
             prompts.append(apply_template(template, record))
     require(prompts, f"{source} has no rows.")

@@ -1,11 +1,12 @@
 """Masked block diffusion, after Efficient-DLM (arXiv 2512.14067)."""
 
-from lit_dlm.methods.block_dlm.attention import Bidirectional, CleanPrefix, NoisyPrefix
+from lit_dlm.methods.block_dlm.attention import Attention, Bidirectional, CleanPrefix, NoisyPrefix
 from lit_dlm.methods.block_dlm.masking import Masking, RightmostMasking, TiltedMasking, UniformMasking
 from lit_dlm.methods.block_dlm.module import BlockDLM
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, FixedCountSampler, ThresholdSampler
 
 __all__ = [
+    "Attention",
     "Bidirectional",
     "BlockDLM",
     "BlockSampler",

@@ -10,6 +10,7 @@ from lit_dlm.costs.architecture import Layer, count
 from lit_dlm.costs.method import Costs, causal_pairs
 from lit_dlm.costs.work import Role, Weights, Work
 from lit_dlm.data.batch import Documents
+from lit_dlm.errors import require
 from lit_dlm.methods.dlite.building import build_network, draft_vocabulary_size, drafter_window, layer_sizes
 from lit_dlm.methods.dlite.network import DraftNetwork
 from lit_dlm.methods.dlite.recipes import Distillation
@@ -30,6 +31,7 @@ class DrafterCosts(Costs):
 
     def resolve(self, stored: Mapping[str, Any]) -> None:
         own, target = self.settings, self.backbone.config
+        require(own.lora is None, "The target is frozen, so lora does not apply.")
         self._vocab_size = draft_vocabulary_size(own, target)
         windows = {"drafter": drafter_window(own, target)}
         if isinstance(own.recipe, Distillation):

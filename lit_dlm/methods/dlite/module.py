@@ -42,6 +42,7 @@ class DLiteDrafter(AroundFrozenModel):
     handed_over_at: Tensor  # the step at which the drafter took over from its teacher, or −1
     teacher_is_done: Tensor
     costs = DrafterCosts
+    free_settings = (*AroundFrozenModel.free_settings, "feature_cache_gb")
     changeable = (*AroundFrozenModel.changeable, "history", "anchors", "recipe.loss")
 
     def __init__(

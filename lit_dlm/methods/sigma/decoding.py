@@ -14,6 +14,7 @@ from lit_dlm.backbone.losses import map_chunks
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.decoding.row import Row
 from lit_dlm.decoding.stepper import Stepper
+from lit_dlm.decoding.stopwatch import Stopwatch
 from lit_dlm.decoding.verify import read_verified, verify
 from lit_dlm.errors import require
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence, expected_embedding
@@ -179,19 +180,23 @@ class SpeculativeStepper(DiffusionStepper):
         return self.sampler.steps - 1
 
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
+        stopwatch = Stopwatch(self.backbone.device)
         window, steps, size = self.open_window(cache, rows), self.solver_steps(), self.commit
         z, estimate = self.denoise(window, steps)
         drafts = self.read(window, z, steps, estimate, self._drafts)
+        stopwatch.mark()
         segments = [
             Segment.block_causal(row.slot, row.cached, Pass.places(i * size, size)) for i, row in enumerate(rows)
         ]
         inputs, outputs = lay_out_segments(cache, segments), torch.arange(drafts.numel()).view_as(drafts)
         uniform = self.sampler.uniform([row.generator for row in rows], 1 + size)
         verified = self.launch(self._verify, inputs, outputs, drafts, window.last_clean, uniform)
-        for row, tokens in zip(rows, read_verified(verified), strict=True):
+        stopwatch.mark()
+        committed, (draft_time, verify_time) = read_verified(verified), stopwatch.laps()
+        for row, tokens in zip(rows, committed, strict=True):
             row.count_pass("verify")
             row.cached += len(tokens) - 1
-            row.extend(tokens, drafts=slice(1, -1))
+            row.commit_round("self", size - 1, tokens, draft_time=draft_time, verify_time=verify_time, given=1)
 
     def _drafts(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
         return self.readout_logits(hidden, z, gamma).argmax(-1).view(len(z), -1)

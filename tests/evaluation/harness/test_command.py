@@ -66,11 +66,12 @@ def test_a_drafter_is_set_against_its_target(tmp_path, capsys):
 
 
 def test_the_command_line_beats_a_tasks_sampling_and_shots_come_from_their_source():
-    write_rows(Path("shots.jsonl"), [{"question": "so ?", "answer": "#### 19"}])
-    run(f"{GSM8K} --model.sampler.temperature=0.5 --shots 1 --fewshot_source gsm8k=shots.jsonl --output out.json")
+    Path("shots.csv").write_text("question,answer\nso é,#### 19\n", encoding="cp1252")
+    shots = "--shots 1 --fewshot_source gsm8k=shots.csv --data.encoding cp1252"
+    run(f"{GSM8K} --model.sampler.temperature=0.5 {shots} --output out.json")
     part = stored()["tasks"]["gsm8k"]["parts"]["gsm8k"]
     assert part["sampler"]["init_args"]["temperature"] == 0.5
-    assert part["records"][0]["prompt_end"].startswith("Question: so ?\nAnswer: #### 19\n\nQuestion: Ann has 0")
+    assert part["records"][0]["prompt_end"].startswith("Question: so é\nAnswer: #### 19\n\nQuestion: Ann has 0")
 
 
 def test_the_same_command_continues_a_file_and_another_never_overwrites_it(capsys):
@@ -122,7 +123,7 @@ def test_a_task_file_of_the_harness_can_be_named(capsys):
         (f"{GSM8K} --source gsm8k=ragged.jsonl", "line 2: its fields differ from the first row's in answer"),
         (f"{GSM8K} --shots 2", "give a fewshot_source"),
         (f"{GSM8K} --data.test sums.jsonl", "--source"),
-        (f"{GSM8K} --seeds 3", "has no --seeds"),
+        (f"{GSM8K} --seeds 3", "Unknown argument --seeds"),
         (f"{GSM8K} --limit 0", "limit must be at least 1"),
     ],
 )

@@ -130,6 +130,8 @@ def test_self_speculation_keeps_right_drafts_and_counts_both_kinds_of_pass():
     [result] = model.generate([prompt], sampler=SpeculativeSampler(draft_steps=1, max_new_tokens=13))
     assert result.token_ids == truth
     assert (result.stats.passes, result.stats.tpf) == ({"prefill": 1, "decode": 3, "verify": 3}, 13 / 6)
+    rounds = result.stats.speculation["self"]
+    assert (rounds.rounds, rounds.tokens, rounds.proposed, rounds.accepted) == (3, 13, [3, 3, 3], [3, 2, 2])
 
 
 def test_sampled_self_speculation_has_the_law_of_the_causal_stream():
