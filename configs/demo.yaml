@@ -10,6 +10,7 @@ runs:
   - config: tiny/sigma  # early, because it takes longest and PDD waits for it
     settings:
       DDIM, 16 steps: {}
+      DDIM, 4 steps: {model.sampler.steps: 4, model.sampler.score_temperature: 0.8}
       self-speculation, 1 pass: {model.sampler: SpeculativeSampler}
   - config: tiny/pdd
     settings:
@@ -18,6 +19,7 @@ runs:
     settings:
       threshold 0.9: {model.sampler.threshold: 0.9}
       threshold 0.5: {}
+      threshold 0: {model.sampler.threshold: 0}
   - config: tiny/dlite
     settings:
       7 drafts: {}

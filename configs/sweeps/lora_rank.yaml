@@ -5,8 +5,9 @@ set:
   test.data.batch_size: 128
 grid:
   update:
-    rank 1: {model.lora.rank: 1}
     rank 4: {model.lora.rank: 4}
+    rank 16: {model.lora.rank: 16}
+    rank 64: {model.lora.rank: 64}
     full: {}
 measures: [accuracy, tpf, val/bound]
 figure: {kind: bars}

@@ -1,13 +1,12 @@
-# Sigma, Table 8. For other models: --base tiny/sigma_study=TEACHER --base tiny/pdd_study=STUDENT
+# Sigma, Table 8. For other models: --base tiny/sigma=TEACHER --base tiny/pdd=STUDENT
 title: PDD against DDIM
-base: tiny/sigma_study
+base: tiny/sigma
 set:
   test.data.batch_size: 128
-  data.limit: 256
 grid:
-  sampler:
+  sampler:  # with score temperatures at which the steps do not overshoot
     DDIM-16: {model.sampler.steps: 16}
-    DDIM-8: {model.sampler.steps: 8, model.sampler.score_temperature: 0.5}  # or they would overshoot
     DDIM-4: {model.sampler.steps: 4, model.sampler.score_temperature: 0.8}
-    PDD-4: {base: tiny/pdd_study}
+    DDIM-2: {model.sampler.steps: 2, model.sampler.score_temperature: 1.0}
+    PDD-2: {base: tiny/pdd}
 figure: {kind: bars}

@@ -1,6 +1,6 @@
-# Sigma, Fig. 13 and Table 16.
+# Sigma, Fig. 13 and Table 16. The base is the well-trained Sigma: sigma_study.yaml gains nothing from more steps.
 title: Solvers and grids
-base: tiny/sigma_study
+base: tiny/sigma
 set:
   test.data.batch_size: 128
   data.limit: 256

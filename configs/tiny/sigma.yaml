@@ -4,16 +4,21 @@ model:
   init_args:
     backbone: configs/tiny/autoregressive.yaml
     block_size: 8
+    # These four, and the rates, differ from the paper's so that two cores are enough. They were chosen on validation.
+    latent_size: 32
+    self_conditioning: 0.9
+    diffusion_weight: 2.0
+    late_diffusion_weight: 1.0
     prefix_dropout: 0.0  # guidance gains nothing here, and blocks without a prefix would make half of the loss
     cross_entropy_weight: 3.0  # not in the paper: see sigma_paper_loss.yaml
     susreg:
       weight: 0.05
       directions: 64
-    geometry_learning_rate: 2.0e-2
-    input_learning_rate: 1.0e-3
+    geometry_learning_rate: 5.0e-3
+    input_learning_rate: 3.0e-3
     head_learning_rate: 1.0e-2
     optimizer:
-      learning_rate: 3.0e-3
+      learning_rate: 4.0e-3
       min_lr_ratio: 0.05
       warmup_ratio: 0.05
     sampler:
@@ -25,8 +30,8 @@ data:
   train: builtin:word_problems:train
   val: builtin:word_problems:val
   test: builtin:word_problems:test
-  batch_size: 32
+  batch_size: 16
 trainer:
   accelerator: cpu
-  max_steps: 2800
-  val_check_interval: 700
+  max_steps: 3000
+  val_check_interval: 1000

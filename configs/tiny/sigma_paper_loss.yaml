@@ -1,4 +1,4 @@
-# sigma.yaml with the paper's own loss, which has no extra cross-entropy and needs longer.
+# The tiny Sigma with the paper's own loss and settings. It has no extra cross-entropy, and needs four times the data.
 model:
   class_path: lit_dlm.SigmaContinuous
   init_args:
