@@ -1,5 +1,6 @@
 # What `demo` trains, and the settings under which it tests each run. A run starts once the run that it needs has ended.
 test:
+  data.limit: 256
   data.batch_size: 1
   trainer.accelerator: cpu
   perplexity: false

@@ -33,5 +33,5 @@ data:
   batch_size: 16
 trainer:
   accelerator: cpu
-  max_steps: 3000
-  val_check_interval: 1000
+  max_steps: 2600
+  val_check_interval: 1300

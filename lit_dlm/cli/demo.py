@@ -88,7 +88,7 @@ def main(args: list[str]) -> None:
     parser = Flags("demo", "Train every method on the built-in task, and compare them. A second call reuses the runs.")
     parser.add_argument("--config", default="demo", help="What to train and compare. See configs/demo.yaml.")
     jobs = _jobs(read_config(locate_config(parser.read(args[1:]).config)))
-    log.info(f"Training on the CPU, in about ten minutes on two cores. The commands' logs are in {FOLDER}/logs.\n")
+    log.info(f"Training on the CPU, in about eleven minutes on two cores. The commands' logs are in {FOLDER}/logs.\n")
     log.info(HEADER)
     _run(jobs)
     tests = [job for job in jobs if isinstance(job, Test)]
@@ -114,7 +114,10 @@ def _jobs(plan: dict[str, Any]) -> list[Training | Test]:
         earlier = (config.resolve() for config in earlier_configs(Parsed(training.command())))
         training.needs = [trainings[config] for config in earlier if config in trainings]
         tests = [Test([training], name, {**plan.get("test", {}), **own}) for name, own in entry["settings"].items()]
-        jobs += [training, *tests]
+        # A chain of runs takes longest, so no test holds it up. Only the first run's do, for an early result.
+        chained = [jobs.index(needed) for needed in training.needs if needed in jobs[1:]]
+        jobs.insert(max(chained) + 1 if chained else len(jobs), training)
+        jobs += tests
     return jobs
 
 
