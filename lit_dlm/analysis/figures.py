@@ -11,10 +11,19 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from lit_dlm.errors import require
 
 MARKERS = "osD^vP*Xph"
+NAME_PLACES = (
+    ((0, 6), "center", "bottom"),
+    ((0, -7), "center", "top"),
+    ((7, 0), "left", "center"),
+    ((-7, 0), "right", "center"),
+    ((0, 17), "center", "bottom"),
+    ((0, -18), "center", "top"),
+)
 
 
 @dataclass(frozen=True)
@@ -24,8 +33,8 @@ class Plot:
     Args:
         x: An axis of the sweep or, for a frontier, a measure. By default the last axis.
         y: A measure. By default the sweep's first.
-        kind: `lines`, `bars`, `heatmap`, or `profile`: a line for each setting through the measures that begin with
-            `y` and end in a number, such as `pass@`.
+        kind: `lines`, `points`, `bars`, `heatmap`, or `profile`: a line for each setting through the measures that
+            begin with `y` and end in a number, such as `pass@`.
         along: For a frontier, the axis that each line follows. By default the last.
         panels: An axis that gets a panel for each of its values.
         log_x: For a frontier.
@@ -33,16 +42,16 @@ class Plot:
 
     x: str | None = None
     y: str | None = None
-    kind: Literal["lines", "bars", "heatmap", "profile"] = "lines"
+    kind: Literal["lines", "points", "bars", "heatmap", "profile"] = "lines"
     along: str | None = None
     panels: str | None = None
     log_x: bool = False
 
     def check(self, axes: Sequence[str], measures: Sequence[str]) -> None:
-        frontiers = list(measures) if self.kind == "lines" else []
+        frontiers = list(measures) if self.kind in ("lines", "points") else []
         numbered = list(dict.fromkeys(name.rstrip(digits) for name in measures if name[-1] in digits))
         allowed = {
-            "kind": ["lines", "bars", "heatmap", "profile"],
+            "kind": ["lines", "points", "bars", "heatmap", "profile"],
             "x": [*axes, *frontiers],
             "y": numbered if self.kind == "profile" else measures,
         }
@@ -75,10 +84,10 @@ def draw(summary: pd.DataFrame, axes: Mapping[str, Sequence[str]], plot: Plot, y
         lines = list(_split(part, series))
         if plot.kind == "heatmap":
             _heatmap(panel, lines, x, axes[x], y, (summary[y].min(), summary[y].max()))
+        elif plot.kind == "bars":
+            _bars(panel, lines, x, axes[x], y)
         else:
-            (_bars if plot.kind == "bars" else _lines)(panel, lines, x, axes.get(x), y)
-        if x not in axes:
-            _name_points(panel, lines, x, y, along)
+            _lines(panel, lines, x, axes.get(x), y, joined=plot.kind == "lines")
         panel.set(xlabel=_short(x), title=f"{_short(plot.panels)}: {name}" if plot.panels else None)
         if plot.log_x:
             panel.set_xscale("log", base=2)
@@ -90,29 +99,45 @@ def draw(summary: pd.DataFrame, axes: Mapping[str, Sequence[str]], plot: Plot, y
             *panels[0, 0].get_legend_handles_labels(), title=legend, loc="outside right center", frameon=False
         )
     figure.suptitle(f"{title}: {y}" if plot.kind == "heatmap" else title)
+    if x not in axes:
+        figure.draw_without_rendering()  # the places of the points are known only now
+        for panel, (_, part) in zip(panels[0], parts, strict=True):
+            _name_points(panel, list(_split(part, series)), x, y, along)
     return figure
 
 
 Lines = Sequence[tuple[str, pd.DataFrame]]
 
 
-def _lines(panel: Axes, lines: Lines, x: str, values: Sequence[str] | None, y: str) -> None:
+def _lines(panel: Axes, lines: Lines, x: str, values: Sequence[str] | None, y: str, *, joined: bool) -> None:
     for number, (name, rows) in enumerate(lines):
         places = rows[x] if values is None else rows[x].map(list(values).index)
         spread = rows[f"{x} se"] if values is None else None
-        marker = MARKERS[number % len(MARKERS)]
-        panel.errorbar(places, rows[y], rows[f"{y} se"], spread, label=name, marker=marker, markersize=5, capsize=2)
-    if values is not None:
+        style = MARKERS[number % len(MARKERS)] + "-" * joined
+        errors = [None if part is None or part.isna().all() else part for part in (rows[f"{y} se"], spread)]
+        panel.errorbar(places, rows[y], *errors, fmt=style, label=name, markersize=5 if joined else 7, capsize=2)
+    if values is None:
+        panel.margins(0.14)  # for the points' names
+    else:
         _label(panel, values)
 
 
 def _name_points(panel: Axes, lines: Lines, x: str, y: str, along: str) -> None:
-    """On a frontier nothing else says which setting a point is."""
-    for number, (_, rows) in enumerate(lines):
-        for point, same in rows.groupby([x, y], sort=False):
-            name, offset = ", ".join(same[along]), (5, 5) if number % 2 else (5, -11)
-            panel.annotate(name, point, offset, textcoords="offset points", color=f"C{number}", fontsize=8)
-    panel.margins(0.1)
+    """On a frontier nothing else says which setting a point is. Each name takes the first place that is free."""
+    points = [
+        (point, ", ".join(same[along]), f"C{number}")
+        for number, (_, rows) in enumerate(lines)
+        for point, same in rows.groupby([x, y], sort=False)
+    ]
+    taken = [Bbox([panel.transData.transform(point)] * 2).padded(5) for point, _, _ in points]
+    for point, name, colour in points:
+        for offset, across, up in NAME_PLACES:
+            style = {"textcoords": "offset points", "ha": across, "va": up, "color": colour, "fontsize": 8}
+            text = panel.annotate(name, point, offset, in_layout=False, **style)  # type: ignore[arg-type]
+            if not (box := text.get_window_extent()).count_overlaps(taken):
+                taken.append(box.padded(2))
+                break
+            text.remove()
 
 
 def _bars(panel: Axes, lines: Lines, x: str, values: Any, y: str) -> None:
@@ -152,6 +177,7 @@ def _split(rows: pd.DataFrame, axes: list[str]) -> Iterator[tuple[str, pd.DataFr
 
 
 def _short(name: str) -> str:
+    name = "tokens per forward" if name == "tpf" else name
     return name.removeprefix("test.").removeprefix("model.").removeprefix("trainer.")
 
 

@@ -68,12 +68,16 @@ class SweepResults:
             places = sorted(
                 int(name.removeprefix(y)) for name in set(known) if re.fullmatch(rf"{re.escape(y)}\d+", name)
             )
+            # `loss/position=` is `loss` against `position`.
+            named = re.fullmatch(r"(.+)/(\w+)=", y)
+            measure, axis = named.groups() if named else (f"{y}k", "k")
             parts = [
-                self.summary(f"{y}{k}").rename(columns={f"{y}{k}": f"{y}k", f"{y}{k} se": f"{y}k se"}).assign(k=str(k))
+                self.summary(f"{y}{k}").rename(columns={f"{y}{k}": measure, f"{y}{k} se": f"{measure} se"})
                 for k in places
             ]
-            axes = {**self.axes, "k": list(map(str, places))}
-            return draw(pd.concat(parts), axes, Plot(panels=plot.panels), f"{y}k", self.title)
+            summary = pd.concat(part.assign(**{axis: str(k)}) for part, k in zip(parts, places, strict=True))
+            axes = {**self.axes, axis: list(map(str, places))}
+            return draw(summary, axes, Plot(panels=plot.panels), measure, self.title)
         summary = self.summary(*dict.fromkeys([y] if plot.x in (None, *self.axes) else [y, str(plot.x)]))
         return draw(summary, self.axes, plot, y, self.title)
 

@@ -152,7 +152,7 @@ def _write(rows: list[dict[str, Any]]) -> None:
     table = pd.DataFrame(rows).assign(seed=0, run="", error="")
     axes = {axis: list(table[axis].unique()) for axis in ("method", "setting")}
     title = "Accuracy against tokens per forward pass, on the built-in task"
-    SweepResults(title, axes, MEASURES, Plot(x="tpf"), table).write(FOLDER)
+    SweepResults(title, axes, MEASURES, Plot(x="tpf", kind="points"), table).write(FOLDER)
 
 
 def _line(row: dict[str, Any]) -> str:
