@@ -1,5 +1,5 @@
 # Efficient-DLM, Fig. 6. It shares its run with weight_drift.yaml.
-title: When a position in the block is filled in
+title: Early and late positions in the block
 base: tiny/block_dlm_study
 set:
   test.data.batch_size: 128

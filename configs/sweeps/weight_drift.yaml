@@ -1,5 +1,5 @@
 # Efficient-DLM, Fig. 2(e).
-title: How far the attention weights move from the autoregressive start
+title: Drift from the autoregressive weights
 base: tiny/block_dlm_study
 set:
   test.data.batch_size: 128

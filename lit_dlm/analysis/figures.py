@@ -145,9 +145,9 @@ def _bars(panel: Axes, lines: Lines, x: str, values: Any, y: str) -> None:
     for number, (name, rows) in enumerate(lines):
         places = rows[x].map(list(values).index) + (number + 0.5) * width - 0.4
         bars = panel.bar(places, rows[y], width, yerr=rows[f"{y} se"].fillna(0), label=name, capsize=0)
-        panel.bar_label(bars, fmt="%.3g", fontsize=8, padding=2)
+        panel.bar_label(bars, fmt="%.3g", fontsize=8, padding=2, rotation=90 * (len(lines) * len(values) > 10))
     panel.grid(visible=False, axis="x")
-    panel.margins(y=0.1)
+    panel.margins(y=0.15)
     _label(panel, values)
 
 

@@ -151,7 +151,7 @@ def _write(rows: list[dict[str, Any]]) -> None:
         partial.write_text(json.dumps(rows, indent=2) + "\n")
     table = pd.DataFrame(rows).assign(seed=0, run="", error="")
     axes = {axis: list(table[axis].unique()) for axis in ("method", "setting")}
-    title = "Accuracy against tokens per forward pass, on the built-in task"
+    title = "The methods on the built-in task"
     SweepResults(title, axes, MEASURES, Plot(x="tpf", kind="points"), table).write(FOLDER)
 
 
