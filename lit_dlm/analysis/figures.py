@@ -114,8 +114,8 @@ def _lines(panel: Axes, lines: Lines, x: str, values: Sequence[str] | None, y: s
         places = rows[x] if values is None else rows[x].map(list(values).index)
         spread = rows[f"{x} se"] if values is None else None
         style = MARKERS[number % len(MARKERS)] + "-" * joined
-        errors = [None if part is None or part.isna().all() else part for part in (rows[f"{y} se"], spread)]
-        panel.errorbar(places, rows[y], *errors, fmt=style, label=name, markersize=5 if joined else 7, capsize=2)
+        up, across = (None if part is None or part.isna().all() else part for part in (rows[f"{y} se"], spread))
+        panel.errorbar(places, rows[y], up, across, style, label=name, markersize=5 if joined else 7, capsize=2)
     if values is None:
         panel.margins(0.14)  # for the points' names
     else:
