@@ -109,7 +109,7 @@ def _ask() -> str | None:
 def _figures(answer: Generation) -> str:
     stats = answer.stats
     parts = [
-        f"{stats.new_tokens} tokens in {stats.forwards} forwards",
+        f"{stats.new_tokens} token(s) in {stats.forwards} forward(s)",
         f"TPF {stats.tpf:.2f}",
         f"{stats.new_tokens / (stats.time_to_first_token + stats.decode_time):,.1f} tokens/s",
         f"first token after {1000 * stats.time_to_first_token:,.0f} ms",

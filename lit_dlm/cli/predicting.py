@@ -32,7 +32,8 @@ def run_predict(cli: "CLI") -> None:
         if places:
             trainer.predict(model, data, return_predictions=False)
             print_figures(model.decoding_figures())
-    log.info(f"The answers are in {output}. Next: `{program()} test` grades prompts that have answers.")
+    log.info(f"The answers are in {output}.")
+    log.info(f"Next, for more measures: {program()} test --ckpt_path {model.backbone_name} --data.test {data.predict}")
     if writer.errors:
         raise SharedError(
             f"{len(writer.errors):,} of the {len(questions):,} prompts failed, and have an `error` in {output}. "

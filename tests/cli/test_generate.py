@@ -33,7 +33,7 @@ def test_a_pipe_gets_the_plain_answer_and_the_figures_go_beside_it(method, capsy
     output, errors = capsys.readouterr()
     [expected] = lit_dlm.load(f"runs/lab-{method}").generate([QUESTION], max_new_tokens=9, seed=0)
     assert output == expected.text + "\n"
-    counts = f"{expected.stats.new_tokens} tokens in {expected.stats.forwards} forwards"
+    counts = re.escape(f"{expected.stats.new_tokens} token(s) in {expected.stats.forwards} forward(s)")
     assert re.match(rf"\[{counts}, TPF [\d.]+, [\d.,]+ tokens/s", errors.splitlines()[-1])
 
 
