@@ -23,7 +23,13 @@ NOTICE_SECONDS = 20
 PARENT_VARIABLE = "LIT_DLM_PARENT"
 MISMATCH = "trainer.devices and trainer.num_nodes do not match the job."
 LOST_RANK = "Another rank has ended or cannot be reached. The same command resumes."
-SIGNS_OF_A_LOST_RANK = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited")
+SIGNS_OF_A_LOST_RANK = (
+    "closed by peer",
+    "reset by peer",
+    "Broken pipe",
+    "remote process exited",
+    "Connection was likely closed",
+)
 
 _children: list[subprocess.Popen[bytes]] = []
 
