@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import platform
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +27,12 @@ def has_one_dnn() -> bool:
     )
 
 
+@functools.cache
+def is_intel() -> bool:
+    listing = Path("/proc/cpuinfo")
+    return "GenuineIntel" in (listing.read_text() if listing.is_file() else platform.processor())
+
+
 def has_few_rows(x: Tensor, weight: Tensor, most: int = FEW_ROWS) -> bool:
     """Whether `few_rows_product` is the way to multiply these."""
     is_worth_it = x.shape[0] <= most and weight.numel() >= SMALLEST_STREAMED
@@ -39,7 +47,7 @@ def _has_kernel() -> bool:
 
 
 class Linear(nn.Linear):
-    """torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors."""
+    """torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors. On Intel's it beats oneDNN."""
 
     def forward(self, x: Tensor) -> Tensor:
         plain_fp32 = x.is_cpu and x.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
@@ -48,7 +56,7 @@ class Linear(nn.Linear):
         rows = x.flatten(0, -2)
         if not torch.is_grad_enabled() and self.bias is None and has_few_rows(rows, self.weight, FEW_ROWS_UNPACKED):
             return few_rows_product(rows, self.weight).view(*x.shape[:-1], self.out_features)
-        if x.numel() * self.out_features < SMALLEST_PRODUCT or not has_one_dnn():
+        if x.numel() * self.out_features < SMALLEST_PRODUCT or is_intel() or not has_one_dnn():
             return super().forward(x)
         return _Product.apply(rows, self.weight, self.bias).unflatten(0, x.shape[:-1])
 

@@ -60,3 +60,12 @@ def test_int8_is_refused_where_it_would_do_nothing():
         model.generate("hi", int8=True)
     with pytest.raises(UserError, match="compile and int8"):
         Sampler(int8=True, compile=True)
+
+
+@pytest.mark.skipif(not linear.has_one_dnn(), reason="needs oneDNN")
+@pytest.mark.parametrize("is_intel", [True, False])
+def test_training_multiplies_through_one_dnn_except_on_intels_processors(is_intel, monkeypatch):
+    monkeypatch.setattr(linear, "is_intel", lambda: is_intel)
+    with torch.profiler.profile() as profile:
+        linear.Linear(256, 256)(torch.ones(256, 256))
+    assert any("mkldnn" in event.name for event in profile.events()) != is_intel

@@ -48,6 +48,7 @@ def separate_logits(plain, texts):
 def products(request, monkeypatch):
     monkeypatch.setattr(frozen_linear, "SMALLEST_PACKED", 0)
     monkeypatch.setattr(linear, "SMALLEST_PRODUCT", 1)
+    monkeypatch.setattr(linear, "is_intel", lambda: False)
     if request.param == "no oneDNN":
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
         monkeypatch.setattr(linear, "product", None)
