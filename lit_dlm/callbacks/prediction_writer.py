@@ -13,6 +13,7 @@ from lightning import Callback, LightningModule, Trainer
 from lit_dlm.data.questions import Question
 from lit_dlm.errors import require
 from lit_dlm.evaluation.outcomes import Answer, Failure
+from lit_dlm.storage import source_code
 from lit_dlm.storage.atomic import replacing, writing
 from lit_dlm.storage.locks import sole_writer
 
@@ -23,6 +24,7 @@ class PredictionWriter(Callback):
     def __init__(self, path: Path, fingerprint: str) -> None:
         self.path, self.fingerprint = path, fingerprint
         self.errors: list[str] = []
+        self._kept_code: set[str] = set()
         self._retries: dict[int, bytes | None] = {}  # the new lines for those that hold an error
 
     def locked(self) -> AbstractContextManager[None]:
@@ -42,6 +44,7 @@ class PredictionWriter(Callback):
                     done, whole_bytes = done + 1, whole_bytes + len(line)
             if whole_bytes < self.path.stat().st_size:
                 os.truncate(self.path, whole_bytes)
+        source_code.warn_if_other(self.path, self._kept_code)
         return [*self._retries, *range(done, len(questions))]
 
     def on_predict_batch_end(  # type: ignore[override]
@@ -57,6 +60,7 @@ class PredictionWriter(Callback):
             "prompt_token_ids": question.token_ids,
             **asdict(answer),
             "fingerprint": self.fingerprint,
+            "code": source_code.FINGERPRINT,
         }
         # A lone surrogate in the input has no UTF-8 form. This handler writes it as its JSON escape.
         line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
@@ -94,3 +98,4 @@ class PredictionWriter(Callback):
             same_input and record.get("prompt_token_ids") == question.token_ids,
             f"{where} answers another prompt. {remedy}",
         )
+        self._kept_code.add(str(record.get("code")))

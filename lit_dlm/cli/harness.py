@@ -20,6 +20,7 @@ from lit_dlm.cli.flags import Flags
 from lit_dlm.digests import digest
 from lit_dlm.errors import explain_out_of_memory, require
 from lit_dlm.evaluation.code_runner import CodeRunner
+from lit_dlm.storage import source_code
 from lit_dlm.storage.locks import sole_writer
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ def main(args: list[str]) -> None:
         results = report.Report(output, settings)
         if results.tasks:
             log.info(f"{output} has {len(results.tasks)} of the {len(entries)} tasks already.")
+            source_code.warn_if_other(output, (task.get("code") for task in results.tasks.values()))
         outcomes = held.enter_context(running_code(runner.seconds, runner.memory_gb))
         # All of them first, so that missing data shows before hours of decoding.
         waiting = [name for name in entries if name not in results.tasks]
@@ -85,6 +87,7 @@ def main(args: list[str]) -> None:
             with explain_out_of_memory(f"evaluating {name}", "--batch_size or --shots"):
                 result = results.tasks[name] = run_entry(models.pop(name), entries[name], loaded.pop(name))
             result["figures"] |= {f"programs_{outcome}": count for outcome, count in outcomes.items()}
+            result["code"] = source_code.FINGERPRINT
             results.write(**about)
         means = table.average(entries, results.tasks) if options.suite and len(entries) > 1 else {}
         if means:

@@ -19,6 +19,7 @@ from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.evaluation.mteb_results import Results
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import load
+from lit_dlm.storage import source_code
 from lit_dlm.storage.atomic import writing
 from lit_dlm.storage.locks import sole_writer
 
@@ -55,9 +56,11 @@ def main(args: list[str]) -> None:
         results.claim(described)
         if len(waiting) < len(tasks):
             log.info(f"{output} has {len(tasks) - len(waiting)} of the {len(tasks)} tasks already.")
+            kept = [results.tasks[task.name] for task in tasks if task not in waiting]
+            source_code.warn_if_other(output, (entry.get("code") for entry in kept))
         for number, task in enumerate(waiting, 1):
             log.info(f"Running {task.name} ({number} of {len(waiting)}).")
-            results.add(task.name, task.run(encoder, settings.batch_size))
+            results.add(task.name, task.run(encoder, settings.batch_size) | {"code": source_code.FINGERPRINT})
         entries = {task.name: results.tasks[task.name] for task in tasks}
         _print(entries, results.means(list(entries)))
     log.info(f"The results are in {output}. Next: the same command with more --tasks adds to them.")

@@ -24,8 +24,8 @@ from lit_dlm.evaluation.likelihood import reference_losses
 from lit_dlm.evaluation.metrics import Sums
 from lit_dlm.evaluation.outcomes import Failure, Outcome
 from lit_dlm.evaluation.results import RESULTS_FILE, read_results, summarise, write_results
+from lit_dlm.storage import source_code
 from lit_dlm.storage.locks import sole_writer
-from lit_dlm.training.run_folder import CODE_FINGERPRINT
 
 if TYPE_CHECKING:
     from lit_dlm.cli.commands import CLI
@@ -48,7 +48,7 @@ def run_test(cli: "CLI", trainer: Trainer) -> dict[str, float]:
         lock = sole_writer(output)
         hold_on_first_rank(held, lock)
         stored = ranks.on_first(lambda: _stored(output, fingerprint))
-        if stored and cli.settings.reuse and stored["code"] == CODE_FINGERPRINT:
+        if stored and cli.settings.reuse and stored["code"] == source_code.FINGERPRINT:
             results = stored
         else:
             by_seed = {seed: _answer(cli, trainer, seed) for seed in seeds}
@@ -56,7 +56,7 @@ def run_test(cli: "CLI", trainer: Trainer) -> dict[str, float]:
             results = summarise(questions, by_seed, _losses(cli, questions, seeds[0]))
             ranks.on_first(
                 lambda: write_results(
-                    output, {"fingerprint": fingerprint, "code": CODE_FINGERPRINT, **description, **results}
+                    output, {"fingerprint": fingerprint, "code": source_code.FINGERPRINT, **description, **results}
                 )
             )
     figures = {f"test/{name}": value for name, value in results["figures"].items() if value is not None}

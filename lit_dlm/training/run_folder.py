@@ -1,6 +1,5 @@
 """A run's folder. The same experiment resumes in it, and no other is ever written there."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Mapping
@@ -10,10 +9,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import lit_dlm
-import lit_dlm_kernels
 from lit_dlm.errors import UserError, require
-from lit_dlm.storage import formats
+from lit_dlm.storage import formats, source_code
 from lit_dlm.storage.atomic import clear_up, leftovers, replacing, writing
 from lit_dlm.storage.checkpoints import open_checkpoint, remove_unused_shards
 from lit_dlm.storage.locks import exclusive
@@ -70,11 +67,11 @@ class RunFolder:
             raise UserError(f"{str(error).rstrip('.')}. Restore it, or move it away to train from step 0.") from error
 
     def code_has_changed(self) -> bool:
-        return any(entry["fingerprint"] != CODE_FINGERPRINT for entry in self._read()["code"])
+        return any(entry["fingerprint"] != source_code.FINGERPRINT for entry in self._read()["code"])
 
     def record_start(self, step: int, config: str) -> None:
         record = self._read()
-        entry = {"from_step": step, "fingerprint": CODE_FINGERPRINT, "version": formats.package_version()}
+        entry = {"from_step": step, "fingerprint": source_code.FINGERPRINT, "version": formats.package_version()}
         self._write({**record, "code": [*(old for old in record["code"] if old["from_step"] < step), entry]})
         with replacing(self.path / CONFIG_FILE) as partial:
             partial.write_text(config, encoding="utf-8")
@@ -126,15 +123,3 @@ class RunFolder:
     def _write(self, record: Mapping[str, Any]) -> None:
         with replacing(self.path / RECORD_FILE) as partial:
             partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-
-
-def _hash_code() -> str:
-    digest = hashlib.sha256()
-    for package in (lit_dlm, lit_dlm_kernels):
-        for file in sorted(file for file in Path(package.__path__[0]).rglob("*") if file.suffix in (".py", ".c")):
-            digest.update(file.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-# Taken at import: the files may be edited while this code runs.
-CODE_FINGERPRINT = _hash_code()

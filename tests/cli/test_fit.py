@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import lit_dlm
 from lit_dlm.callbacks.training_log import TrainingLog
+from lit_dlm.storage import source_code
 from lit_dlm.training import run_folder
 from tests.cli.shell import curve, events, refused, run, weights
 from tests.tiny import ROOT, read_rows
@@ -39,7 +40,7 @@ def test_the_same_fit_again_says_that_it_has_finished(capsys, monkeypatch):
     run(f"{AR} --data.train moved.jsonl --data.num_workers 1 --trainer.log_every_n_steps 2")
     run(f"{AR} --model.sampler.top_k 3 --trainer.precision 32")
     assert "runs/lab-ar has finished, at step 4.\nNext: " in capsys.readouterr().err
-    monkeypatch.setattr(run_folder, "CODE_FINGERPRINT", "edited")
+    monkeypatch.setattr(source_code, "FINGERPRINT", "edited")
     run(AR)
     assert "other source code" in capsys.readouterr().err
     assert Path("runs/lab-ar/model/model.safetensors").stat().st_mtime_ns == written

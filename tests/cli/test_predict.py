@@ -7,6 +7,7 @@ import pytest
 
 import lit_dlm
 from lit_dlm.cli.commands import CLI
+from lit_dlm.storage import source_code
 from tests.cli.shell import curve, refused, run
 from tests.tiny import ROOT, read_rows, write_rows
 
@@ -189,3 +190,15 @@ def test_the_demo_writes_a_row_for_each_setting(capsys):
 def test_main_py_exits_with_one_line():
     done = subprocess.run([sys.executable, ROOT / "main.py", "train"], capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+def test_answers_of_other_source_code_are_kept_with_a_warning(capsys, monkeypatch):
+    command = f"{PREDICT} --output out.jsonl"
+    run(command)
+    run(command)
+    assert "other source code" not in capsys.readouterr().err
+    before = Path("out.jsonl").read_bytes()
+    monkeypatch.setattr(source_code, "FINGERPRINT", "edited")
+    run(command)
+    assert "out.jsonl has results of other source code" in capsys.readouterr().err
+    assert Path("out.jsonl").read_bytes() == before
