@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset
 from tensorboard.plugins.projector.projector_plugin import _read_tensor_tsv_file
 
 import lit_dlm
@@ -104,6 +105,19 @@ def test_problems_keep_their_patterns_and_plain_text_is_not_graded(lab):
     assert load(val=write_rows(Path("patterns.jsonl"), rows)).answer(model, {}).figures["accuracy"] == 1
     assert [question.reference[:4] for question in load(train="train.jsonl").questions] == ["####"] * 2
     assert not load(val=write_rows(Path("plain.jsonl"), [{"text": "Ann has 1 pens , buys 2 ."}])).are_graded
+
+
+def test_problems_from_the_hub_need_no_network_once_their_tokens_are_cached(lab, monkeypatch):
+    model, problems = lit_dlm.load("runs/lab-ar"), Problems(1, batch_size=1)
+    rows = Dataset.from_list([{"question": "Ann has 1 pens .", "answer": "#### 1"}]).to_iterable_dataset()
+    online, offline = (DataModule(val="hub:me/set:val") for _ in range(2))
+    for data in (online, offline):
+        data.attach(model.codec, model.context_length, 0)
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: rows)
+    online.val_documents()
+    monkeypatch.setattr("datasets.load_dataset", None)
+    problems.load(model, offline)
+    assert [question.reference for question in problems.questions] == ["#### 1"]
 
 
 def test_the_projectors_labels_stay_text(tmp_path):
