@@ -62,3 +62,22 @@ def quiet(up_to: int = logging.INFO) -> Iterator[None]:
         yield
     finally:
         logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """For a command whose many runs have the same to say."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        is_repeated = record.levelno >= logging.WARNING and message in seen
+        seen.add(message)
+        return not is_repeated
+
+    [console] = logging.getLogger("lit_dlm").handlers
+    console.addFilter(is_new)
+    try:
+        yield
+    finally:
+        console.removeFilter(is_new)

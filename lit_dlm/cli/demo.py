@@ -15,7 +15,7 @@ from lit_dlm.analysis import Plot, SweepResults
 from lit_dlm.cli import program
 from lit_dlm.cli.commands import CLI, Parsed
 from lit_dlm.cli.configs import locate_config, read_config
-from lit_dlm.cli.console import quiet
+from lit_dlm.cli.console import each_warning_once, quiet
 from lit_dlm.cli.fetching import earlier_configs
 from lit_dlm.cli.flags import Flags
 from lit_dlm.cli.processes import Processes, Slot
@@ -84,6 +84,7 @@ class Test:
         log.info(_line(self.row))
 
 
+@each_warning_once()
 def main(args: list[str]) -> None:
     parser = Flags("demo", "Train every method on the built-in task, and compare them. A second call reuses the runs.")
     parser.add_argument("--config", default="demo", help="What to train and compare. See configs/demo.yaml.")

@@ -53,7 +53,6 @@ class Processes:
         self._context.set_forkserver_preload(["lit_dlm.cli.preload"])
         self._running: dict[Any, tuple[str, Any]] = {}
         self._lock = threading.RLock()
-        self._warned: set[str] = set()
         self.stopped_by = 0
 
     def run(self, command: list[str], slot: Slot, file: Path | None, name: str = "") -> str:
@@ -74,10 +73,9 @@ class Processes:
                 if file and file.exists()
                 else []
             )
-            for warning in (line.removeprefix(WARNING) for line in lines if line.startswith(WARNING)):
-                if warning not in self._warned:
-                    self._warned.add(warning)
-                    log.warning(warning)
+        for line in lines:
+            if line.startswith(WARNING):
+                log.warning(line.removeprefix(WARNING))
         if process.exitcode <= 0:
             return f"{command[0]} was killed by {signal.Signals(-process.exitcode).name}" if process.exitcode else ""
         return lines[-1].removeprefix("error: ") if lines else f"{command[0]} exited with {process.exitcode}"

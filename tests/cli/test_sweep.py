@@ -12,12 +12,13 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lit_dlm.analysis import read_run, read_sweep
+from lit_dlm.cli import sweep as sweep_command
 from lit_dlm.cli.commands import CLI
 from lit_dlm.cli.configs import read_config
 from lit_dlm.cli.processes import make_slots
 from lit_dlm.cli.sweep.file import Sweep
 from tests.cli.shell import curve, refused, run
-from tests.tiny import ROOT
+from tests.tiny import ROOT, read_rows, write_rows
 
 GRID = {"model.block_size": [2, 4], "model.sampler.threshold": [0, 1]}
 
@@ -138,6 +139,14 @@ def test_another_base_has_to_replace_every_model_of_the_study(capsys):
     sweep = Sweep.parse(read_config(ROOT / "configs/sweeps/frozen_geometry.yaml"), "")
     first = next(sweep.settings({"tiny/sigma_study": "lab/sigma.yaml"}, {}))
     assert first.training[:2] == ("--config=lab/sigma.yaml", "--model.backbone=lab/sigma.yaml")
+
+
+def test_a_warning_of_every_points_check_is_given_once(capsys, monkeypatch):
+    write_rows(Path("gaps.jsonl"), [*read_rows("train.jsonl"), {"question": "Ann has 1", "answer": ""}])
+    monkeypatch.setattr(sweep_command, "_run", lambda *_, **__: sys.exit())
+    with pytest.raises(SystemExit):
+        run(sweep_file(set={"data.train": "gaps.jsonl"}))
+    assert capsys.readouterr().err.count("gaps.jsonl: 1 row(s) left out") == 1
 
 
 def test_runs_are_spread_over_the_visible_gpus(monkeypatch):

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from lit_dlm.analysis import SweepResults, read_run
 from lit_dlm.analysis.sweeps import SWEEPS
 from lit_dlm.cli.configs import locate_config, read_config
-from lit_dlm.cli.console import quiet
+from lit_dlm.cli.console import each_warning_once, quiet
 from lit_dlm.cli.flags import Flags
 from lit_dlm.cli.processes import Processes, Slot, make_slots
 from lit_dlm.cli.sweep.file import Setting, Sweep, config_key
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 Errors = dict[tuple[Path, tuple[str, ...]], str]
 
 
+@each_warning_once()
 def main(args: list[str]) -> None:
     options, overrides = _parse(args[1:])
     file = locate_config(options.config)
