@@ -14,8 +14,14 @@ Head = Callable[[Tensor], Tensor]  # hidden states [n, H] → logits [n, V]
 
 # 64 MB in fp32. glibc keeps blocks under 32 MB on its heap, where hundreds of them fragment it by gigabytes.
 LOGITS_PER_CHUNK = 2**24
+# Each chunk reads the whole head and adds to its whole gradient. With under about 400 rows an H100 would wait for that.
+LOGITS_PER_CUDA_CHUNK = 2**27
 # A compiled graph has its chunks unrolled, so their number must not depend on the batch.
 COMPILED_CHUNKS = 8
+
+
+def logits_per_chunk(device_type: str) -> int:
+    return LOGITS_PER_CUDA_CHUNK if device_type == "cuda" else LOGITS_PER_CHUNK
 
 
 def map_chunks(function: Callable[..., Tensor], *rows: Tensor, width: int) -> Tensor:
@@ -23,7 +29,7 @@ def map_chunks(function: Callable[..., Tensor], *rows: Tensor, width: int) -> Te
 
     Each chunk's temporaries are dropped at once and recomputed in the backward pass.
     """
-    size, count = max(1, LOGITS_PER_CHUNK // width), rows[0].shape[0]
+    size, count = max(1, logits_per_chunk(rows[0].device.type) // width), rows[0].shape[0]
     if statically_known_true(count <= size):
         return function(*rows)
     if torch.compiler.is_compiling():

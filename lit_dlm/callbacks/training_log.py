@@ -23,7 +23,9 @@ class TrainingLog(Callback):
         if self._gpu is not None:
             settings = {name: getattr(module, name) for name in module.setting_names()}
             backbone = Architecture.of(module.backbone.transformer.config)
-            self._costs = module.costs(settings, backbone, module.stored_settings, trainer.precision)
+            self._costs = module.costs(
+                settings, backbone, module.stored_settings, trainer.precision, module.device.type
+            )
         self._restart(trainer)
 
     def on_validation_start(self, trainer: Trainer, module: Any) -> None:

@@ -41,7 +41,7 @@ class Plan:
     def of(cls, fit_arguments: list[str], examples: int | None = None) -> "Plan":
         fit = Parsed(["fit", *fit_arguments])
         run = PlannedRun.of(fit.settings.trainer, fit.data_module(), examples)
-        model = planned_model(fit, run.precision)
+        model = planned_model(fit, run)
         return cls(model, run, min(run.max_length, model.costs.backbone.config.max_position_embeddings))
 
     def parameters(self) -> tuple[int, int]:

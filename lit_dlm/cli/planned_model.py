@@ -9,6 +9,7 @@ from jsonargparse import Namespace
 from lit_dlm.cli.commands import Parsed
 from lit_dlm.cli.configs import config_of_run
 from lit_dlm.cli.parser import Parser
+from lit_dlm.cli.planned_run import PlannedRun
 from lit_dlm.costs.architecture import Architecture
 from lit_dlm.costs.method import Costs
 from lit_dlm.errors import require
@@ -23,7 +24,7 @@ class PlannedModel(NamedTuple):
 
 
 def planned_model(
-    fit: Parsed, precision: str, overrides: Mapping[str, Any] | None = None, later: tuple[Path, ...] = ()
+    fit: Parsed, run: PlannedRun, overrides: Mapping[str, Any] | None = None, later: tuple[Path, ...] = ()
 ) -> PlannedModel:
     """`overrides` are the changes to the transformers config that the `later` configs make."""
     method: Any = import_class(fit.settings.model.class_path, trust_classes=True)
@@ -32,20 +33,19 @@ def planned_model(
     overrides = {**(settings.get("config_overrides") or {}), **(overrides or {})}
     if config := config_of_run(name, beside=fit.arguments.configs):
         require(config.resolve() not in later, f"{name} starts from its own run.")
-        earlier = planned_model(
-            Parsed(["fit", "--config", str(config)]), precision, overrides, (*later, config.resolve())
-        )
+        earlier = planned_model(Parsed(["fit", "--config", str(config)]), run, overrides, (*later, config.resolve()))
         backbone, stored, lineage = earlier.costs.backbone, vars(earlier.costs.settings), earlier.lineage
     else:
         source = open_source(name)
         require(not source.refers_to, f"{name} holds no language model of its own: name its target.")
         backbone, lineage = Architecture.of(source.config(overrides)), []
         stored = source.method["init_args"] if source.method else {}
-    return PlannedModel(method, method.costs(settings, backbone, stored, precision), [name, *lineage])
+    costs = method.costs(settings, backbone, stored, run.precision, run.device_type)
+    return PlannedModel(method, costs, [name, *lineage])
 
 
 def _arguments(method: type, init_args: Namespace) -> dict[str, Any]:
     """What the method would be called with: its settings are built, and it is not."""
     parser = Parser(add_help=False)
     parser.add_class_arguments(method, "model", instantiate=False)
-    return dict(vars(parser.instantiate_classes(Namespace(model=init_args)).model))
+    return dict(vars(parser.instantiate(Namespace(model=init_args)).model))

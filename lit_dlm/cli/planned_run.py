@@ -19,6 +19,7 @@ PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 class PlannedRun:
     ranks: int
     shard_size: int | None  # None without FSDP
+    device_type: str
     precision: str
     accumulation: int
     batch_size: int
@@ -43,10 +44,12 @@ class PlannedRun:
         devices = _devices(trainer.devices)
         ranks, shard_size = devices * trainer.num_nodes, _shard_size(trainer.strategy, devices)
         require(not ranks % (shard_size or 1), f"shard_size {shard_size} does not divide the {ranks} ranks.")
+        device_type = trainer.accelerator if trainer.accelerator in ("cpu", "mps") else "cuda"
         return cls(
             ranks=ranks,
             shard_size=shard_size,
-            precision=_precision(trainer),
+            device_type=device_type,
+            precision=_precision(trainer, device_type),
             accumulation=trainer.accumulate_grad_batches,
             batch_size=data.batch_size,
             max_length=data.max_length,
@@ -92,9 +95,9 @@ def _shard_size(strategy: Any, devices: int) -> int | None:
     raise UserError(f"plan knows DDP and lit_dlm.FSDP (configs/trainer/fsdp.yaml), but not trainer.strategy {name}.")
 
 
-def _precision(trainer: Namespace) -> str:
+def _precision(trainer: Namespace, device_type: str) -> str:
     if trainer.precision is None:
-        return "32-true" if trainer.accelerator in ("cpu", "mps") else "bf16-mixed"
+        return "bf16-mixed" if device_type == "cuda" else "32-true"
     precision = PRECISIONS.get(str(trainer.precision), str(trainer.precision))
     require(
         precision in PRECISIONS.values(),

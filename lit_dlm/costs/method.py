@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from lit_dlm.backbone.losses import COMPILED_CHUNKS, LOGITS_PER_CHUNK
+from lit_dlm.backbone.losses import COMPILED_CHUNKS, logits_per_chunk
 from lit_dlm.costs.architecture import Architecture
 from lit_dlm.costs.work import Place, Role, Weights, Work
 from lit_dlm.data.batch import Documents
@@ -23,7 +23,12 @@ class Costs:
     freezes_backbone = False
 
     def __init__(
-        self, settings: Mapping[str, Any], backbone: Architecture, stored: Mapping[str, Any], precision: str
+        self,
+        settings: Mapping[str, Any],
+        backbone: Architecture,
+        stored: Mapping[str, Any],
+        precision: str,
+        device_type: str,
     ) -> None:
         """
         Args:
@@ -31,9 +36,11 @@ class Costs:
             backbone: The model that it starts from.
             stored: The settings that this model was trained with, if lit_dlm trained it.
             precision: The Trainer's.
+            device_type: Where it trains, such as "cuda".
         """
         self.settings = SimpleNamespace(**{**SHARED_DEFAULTS, **settings})
         self.backbone = backbone
+        self.logits_per_chunk = logits_per_chunk(device_type)
         self.compute_bytes = 4 if precision == "32-true" else 2
         self.backbone_bytes = 2 if self.freezes_backbone and precision == "bf16-mixed" else 4
         for name in self.counts:
@@ -126,7 +133,7 @@ class Costs:
     ) -> Work:
         """A product from `inputs` numbers to the vocabulary, in chunks, and a loss that holds `tensors` such chunks."""
         vocab_size = vocab_size or self.backbone.vocab_size
-        chunk = min(rows, max(1, LOGITS_PER_CHUNK // vocab_size))
+        chunk = min(rows, max(1, self.logits_per_chunk // vocab_size))
         if self.settings.torch_compile:
             chunk = max(chunk, rows / COMPILED_CHUNKS)
         forward, chunked = 2 * rows * inputs * vocab_size, chunk < rows

@@ -49,3 +49,10 @@ def test_a_chunked_loss_equals_its_formula_and_keeps_no_logits(chunked, formula,
     assert_close(ours, expected)
     inputs = [hidden, *head.parameters()]
     assert_close(torch.autograd.grad(ours @ weights, inputs), torch.autograd.grad(expected @ weights, inputs))
+
+
+def test_the_size_of_a_chunk_follows_the_device_of_the_rows(monkeypatch):
+    monkeypatch.setattr(losses, "logits_per_chunk", {"cpu": 2 * V, "meta": 4 * V}.get)
+    sizes = []
+    losses.map_chunks(lambda x: sizes.append(len(x)) or x, torch.empty(10, device="meta"), width=V)
+    assert sizes == [4, 4, 2]

@@ -11,8 +11,6 @@ from lit_dlm import Autoregressive, SigmaContinuous
 from lit_dlm.backbone import losses
 from lit_dlm.backbone.linear import Linear
 from lit_dlm.cli.plan import Plan
-from lit_dlm.costs import method as cost_method
-from lit_dlm.methods.sigma import costs as sigma_costs
 from lit_dlm_kernels import attention
 from lit_dlm_kernels.spans import visible_keys
 from tests.costs.measuring import Built, estimated_and_measured, random_text
@@ -58,8 +56,7 @@ def lab(tmp_path_factory):
 def in_lab(lab, monkeypatch):
     monkeypatch.chdir(lab)
     # Chunks in the proportion that they have to a real model's passes.
-    for module in (losses, cost_method, sigma_costs):
-        monkeypatch.setattr(module, "LOGITS_PER_CHUNK", 2**16)
+    monkeypatch.setattr(losses, "LOGITS_PER_CHUNK", 2**16)
 
 
 def arguments(name, *more):

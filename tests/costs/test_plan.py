@@ -89,6 +89,13 @@ def test_a_frozen_target_is_whole_in_bf16_and_epochs_need_the_size_of_the_data(c
     assert "--examples" in printed("--config one_gpu/dlite", capsys)["steps"]
 
 
+@pytest.mark.parametrize(("accelerator", "mib"), [("cpu", 64), ("auto", 512)])
+def test_a_gpu_gets_larger_chunks_of_logits(accelerator, mib):
+    plan = Plan.of(["--config", "one_gpu/autoregressive", "--trainer.accelerator", accelerator])
+    work = plan.model.costs.logits(4096, 1024, gradient=False, tensors=1)
+    assert work.passing_bytes / 2**20 == pytest.approx(mib, rel=0.01)
+
+
 def test_ddp_holds_everything_on_every_rank_and_its_buckets_too():
     plan = Plan.of(["--config", "paper/block_dlm_qwen3_8b"])
     parts = plan.memory()

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lit_dlm.backbone.losses import LOGITS_PER_CHUNK
 from lit_dlm.costs.method import Costs, causal_pairs
 from lit_dlm.costs.work import Weights, Work
 from lit_dlm.data.batch import Documents
@@ -87,4 +86,5 @@ class SigmaCosts(ContinuousCosts):
         susreg = self.settings.susreg
         if self.settings.freeze_geometry or not susreg.weight:
             return Work()
-        return Work(passing_bytes=4 * 4 * min(LOGITS_PER_CHUNK, susreg.directions * NODES * self.backbone.vocab_size))
+        angles = susreg.directions * NODES * self.backbone.vocab_size
+        return Work(passing_bytes=4 * 4 * min(self.logits_per_chunk, angles))
