@@ -1,6 +1,6 @@
 # DLite, Fig. 4(b).
 title: Cross-entropy or KL against the target
-base: tiny/dlite_study
+base: tiny/dlite
 set:
   test.data.batch_size: 128
   model.recipe: SingleStage

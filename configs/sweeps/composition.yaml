@@ -1,6 +1,6 @@
 # DLite, Table 5.
 title: Layers as one feature or as a sequence
-base: tiny/dlite_study
+base: tiny/dlite
 set:
   test.data.batch_size: 128
 grid:

@@ -1,6 +1,6 @@
 # DLite, Table 5. The tiny target has 3 layers.
 title: The target's layers that the drafter reads
-base: tiny/dlite_study
+base: tiny/dlite
 set:
   test.data.batch_size: 128
 grid:

@@ -1,6 +1,6 @@
 # DLite, Table 5.
 title: The rank of the sequential head
-base: tiny/dlite_study
+base: tiny/dlite
 set:
   test.data.batch_size: 128
 grid:

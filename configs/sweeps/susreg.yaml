@@ -10,6 +10,8 @@ grid:
     without: {model.susreg.weight: 0}
     with: {}
   steps:  # with score temperatures at which the steps do not overshoot
+    1: {model.sampler.steps: 1, model.sampler.score_temperature: 1.0}
+    2: {model.sampler.steps: 2, model.sampler.score_temperature: 1.0}
     4: {model.sampler.steps: 4, model.sampler.score_temperature: 0.8}
     8: {model.sampler.steps: 8, model.sampler.score_temperature: 0.5}
     16: {model.sampler.steps: 16}

@@ -1,4 +1,4 @@
-# The base of the DLite sweeps: a thirteenth of the training of dlite.yaml.
+# A thirteenth of the training of dlite.yaml: enough for the sweeps that compare drafters with and without history.
 model:
   class_path: lit_dlm.DLiteDrafter
   init_args:

@@ -4,9 +4,8 @@ model:
   init_args:
     backbone: configs/tiny/autoregressive.yaml
     block_size: 8
-    # These four, and the rates, differ from the paper's so that two cores are enough. They were chosen on validation.
+    # These three, and the rates, differ from the paper's so that two cores are enough. They were chosen on validation.
     latent_size: 32
-    self_conditioning: 0.9
     diffusion_weight: 2.0
     late_diffusion_weight: 1.0
     prefix_dropout: 0.0  # guidance gains nothing here, and blocks without a prefix would make half of the loss
@@ -18,7 +17,8 @@ model:
     input_learning_rate: 3.0e-3
     head_learning_rate: 1.0e-2
     optimizer:
-      learning_rate: 4.0e-3
+      learning_rate: 3.5e-3
+      weight_decay: 0.0
       min_lr_ratio: 0.05
       warmup_ratio: 0.05
     sampler:
@@ -33,5 +33,5 @@ data:
   batch_size: 16
 trainer:
   accelerator: cpu
-  max_steps: 2600
-  val_check_interval: 1300
+  max_steps: 3000
+  val_check_interval: 1500
