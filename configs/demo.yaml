@@ -19,7 +19,7 @@ runs:
   - config: tiny/block_dlm
     settings:
       threshold 0.9: {model.sampler.threshold: 0.9}
-      threshold 0.5: {}
+      threshold 0.7: {model.sampler.threshold: 0.7}
       threshold 0: {model.sampler.threshold: 0}
   - config: tiny/dlite
     settings:

@@ -11,7 +11,7 @@ model:
       min_lr_ratio: 0.05
       warmup_ratio: 0.05
     sampler:
-      threshold: 0.5  # the lowest of 0.9, 0.8, … that lost nothing on the validation problems
+      threshold: 0.7  # chosen on validation problems, as the fastest within 2 points in each of two runs
       max_new_tokens: 64
 data:
   train: builtin:word_problems:train
