@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+import torch
 import yaml
 
 from lit_dlm import Autoregressive, SigmaContinuous
@@ -32,6 +33,7 @@ def label(path):
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
+    torch.manual_seed(0)  # One random target in six predicts nothing in the draft vocabulary, and gives no gradient.
     folder = tmp_path_factory.mktemp("stand_ins")
     for key, depth in DEPTHS.items():
         Autoregressive("builtin:qwen3", config_overrides={**SIZES, "num_hidden_layers": depth}).save(folder / key)
