@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lit_dlm.cli import main
+from lit_dlm.storage import source_code
 
 
 def run(command):
@@ -23,6 +24,18 @@ def refused(command, capsys):
     message = capsys.readouterr().err.splitlines()[-1]
     assert message.startswith("error: ")
     return message
+
+
+def assert_warns_only_of_other_code(command, output, capsys, monkeypatch):
+    """The command keeps its finished output, with a warning once the source has changed."""
+    run(command)
+    run(command)
+    assert "other source code" not in capsys.readouterr().err
+    before = Path(output).read_bytes()
+    monkeypatch.setattr(source_code, "FINGERPRINT", "edited")
+    run(command)
+    assert f"{output} has results of other source code" in capsys.readouterr().err
+    assert Path(output).read_bytes() == before
 
 
 def weights(run_folder):

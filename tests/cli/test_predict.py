@@ -7,8 +7,7 @@ import pytest
 
 import lit_dlm
 from lit_dlm.cli.commands import CLI
-from lit_dlm.storage import source_code
-from tests.cli.shell import curve, refused, run
+from tests.cli.shell import assert_warns_only_of_other_code, curve, refused, run
 from tests.tiny import ROOT, read_rows, write_rows
 
 PREDICT = "predict --ckpt_path runs/lab-dlm --data.predict prompts.jsonl --trainer.accelerator cpu"
@@ -193,12 +192,4 @@ def test_main_py_exits_with_one_line():
 
 
 def test_answers_of_other_source_code_are_kept_with_a_warning(capsys, monkeypatch):
-    command = f"{PREDICT} --output out.jsonl"
-    run(command)
-    run(command)
-    assert "other source code" not in capsys.readouterr().err
-    before = Path("out.jsonl").read_bytes()
-    monkeypatch.setattr(source_code, "FINGERPRINT", "edited")
-    run(command)
-    assert "out.jsonl has results of other source code" in capsys.readouterr().err
-    assert Path("out.jsonl").read_bytes() == before
+    assert_warns_only_of_other_code(f"{PREDICT} --output out.jsonl", "out.jsonl", capsys, monkeypatch)

@@ -9,8 +9,7 @@ from datasets import Dataset, DatasetDict
 from filelock import FileLock
 
 from lit_dlm import Autoregressive
-from lit_dlm.storage import source_code
-from tests.cli.shell import refused, run
+from tests.cli.shell import assert_warns_only_of_other_code, refused, run
 from tests.embeddings.small_tasks import FILES, PAIRS, SEARCH, expected_scores, local, sts_score
 from tests.methods.every_method import METHODS
 from tests.tiny import ROOT, tiny
@@ -183,12 +182,4 @@ def test_without_the_extra_one_line_says_how_to_install_it(monkeypatch, capsys):
 
 
 def test_scores_of_other_source_code_are_kept_with_a_warning(capsys, monkeypatch):
-    command = f"{MTEB} {local('STSBenchmark')}"
-    run(command)
-    run(command)
-    assert "other source code" not in capsys.readouterr().err
-    before = Path("mteb.json").read_bytes()
-    monkeypatch.setattr(source_code, "FINGERPRINT", "edited")
-    run(command)
-    assert "mteb.json has results of other source code" in capsys.readouterr().err
-    assert Path("mteb.json").read_bytes() == before
+    assert_warns_only_of_other_code(f"{MTEB} {local('STSBenchmark')}", "mteb.json", capsys, monkeypatch)

@@ -7,8 +7,7 @@ import pytest
 import yaml
 
 import lit_dlm
-from lit_dlm.storage import source_code
-from tests.cli.shell import refused, run
+from tests.cli.shell import assert_warns_only_of_other_code, refused, run
 from tests.methods.every_method import decoder
 from tests.tiny import write_rows
 
@@ -141,12 +140,4 @@ def test_without_the_extra_one_line_says_how_to_install_it(monkeypatch, capsys):
 
 
 def test_results_of_other_source_code_are_kept_with_a_warning(capsys, monkeypatch):
-    command = f"{GSM8K} --output out.json"
-    run(command)
-    run(command)
-    assert "other source code" not in capsys.readouterr().err
-    before = Path("out.json").read_bytes()
-    monkeypatch.setattr(source_code, "FINGERPRINT", "edited")
-    run(command)
-    assert "out.json has results of other source code" in capsys.readouterr().err
-    assert Path("out.json").read_bytes() == before
+    assert_warns_only_of_other_code(f"{GSM8K} --output out.json", "out.json", capsys, monkeypatch)
