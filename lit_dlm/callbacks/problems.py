@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lit_dlm.callbacks.overrides import label, replaced
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.questions import Question, question_from_document
-from lit_dlm.data.sources import HubSource, open_source
+from lit_dlm.data.sources import is_on_hub
 from lit_dlm.decoding.stepper import Stepper
 from lit_dlm.errors import require
 from lit_dlm.evaluation.answering import answer
@@ -48,8 +48,7 @@ class Problems:
         documents = data.val_documents()
         is_plain_text = documents.supervised[documents.starts].tolist()
         # `fit` must work offline, and the Hub would hand over a whole split for a few rows.
-        is_at_hand = data.val is not None and not isinstance(open_source(str(data.val)), HubSource)
-        if is_at_hand and not any(is_plain_text):
+        if data.val is not None and not is_on_hub(str(data.val)) and not any(is_plain_text):
             # Reading the validation data has refused bad rows already, or has counted them as left out.
             self.questions = [question for question in data.read_questions("val", self.count) if not question.error]
         else:

@@ -52,8 +52,12 @@ class Source(ABC):
         return [partial(self.rows, as_prompts=False)]
 
 
+def is_on_hub(name: str) -> bool:
+    return name.startswith("hub:")
+
+
 def open_source(name: str, options: ReadOptions = ReadOptions()) -> Source:
-    if name.startswith("hub:"):
+    if is_on_hub(name):
         return HubSource(name)
     if name.startswith("builtin:"):
         return BuiltinSource(name)
