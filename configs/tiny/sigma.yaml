@@ -4,7 +4,7 @@ model:
   init_args:
     backbone: configs/tiny/autoregressive.yaml
     block_size: 8
-    # These three, and the rates, differ from the paper's so that two cores are enough. They were chosen on validation.
+    # These three and the optimiser differ from the paper's so that two cores are enough. They were chosen on validation.
     latent_size: 32
     diffusion_weight: 2.0
     late_diffusion_weight: 1.0
