@@ -5,6 +5,13 @@ import torch
 from tensorboard.summary.writer import event_file_writer
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    """A fixture of a wider scope is made before `isolated`, and its weights would depend on the order of the tests."""
+    if fixturedef.scope != "function":
+        torch.manual_seed(0)
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path_factory, monkeypatch):
     """No test sees the user's token cache, or a seed or log handler that another test left behind."""

@@ -45,7 +45,6 @@ MODELS = {
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("lab")
     Autoregressive("builtin:qwen3", config_overrides=SIZES).save(folder / "ar")
     SigmaContinuous(str(folder / "ar"), block_size=8, latent_size=4).save(folder / "sigma")
