@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from lit_dlm.cli.interrupts import insisting_on_ctrl_c, leaving_on_ctrl_c
 from lit_dlm.errors import Interrupted, SharedError, UserError, did_you_mean
 from lit_dlm.escaping import for_terminal
 
@@ -17,6 +18,7 @@ usage: {program} COMMAND [--config FILE] [--key value ...]
 `{program} COMMAND --help` lists a command's settings, and
 `{program} fit --model.help lit_dlm.BlockDLM` those of a method.
 Set LIT_DLM_TRACEBACK=1 to see where an error came from."""
+STOPPED = "Stopped."
 
 #: Each command's module, whose `main` takes the arguments from the command on, and its line of help.
 COMMANDS = {
@@ -43,7 +45,8 @@ def main(args: Sequence[str] | None = None) -> None:
         print(USAGE.format(program=program(), commands=commands))
         return
     try:
-        _run(args)
+        with insisting_on_ctrl_c():
+            _run(args)
     except BrokenPipeError:
         # The reader has what it wanted, as after `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -55,7 +58,7 @@ def main(args: Sequence[str] | None = None) -> None:
     except Interrupted as stop:
         _leave(str(stop), stop.exit_status, once=True)
     except KeyboardInterrupt:
-        _leave("Stopped.", 130, once=True)
+        _leave(STOPPED, 130, once=True)
 
 
 def is_first_process() -> bool:
@@ -66,9 +69,13 @@ def is_first_process() -> bool:
 
 
 def _leave(message: str, status: int, *, once: bool) -> NoReturn:
+    _say(message, once=once)
+    raise SystemExit(status) from None
+
+
+def _say(message: str, *, once: bool) -> None:
     if is_first_process() or not once:
         sys.stderr.write(f"{for_terminal(message)}\n")  # in one piece, or the ranks' lines would run into each other
-    raise SystemExit(status) from None
 
 
 def program() -> str:
@@ -83,7 +90,9 @@ def _run(args: list[str]) -> None:
     # Every step has other shapes. oneDNN would keep a kernel for each, and fragment the heap by gigabytes.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")
-    from lit_dlm.cli.console import set_up_console
+    with leaving_on_ctrl_c(lambda: _say(STOPPED, once=True)):
+        from lit_dlm.cli.console import set_up_console
 
-    set_up_console()
-    import_module(f"lit_dlm.cli.{COMMANDS[args[0]][0]}").main(args)
+        set_up_console()
+        command = import_module(f"lit_dlm.cli.{COMMANDS[args[0]][0]}")
+    command.main(args)

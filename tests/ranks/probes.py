@@ -57,6 +57,7 @@ def signalled(victim, number, where, call, rank):
 
     def send():
         if (sender := os.fork()) == 0:  # a worker heeds its own parent
+            signal.signal(number, signal.SIG_IGN)  # or this copy of the rank would run its handlers too
             os.killpg(0, number)
             os._exit(0)
         os.waitpid(sender, 0)
