@@ -36,6 +36,7 @@ COMMANDS = {
     "export": ("export", "Write a model for transformers or a server, with a model card"),
     "demo": ("demo", "Train and compare the methods on the built-in task"),
 }
+STARTING_OTHERS = ("sweep", "demo")
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -91,6 +92,8 @@ def _run(args: list[str]) -> None:
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")
     with leaving_on_ctrl_c(lambda: _say(STOPPED, once=True)):
+        if args[0] in STARTING_OTHERS and not {"-h", "--help"}.intersection(args):
+            import_module("lit_dlm.cli.fork_server").started()  # so that its imports run beside ours
         from lit_dlm.cli.console import set_up_console
 
         set_up_console()

@@ -1,11 +1,13 @@
-"""What the parent of `Processes` imports for all of them."""
+"""What the fork server imports for all of its processes."""
 
-import datasets  # noqa: F401
-import peft  # noqa: F401
-import torch.utils.tensorboard  # noqa: F401
-import transformers.models.qwen3.modeling_qwen3  # noqa: F401  and with it most of any other family
+import signal
+from importlib import import_module
 
-import lit_dlm.cli.commands  # noqa: F401
-from lit_dlm.cli.parser import register_methods
+# Ctrl-C would end the server in the middle of an import. `Processes` passes it on to the commands.
+signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-register_methods()
+# Qwen3 brings with it most of any other family.
+for name in ("datasets", "peft", "torch.utils.tensorboard", "transformers.models.qwen3.modeling_qwen3"):
+    import_module(name)
+import_module("lit_dlm.cli.commands")
+import_module("lit_dlm.cli.parser").register_methods()

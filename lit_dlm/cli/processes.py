@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-import multiprocessing
 import os
 import shlex
 import signal
@@ -14,10 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from tqdm import std
 from tqdm.auto import tqdm
 
 from lit_dlm.callbacks.progress import Progress
-from lit_dlm.cli import main
+from lit_dlm.cli import fork_server, main
 from lit_dlm.cli.console import WARNING
 from lit_dlm.data.workers import die_with_parent
 from lit_dlm.errors import Interrupted, require
@@ -45,12 +45,8 @@ def make_slots(jobs: int | None, gpus_per_run: int) -> list[Slot]:
 
 
 class Processes:
-    """They are forked from one that has done the imports, which take longer than many a command."""
-
     def __init__(self) -> None:
-        forks = "forkserver" in multiprocessing.get_all_start_methods()
-        self._context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
-        self._context.set_forkserver_preload(["lit_dlm.cli.preload"])
+        self._context = fork_server.started()
         self._running: dict[Any, tuple[str, Any]] = {}
         self._lock = threading.RLock()
         self.stopped_by = 0
@@ -120,6 +116,7 @@ class Processes:
 
 def _execute(command: list[str], slot: Slot, file: Path | None, environment: Mapping[str, str], share: Any) -> None:
     Progress.relay = share
+    std.tqdm.set_lock(threading.RLock())  # Its own is a semaphore, of which Python warns when a signal ends us.
     threading.Thread(target=die_with_parent, daemon=True).start()
     os.environ.clear()
     os.environ.update(environment, OMP_NUM_THREADS=str(slot.threads))

@@ -8,7 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -190,15 +190,15 @@ class BuiltinSource(Source):
         self.name = name
         self._split = splits[name]
 
-    @cached_property
-    def _records(self) -> list[dict[str, str]]:
-        return word_problems.generate(*self._split)
-
     def read(self, *, as_prompts: bool) -> Iterator[Row | BadRow]:
-        return (Row(record, f"{self.name}, row {number}") for number, record in enumerate(self._records, 1))
+        records = enumerate(_generated(*self._split), 1)
+        return (Row(dict(record), f"{self.name}, row {number}") for number, record in records)
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self._records).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(_generated(*self._split)).encode()).hexdigest()
+
+
+_generated = cache(word_problems.generate)  # A run and each run that it starts from ask for the same rows.
 
 
 def _find_files(name: str) -> list[Path]:

@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -131,6 +133,38 @@ def test_a_killed_sweep_takes_its_runs_with_it():
     sweep.wait()
     with FileLock(logs[0].parent / ".lock", timeout=60) as lock:
         assert lock.is_locked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["the fork server imports", "a test draws its bar"])
+def test_ctrl_c_ends_a_sweep_with_one_line(moment):
+    # This stands in for a library that only the server imports, and holds it there.
+    Path("held").mkdir()
+    Path("held/peft.py").write_text("import time\nopen('importing', 'w').close()\ntime.sleep(3)\nraise ImportError")
+    write_rows(Path("many.jsonl"), read_rows("train.jsonl") * 500)
+    command = sweep_file(base="lab/ar.yaml", grid={"test.data.test": ["many.jsonl"]})
+    importing = moment == "the fork server imports"
+
+    def has_come():
+        logs = Path().glob("runs/sweeps/points/*/sweep.log")
+        return Path("importing").exists() if importing else any("prompt/s" in log.read_text() for log in logs)
+
+    sweep = subprocess.Popen(
+        [sys.executable, ROOT / "main.py", *command.split()],
+        env=os.environ | ({"PYTHONPATH": "held"} if importing else {}),
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell has its background jobs ignore it
+    )
+    while not has_come():
+        assert sweep.poll() is None, sweep.stderr.read()
+        time.sleep(0.1)
+    os.killpg(sweep.pid, signal.SIGINT)
+    errors = sweep.communicate()[1]
+    assert sweep.returncode == 128 + signal.SIGINT
+    assert "Traceback" not in errors
+    assert errors.splitlines()[-1].startswith("Stopped")
 
 
 def test_another_base_has_to_replace_every_model_of_the_study(capsys):
