@@ -11,14 +11,14 @@ model:
       min_lr_ratio: 0.05
       warmup_ratio: 0.05
     sampler:
-      threshold: 0.7  # chosen on validation problems, as the fastest within 2 points in each of two runs
+      threshold: 0.7  # chosen on validation problems: within 3 points of 0.9 in each run, and faster
       max_new_tokens: 64
 data:
   train: builtin:word_problems:train
   val: builtin:word_problems:val
   test: builtin:word_problems:test
-  batch_size: 32
+  batch_size: 16
 trainer:
   accelerator: cpu
-  max_steps: 1500
-  val_check_interval: 300
+  max_steps: 1800
+  val_check_interval: 600

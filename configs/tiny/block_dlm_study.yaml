@@ -1,4 +1,4 @@
-# The base of the BlockDLM sweeps: a twelfth of the training of block_dlm.yaml, so that no setting gets everything right.
+# The base of the BlockDLM sweeps: a seventh of the training of block_dlm.yaml, so that no setting gets everything right.
 model:
   class_path: lit_dlm.BlockDLM
   init_args:

@@ -25,4 +25,4 @@ data:
   batch_size: 16
 trainer:
   accelerator: cpu
-  max_steps: 400
+  max_steps: 250

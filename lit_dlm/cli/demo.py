@@ -89,7 +89,7 @@ def main(args: list[str]) -> None:
     parser = Flags("demo", "Train every method on the built-in task, and compare them. A second call reuses the runs.")
     parser.add_argument("--config", default="demo", help="What to train and compare. See configs/demo.yaml.")
     jobs = _jobs(read_config(locate_config(parser.read(args[1:]).config)))
-    log.info(f"Training on the CPU, in about 13 minutes on two cores. The commands' logs are in {FOLDER}/logs.\n")
+    log.info(f"Training on the CPU, in about 12 minutes on two cores. The commands' logs are in {FOLDER}/logs.\n")
     log.info(HEADER)
     _run(jobs)
     tests = [job for job in jobs if isinstance(job, Test)]
