@@ -11,7 +11,7 @@ model:
       min_lr_ratio: 0.05
       warmup_ratio: 0.05
     sampler:
-      threshold: 0.7  # chosen on validation problems: within 3 points of 0.9 in each run, and faster
+      threshold: 0.7  # on validation problems, faster than 0.9 and within 3 points of it in each of two runs
       max_new_tokens: 64
 data:
   train: builtin:word_problems:train
