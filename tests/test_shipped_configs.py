@@ -4,7 +4,6 @@ import json
 import math
 
 import pytest
-import torch
 import yaml
 
 from lit_dlm import Autoregressive, SigmaContinuous
@@ -33,7 +32,7 @@ def label(path):
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    torch.manual_seed(0)  # One random target in six predicts nothing in the draft vocabulary, and gives no gradient.
+    """The seed matters: one random target in six predicts nothing in the draft vocabulary, and gives no gradient."""
     folder = tmp_path_factory.mktemp("stand_ins")
     for key, depth in DEPTHS.items():
         Autoregressive("builtin:qwen3", config_overrides={**SIZES, "num_hidden_layers": depth}).save(folder / key)
