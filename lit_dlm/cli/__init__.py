@@ -93,7 +93,9 @@ def _run(args: list[str]) -> None:
         os.environ.setdefault(name, "128")
     with leaving_on_ctrl_c(lambda: _say(STOPPED, once=True)):
         if args[0] in STARTING_OTHERS and not {"-h", "--help"}.intersection(args):
-            import_module("lit_dlm.cli.fork_server").started()  # so that its imports run beside ours
+            from lit_dlm.cli import fork_server
+
+            fork_server.started()  # so that its imports run beside ours
         from lit_dlm.cli.console import set_up_console
 
         set_up_console()
