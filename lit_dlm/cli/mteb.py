@@ -15,6 +15,7 @@ from lit_dlm.cli import program
 from lit_dlm.cli.configs import locate_config, read_config
 from lit_dlm.cli.parser import Parser
 from lit_dlm.cli.spelling import suggesting
+from lit_dlm.data.options import ReadOptions
 from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.evaluation.mteb_results import Results
 from lit_dlm.methods.base import Method
@@ -30,11 +31,13 @@ def main(args: list[str]) -> None:
     settings = _parse(args[1:])
     # Imported late, so that --help needs no extra. The encoder comes first: it says how to install that.
     from lit_dlm.evaluation.mteb_encoder import MTEBEncoder
+    from lit_dlm.evaluation.mteb_files import Folder
     from lit_dlm.evaluation.mteb_tasks import Task
 
     # mteb says some things both as a warning and in its log.
     warnings.filterwarnings("ignore", r"The task .* (is superseded by|is currently in beta|has been renamed)")
-    names, folders = _listed(settings.tasks), _folders(settings)
+    names, options = _listed(settings.tasks), ReadOptions(encoding=settings.encoding)
+    folders = {name: Folder(path, options) for name, path in _folders(settings).items()}
     languages, splits = _listed(settings.languages), _listed(settings.splits)
     tasks = [Task(name, languages=languages, splits=splits, folder=folders.get(name)) for name in names]
     output = Path(settings.output).expanduser()
@@ -75,6 +78,7 @@ def _parse(args: list[str]) -> Namespace:
     add("--languages", type=str, nargs="+", help="Only subsets wholly in these, such as eng. By default all.")
     add("--splits", type=str, nargs="+", help="Only these splits, such as test. By default each task's own.")
     add("--local", type=str, nargs="+", metavar="TASK=FOLDER", help="Read a task's data from here, not the Hub.")
+    add("--encoding", "--data.encoding", type=str | None, help="Of those files, such as cp1252, if it is no Unicode.")
     add("--max_length", type=int | None, help="Cut texts to this many tokens. By default the model's context.")
     add("--batch_size", type=int, default=32, help="Texts in a pass.")
     add("--device", type=str | None, help="By default CUDA if there is one, otherwise the CPU.")

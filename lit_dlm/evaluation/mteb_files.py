@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from mteb.abstasks.clustering_legacy import AbsTaskClusteringLegacy
 from lit_dlm.data.codec import valid_unicode
 from lit_dlm.data.files import Row
 from lit_dlm.data.messages import preview
+from lit_dlm.data.options import ReadOptions
 from lit_dlm.data.sources import LocalSource
 from lit_dlm.errors import UserError, require
 
@@ -22,9 +24,18 @@ log = logging.getLogger(__name__)
 Columns = Mapping[str, Callable[[Any], Any]]
 
 
-def read_split(task: Any, folder: Path, split: str) -> Any:
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    options: ReadOptions
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+def read_split(task: Any, folder: Folder, split: str) -> Any:
     """What mteb would hold in `task.dataset[subset]`."""
-    require(folder.is_dir(), f"{folder}: no such folder, for the files of {task.metadata.name}.")
+    require(folder.path.is_dir(), f"{folder}: no such folder, for the files of {task.metadata.name}.")
     if isinstance(task, AbsTaskRetrieval):
         return {split: _retrieval(folder, reranks=task.metadata.type.endswith("Reranking"))}
     if isinstance(task, AbsTaskClassification):
@@ -44,7 +55,7 @@ def read_split(task: Any, folder: Path, split: str) -> Any:
     return DatasetDict({split: _dataset(rows)})
 
 
-def _classification(task: Any, folder: Path, split: str) -> DatasetDict:
+def _classification(task: Any, folder: Folder, split: str) -> DatasetDict:
     label = task.label_column_name
     columns = {task.input_column_name: _text, label: _text}
     splits = {name: _read(folder, name, columns) for name in (task.train_split, split)}
@@ -56,7 +67,7 @@ def _classification(task: Any, folder: Path, split: str) -> DatasetDict:
     return DatasetDict({name: _dataset(rows) for name, rows in splits.items()})
 
 
-def _retrieval(folder: Path, *, reranks: bool) -> dict[str, Any]:
+def _retrieval(folder: Folder, *, reranks: bool) -> dict[str, Any]:
     corpus = _read(folder, "corpus", {"id": _text, "title": _text, "text": _text})
     queries = _read(folder, "queries", {"id": _text, "text": _text})
     document_ids, query_ids = _unique(corpus, "id"), _unique(queries, "id")
@@ -79,7 +90,7 @@ def _retrieval(folder: Path, *, reranks: bool) -> dict[str, Any]:
     }
 
 
-def _candidates(folder: Path, judged: set[str], query_ids: set[str], document_ids: set[str]) -> dict[str, list[str]]:
+def _candidates(folder: Folder, judged: set[str], query_ids: set[str], document_ids: set[str]) -> dict[str, list[str]]:
     rows = _read(folder, "top_ranked", {"query-id": _text, "corpus-ids": _texts})
     missing = judged - _unique(rows, "query-id")
     require(not missing, f"{folder}: top_ranked has no row for the query {min(missing, default='')!r}.")
@@ -102,11 +113,11 @@ def _unique(rows: list[Row], column: str) -> set[str]:
     return seen
 
 
-def _read(folder: Path, name: str, columns: Columns) -> list[Row]:
+def _read(folder: Folder, name: str, columns: Columns) -> list[Row]:
     """The file or folder of this name, whatever its extension."""
-    found = [path for path in folder.iterdir() if path.name.partition(".")[0] == name]
+    found = [path for path in folder.path.iterdir() if path.name.partition(".")[0] == name]
     require(len(found) == 1, f"{folder} must hold one file such as {name}.jsonl, but has {len(found)}.")
-    rows = [_convert(row, columns) for row in LocalSource(str(found[0])).rows(as_prompts=False)]
+    rows = [_convert(row, columns) for row in LocalSource(str(found[0]), folder.options).rows(as_prompts=False)]
     require(rows, f"{found[0]} has no rows.")
     return rows
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import mteb
@@ -12,13 +11,13 @@ from mteb.abstasks.aggregated_task import AbsTaskAggregate
 
 from lit_dlm.errors import UserError, first_line, require
 from lit_dlm.evaluation.mteb_encoder import MTEBEncoder
-from lit_dlm.evaluation.mteb_files import read_split
+from lit_dlm.evaluation.mteb_files import Folder, read_split
 
 
 class Task:
     """Local files are read at once, so that a broken one does not wait for the model or the other tasks."""
 
-    def __init__(self, name: str, *, languages: list[str], splits: list[str], folder: Path | None = None) -> None:
+    def __init__(self, name: str, *, languages: list[str], splits: list[str], folder: Folder | None = None) -> None:
         task = self._task = _find(name, languages, splits)
         self.name: str = task.metadata.name
         self.folder = folder

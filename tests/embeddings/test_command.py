@@ -170,6 +170,18 @@ def test_a_bad_file_is_named(name, files, cause, capsys):
     assert not Path("mteb.json").exists()
 
 
+def test_a_windows_file_scores_as_the_clean_one_with_the_flag_that_its_error_names(capsys):
+    rows = [{**row, "sentence1": f"{row['sentence1']} café"} for row in STS_ROWS]
+    command = f"{MTEB} {local('STSBenchmark', test=rows)}"
+    run(f"{command} --output clean.json")
+    lines = [json.dumps(row, ensure_ascii=False) for row in rows]
+    Path("STSBenchmark/test.jsonl").write_text("\n".join(lines), encoding="cp1252")
+    assert "--data.encoding cp1252" in refused(command, capsys)
+    run(f"{command} --data.encoding cp1252")
+    clean = json.loads(Path("clean.json").read_text())["tasks"]["STSBenchmark"]
+    assert all(results()["tasks"]["STSBenchmark"][key] == clean[key] for key in ("score", "data"))
+
+
 def test_a_config_may_give_one_name_in_place_of_a_list(capsys):
     Path("one.yaml").write_text("tasks: SciFact\nlocal: SciFact=nowhere\n")
     assert "nowhere: no such folder, for the files of SciFact" in refused(f"{MTEB} --config one.yaml", capsys)
