@@ -45,7 +45,7 @@ def set_up_console() -> None:
     if not os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS"):
         huggingface_hub.utils.enable_progress_bars()  # downloads are worth a bar
     for message in EXPECTED_WARNINGS:
-        warnings.filterwarnings("ignore", message)
+        warnings.filterwarnings("ignore", message.replace(" ", r"\s+"))  # some are wrapped, and not always alike
 
 
 def print_figures(figures: Mapping[str, float], errors: Mapping[str, float] | None = None) -> None:
