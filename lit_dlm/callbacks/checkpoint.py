@@ -18,14 +18,20 @@ from lit_dlm.storage.atomic import writing
 from lit_dlm.storage.checkpoints import assemble, open_checkpoint, write_checkpoint
 from lit_dlm.training.signals import listening
 from lit_dlm.training.steps import step_is_complete
+from lit_dlm.training.validation import start_even_if_done, validate_now, validation_follows
+
+DUE_KEY = "lit_dlm_validation_is_due"
 
 
 class LastCheckpoint(Checkpoint):
-    """Replaces one checkpoint after every validation, when it is `minutes` old, and when training ends."""
+    """Replaces one checkpoint after every validation, when it is `minutes` old, and when training ends.
+
+    A run that was saved before its step's validation had ended begins with that validation when it resumes.
+    """
 
     def __init__(self, path: Path, minutes: float) -> None:
         self.path, self.minutes = path, minutes
-        self._signal = 0
+        self._signal, self._validation_is_due = 0, False
 
     @contextmanager
     def deferring_signals(self, trainer: Trainer) -> Iterator[None]:
@@ -34,20 +40,33 @@ class LastCheckpoint(Checkpoint):
             yield
             self._stop_if(ranks.largest(self._signal)[0], trainer)
 
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[DUE_KEY] = self._validation_is_due
+
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._validation_is_due = checkpoint.get(DUE_KEY, False)
+        if self._validation_is_due:
+            start_even_if_done(trainer)
+
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        self._saved, self._saved_at = self._position(trainer), time.monotonic()
         self._check(trainer)
+        if self._validation_is_due and trainer.enable_validation:
+            validate_now(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if step_is_complete(trainer):
+            self._validation_is_due = validation_follows(trainer)
             self._check(trainer)
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
         if not trainer.sanity_checking:
+            self._validation_is_due = True  # a clock may have struck since the step ended
             self._check(trainer)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
+            self._validation_is_due = False
             self._save(trainer)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -59,8 +78,7 @@ class LastCheckpoint(Checkpoint):
     def _check(self, trainer: Trainer) -> None:
         # The ranks' clocks and signals differ, and all must save or none.
         is_old, stop = ranks.largest(int(time.monotonic() - self._saved_at >= 60 * self.minutes), self._signal)
-        # A run that resumed from its last step would never validate it.
-        if stop or (is_old and trainer.global_step < trainer.max_steps):
+        if stop or is_old:
             self._save(trainer)
         self._stop_if(stop, trainer)
 
@@ -70,14 +88,17 @@ class LastCheckpoint(Checkpoint):
             state = f"Step {step:,} is saved: the same command resumes" if step else "No step was taken"
             raise Interrupted(f"Stopped by {signal.Signals(number).name}. {state}.", number)
 
+    def _position(self, trainer: Trainer) -> tuple[int, bool]:
+        return trainer.global_step, self._validation_is_due
+
     def _save(self, trainer: Trainer) -> None:
-        if trainer.global_step != self._saved_step:
+        if self._position(trainer) != self._saved:
             # `trainer.save_checkpoint` would leave the other ranks waiting for one that could not write.
             with ranks.together(), writing(Path(tempfile.gettempdir())):  # the tokenizer's files pass through there
                 checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
             with ranks.together():
                 trainer.strategy.save_checkpoint(checkpoint, self.path)
-            self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+            self._saved, self._saved_at = self._position(trainer), time.monotonic()
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

@@ -1,5 +1,6 @@
 """Putting the layers of settings in order: the checkpoint, then config files, then the command line."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ class Arguments:
             if name is not None and _names_a_source(command, files, rest):
                 stored["data"] = {key: value for key, value in stored["data"].items() if key not in READING}
             layers.insert(0, stored)
+        rest = _keeping_a_time(layers, rest)
         # Given the paths, the parser would read the files again, by rules of its own.
         given = (part for layer in layers for part in ("--config", unambiguous_yaml(layer)))
         return cls([command, *given, *rest], configs, name)
@@ -60,6 +62,14 @@ def _with_sections(path: Path) -> dict[str, Any]:
         if isinstance(name := config.get(section), str) and name.endswith(SUFFIXES):
             config[section] = read_config(locate_config(str(path.parent / Path(name).expanduser())))
     return config
+
+
+def _keeping_a_time(layers: list[dict[str, Any]], args: list[str]) -> list[str]:
+    """The parser would take 1:00:00:00 for 216,000 steps, in base 60. With a leading zero it stays a time."""
+    flag = "--trainer.val_check_interval"
+    given = [_at(layer, "trainer", "val_check_interval") for layer in layers] + _extract(args, flag)[0]
+    last = next((str(value) for value in reversed(given) if value is not None), "")
+    return [*args, f"{flag}=0{last}"] if re.fullmatch(r"[1-9]\d*(:\d+)+", last) else args
 
 
 def _names_a_source(command: str, files: list[dict[str, Any]], args: list[str]) -> bool:

@@ -41,6 +41,7 @@ from lit_dlm.storage.transformer_files import mapped_layers
 from lit_dlm.training.run_folder import RunFolder
 from lit_dlm.training.signals import without_lightning_handlers
 from lit_dlm.training.steps import check_precision, check_trainer, planned_steps
+from lit_dlm.training.validation import validating_between_steps
 
 log = logging.getLogger(__name__)
 
@@ -208,7 +209,9 @@ class CLI(LightningCLI):
         strategy = copy.deepcopy(self.config_init[self.subcommand].trainer.strategy)
         settings = {"strategy": strategy, "callbacks": self._configured_callbacks(), **overrides}
         try:
-            return without_lightning_handlers(super().instantiate_trainer(**settings))
+            return validating_between_steps(without_lightning_handlers(super().instantiate_trainer(**settings)))
+        except (TypeError, ModuleNotFoundError) as error:
+            raise UserError(f"The trainer's settings are refused: {error}") from error
         except RuntimeError as error:
             if "SLURM" not in str(error):
                 raise

@@ -10,7 +10,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from lightning import Trainer
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lit_dlm import ranks
 from lit_dlm.errors import Interrupted, SharedError, UserError, require
@@ -55,6 +56,8 @@ def job() -> Iterator[None]:
         if isinstance(error.__context__, KeyboardInterrupt):  # Lightning has made status 1 of it
             raise KeyboardInterrupt from None
         raise
+    except MisconfigurationException as error:  # some of Lightning's settings are checked only when they are used
+        raise UserError(str(error)) from error
     except RuntimeError as error:
         if ranks.count() > 1 and any(sign in str(error) for sign in SIGNS_OF_A_LOST_RANK):
             raise UserError(LOST_RANK) from error
@@ -67,12 +70,13 @@ def connect(trainer: Trainer) -> None:
     """Meet the other ranks, and start them first unless torchrun, srun or an earlier run has."""
     strategy: Any = trainer.strategy
     wanted = trainer.num_devices * trainer.num_nodes
+    require(
+        isinstance(strategy, FSDP | SingleDeviceStrategy)
+        or (isinstance(strategy, DDPStrategy) and strategy._start_method == "popen"),
+        "trainer.strategy must be auto, ddp or lit_dlm.FSDP (--config configs/trainer/fsdp.yaml).",
+    )
     if wanted == trainer.world_size == 1:
         return
-    require(
-        isinstance(strategy, FSDP) or (isinstance(strategy, DDPStrategy) and strategy._start_method == "popen"),
-        "With several devices, trainer.strategy must be ddp or lit_dlm.FSDP (--config configs/trainer/fsdp.yaml).",
-    )
     require(wanted == trainer.world_size, f"{MISMATCH} They come to {wanted} processes, not {trainer.world_size}.")
     try:
         strategy.cluster_environment.validate_settings(trainer.num_devices, trainer.num_nodes)

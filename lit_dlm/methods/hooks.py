@@ -146,6 +146,7 @@ class TrainerHooks(LightningModule, ABC):
 
     def on_fit_start(self) -> None:
         self.trainer.fit_loop.epoch_loop.max_steps = planned_steps(self.trainer, self.data)
+        self.trainer.limit_train_batches = 1.0  # `fast_dev_run` is to count steps, and leave the stream endless
         self._gate = GradientGate(self.trainer.max_steps, loss_is_scaled=self.trainer.precision == "16-mixed")
         self.train()
 

@@ -4,9 +4,15 @@ import math
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateMonitor
 
 from lit_dlm.data.module import DataModule
 from lit_dlm.errors import require
+
+UNFIT_CALLBACKS = {
+    LearningRateMonitor: "the rates are logged already, as learning_rate/*",
+    GradientAccumulationScheduler: "data.batch_size alone sets the examples of a step",
+}
 
 
 def check_trainer(trainer: Trainer) -> None:
@@ -18,7 +24,7 @@ def check_trainer(trainer: Trainer) -> None:
     require(trainer.accumulate_grad_batches >= 1, "trainer.accumulate_grad_batches must be at least 1.")
     check_precision(trainer)
     require((trainer.gradient_clip_val or 0) >= 0, "trainer.gradient_clip_val must be 0 (off) or more.")
-    interval = trainer.val_check_interval
+    interval = getattr(trainer, "val_check_interval", 1)  # a time is kept under another name
     require(
         interval >= 1 if isinstance(interval, int) else interval == 1.0 or not isinstance(interval, float),
         f"trainer.val_check_interval must be a number of steps or a time, not {interval}.",
@@ -28,6 +34,17 @@ def check_trainer(trainer: Trainer) -> None:
         or (trainer.limit_train_batches == 1 and isinstance(trainer.limit_train_batches, float)),
         "trainer.limit_train_batches and overfit_batches do not apply to an endless stream: set trainer.max_steps.",
     )
+    require(
+        trainer.check_val_every_n_epoch in (1, None),
+        "trainer.check_val_every_n_epoch does not apply to an endless stream: set trainer.val_check_interval.",
+    )
+    require(
+        not (trainer.min_steps or trainer.min_epochs),
+        "trainer.min_steps and min_epochs do not apply to an endless stream: leave them out.",
+    )
+    for kind, reason in UNFIT_CALLBACKS.items():
+        is_given = any(isinstance(callback, kind) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        require(not is_given, f"Leave {kind.__name__} out of trainer.callbacks: {reason}.")
 
 
 def check_precision(trainer: Trainer) -> None:

@@ -1,12 +1,14 @@
 import json
 import math
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from torch.testing import assert_close
 
 import lit_dlm
@@ -117,6 +119,36 @@ def test_an_interrupted_run_resumes_to_the_same_weights_and_curve(fit, monkeypat
     assert all(list(curve("whole", tag)) == [3, 6, 9] for tag in events("whole").Tags()["scalars"] if "val/" in tag)
 
 
+@pytest.mark.parametrize(
+    ("fit", "hook", "step"),
+    [
+        *((fit, "on_train_batch_end", 6) for fit in (DLM, SIGMA, PDD, DLITE)),
+        *((AR, "on_train_batch_end", step) for step in (3, 4, 5)),
+        *((AR, hook, step) for hook in ("on_validation_start", "on_validation_end") for step in (4, 6)),
+        (f"{DLITE} --trainer.accumulate_grad_batches 2", "on_validation_start", 4),
+    ],
+)
+def test_a_stop_signal_costs_no_validation_and_repeats_none(fit, hook, step, monkeypatch):
+    def signalling(self, trainer, *args):
+        original(self, trainer, *args)
+        if trainer.global_step == step:
+            signal.raise_signal(signal.SIGTERM)
+
+    original = getattr(TrainingLog, hook)
+    command = f"{fit} --trainer.max_steps 6 --trainer.val_check_interval 4 --trainer.default_root_dir"
+    run(f"{command} whole")
+    monkeypatch.setattr(TrainingLog, hook, signalling)
+    with pytest.raises(SystemExit, match="143"):
+        run(f"{command} cut")
+    monkeypatch.setattr(TrainingLog, hook, original)
+    run(f"{command} cut")
+    logged = events("cut")
+    validated = {tuple(e.step for e in logged.Scalars(tag)) for tag in logged.Tags()["scalars"] if "val/" in tag}
+    assert validated == {(4, 6)}
+    assert_same_curves("whole", "cut", rel=0)
+    assert_close(weights("cut"), weights("whole"), atol=0, rtol=0)
+
+
 def test_a_run_goes_on_from_its_folder_alone_with_more_steps_and_other_accumulation():
     constant = f"{DLM} --model.optimizer.min_lr_ratio 1 --model.optimizer.warmup_ratio 0"
     run(f"{constant} --trainer.max_steps 6 --trainer.default_root_dir whole")
@@ -180,6 +212,34 @@ def assert_same_curves(first, second, rel=1e-4):
             assert curve(second, tag) == pytest.approx(curve(first, tag), rel=rel, abs=rel / 100), tag
 
 
+@pytest.mark.parametrize(
+    ("flags", "stored", "steps"),
+    [
+        ("--trainer.val_check_interval 00:00:00:00", "00:00:00:00", [1, 2, 3, 4]),
+        ("--trainer.val_check_interval 2:00:00:00", "02:00:00:00", [4]),
+        ("--config daily.yaml", "01:00:00:00", [4]),
+        ("--config daily.yaml --trainer.val_check_interval 2", 2, [2, 4]),
+    ],
+)
+def test_the_validation_interval_may_be_a_time(flags, stored, steps):
+    Path("daily.yaml").write_text("trainer:\n  val_check_interval: 1:00:00:00")
+    run(f"{AR} {flags}")
+    assert list(curve("runs/lab-ar", "val/loss")) == steps
+    assert yaml.safe_load(Path("runs/lab-ar/config.yaml").read_text())["trainer"]["val_check_interval"] == stored
+
+
+@pytest.mark.parametrize(("interval", "step"), [("1", 2), ("2", 4), ("00:00:00:00", 2)])
+def test_early_stopping_ends_a_run_at_the_second_validation_if_nothing_is_good_enough(interval, step, capsys):
+    settings = "{monitor: val/loss, min_delta: 100, patience: 1}"
+    stopping = f"--trainer.callbacks '{{class_path: EarlyStopping, init_args: {settings}}}'"
+    run(f"{AR} {stopping} --trainer.val_check_interval {interval} --trainer.max_steps 8")
+    assert f"Training stopped early, at step {step} of 8" in capsys.readouterr().err
+
+
+def test_a_setting_that_lightning_refuses_late_gets_one_line(capsys):
+    assert "increase the `limit_val_batches`" in refused(f"{AR} --trainer.limit_val_batches 0.1", capsys)
+
+
 def test_epochs_are_turned_into_steps():
     run(f"{AR} --trainer.max_steps -1 --trainer.max_epochs 2")
     assert json.loads(Path("runs/lab-ar/model/lit_dlm.json").read_text())["step"] == 9  # 2 × 27 examples / 6
@@ -202,13 +262,18 @@ def test_ckpt_path_gives_another_method_its_weights_and_not_its_settings():
 
 
 @pytest.mark.parametrize("baseline", ["dflash_like", "dspark_like"])
+@pytest.mark.filterwarnings(r"error:\s*Changing class_path")
 def test_a_second_config_turns_a_drafter_into_a_baseline(baseline):
     run(f"{DLITE} --config baselines/{baseline} --trainer.max_steps 1")
     assert lit_dlm.load("runs/lab-dlite").drafter.slot_count == 0
 
 
-def test_a_trial_run_saves_nothing():
-    run(f"{AR} --trainer.fast_dev_run true")
+@pytest.mark.parametrize(("flags", "steps"), [("true", 1), ("3", 3), ("2 --trainer.accumulate_grad_batches 3", 2)])
+def test_a_trial_run_takes_its_steps_validates_and_saves_nothing(flags, steps, monkeypatch):
+    validated = []
+    monkeypatch.setattr(TrainingLog, "on_validation_end", lambda _, trainer, __: validated.append(trainer.global_step))
+    run(f"{AR} --trainer.fast_dev_run {flags}")
+    assert validated == [steps]
     assert not Path("runs").exists()
 
 
@@ -238,6 +303,16 @@ def test_a_trial_run_saves_nothing():
         ("--trainer.precision bf16-true", "does not keep the weights in fp32"),
         ("--trainer.val_check_interval 0.5", "val_check_interval"),
         ("--trainer.val_check_interval 0", "val_check_interval"),
+        ("--trainer.val_check_interval 1:30", "DD:HH:MM:SS"),
+        ("--trainer.max_time '{minuts: 5}'", "minuts"),
+        ("--trainer.check_val_every_n_epoch 2", "set trainer.val_check_interval"),
+        ("--trainer.min_steps 2", "min_steps and min_epochs do not apply"),
+        ("--trainer.min_epochs 1", "min_steps and min_epochs do not apply"),
+        ("--trainer.callbacks LearningRateMonitor", "logged already"),
+        ("--trainer.callbacks GradientAccumulationScheduler --trainer.callbacks.scheduling '{0: 2}'", "batch_size"),
+        ("--trainer.strategy ddp_spawn", "must be auto, ddp or lit_dlm.FSDP"),
+        ("--trainer.devices -1", "devices"),
+        ("--trainer.accelerator tpu", "torch_xla"),
         ("--trainer.gradient_clip_val -1", "gradient_clip_val"),
         ("--model.config_overrides '{hidden_size: x}'", "hidden_size cannot be 'x'"),
         ("--model.config_overrides '{num_key_value_heads: 3}'", "does not divide"),

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -77,6 +77,14 @@ def paused(rank):
 
     if rank == 0:
         _around("lit_dlm.methods.hooks:TrainerHooks.training_step", before=wait, call=2)
+
+
+def an_hour_ahead(victim, batch, rank):
+    """At this training batch, an hour has passed for the victim alone."""
+    now = time.monotonic
+    if rank == victim:
+        jump = partial(setattr, time, "monotonic", lambda: now() + 3600)
+        _around("lit_dlm.methods.hooks:TrainerHooks.training_step", before=jump, call=batch)
 
 
 def files_limited(size, where, rank):

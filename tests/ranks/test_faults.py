@@ -156,6 +156,23 @@ def test_under_slurm_a_signal_to_one_task_ends_all_with_its_status(run, count, n
     assert not list(Path().rglob("hpc_ckpt*"))
 
 
+@pytest.mark.parametrize("count", [2])
+@pytest.mark.parametrize("strategy", [FSDP, "--trainer.devices 2"])
+def test_a_last_validation_that_a_signal_cut_short_is_made_up(run, strategy):
+    command = f"{fit(1, 'cut', steps=2)} {strategy}"
+    probe = partial(probes.signalled, 1, signal.SIGTERM, f"{HOOKS}.validation_step", 1)
+    assert Job(command, 2, probe).wait().statuses == [128 + signal.SIGTERM] * 2
+    succeeded(command, 2)
+    assert curve("cut", "val/loss") == pytest.approx(curve(run, "val/loss"), rel=1e-5)
+
+
+@pytest.mark.parametrize("count", [2])
+def test_validation_by_the_clock_comes_on_all_ranks_and_between_steps(run):
+    flags = "--trainer.val_check_interval 00:01:00:00 --trainer.accumulate_grad_batches 2"
+    succeeded(f"{fit(2, 'timed')} {flags}", 2, probe=partial(probes.an_hour_ahead, 1, 3))
+    assert list(curve("timed", "val/loss")) == [2, 4]
+
+
 @pytest.mark.parametrize("count", [1])
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, -signal.SIGTERM), (signal.SIGINT, 130)])
 def test_a_signal_does_not_pass_for_success_in_a_command_that_has_nothing_to_save(run, number, status):
