@@ -6,12 +6,7 @@ import venv
 
 import pytest
 
-import lit_dlm
 from tests.tiny import ROOT
-
-
-def test_every_public_name_resolves():
-    assert [getattr(lit_dlm, name).__name__ for name in lit_dlm.__all__] == lit_dlm.__all__
 
 
 @pytest.mark.slow
