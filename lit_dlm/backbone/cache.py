@@ -1,6 +1,6 @@
 """The key-value cache, and passes that read and write it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class KVCache:
         self.capacity = capacity
         # Keys and values, each [slots, Hkv, capacity, D], made at a layer's first write. They are not views of one
         # tensor, because a compiled write through a view may copy all of it.
-        self.layers: dict[int, tuple[Tensor, ...]] = {}
+        self.layers: dict[Hashable, tuple[Tensor, ...]] = {}
 
     def reserve(self, capacity: int) -> None:
         """Grow to at least `capacity` keys a row, keeping what is there."""
@@ -31,7 +31,7 @@ class KVCache:
                 self.layers[layer] = tuple(may_vary(F.pad(x, (0, 0, 0, capacity - self.capacity)), 2) for x in stored)
             self.capacity = capacity
 
-    def write(self, layer: int, slots: Tensor, index: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def write(self, layer: Hashable, slots: Tensor, index: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Put k, v [N, Hkv, D] at (slots, index), and return the layer's storage."""
         if layer not in self.layers:
             shape = (self.slots, k.shape[1], self.capacity, k.shape[2])
@@ -40,6 +40,10 @@ class KVCache:
         keys[slots, :, index] = k
         values[slots, :, index] = v
         return keys, values
+
+    def lay_out(self, layout: Layout, write_index: Tensor, slots: Sequence[int], widths: Sequence[int]) -> Layout:
+        """A pass over this cache. The first `widths[0]` queries of `layout` belong to `slots[0]`, and so on."""
+        return CachedLayout.over(self, layout, write_index, slots, widths)
 
 
 @dataclass
@@ -174,7 +178,7 @@ def lay_out_segments(cache: KVCache, segments: Sequence[Segment]) -> Pass:
     columns = torch.from_numpy(np.array(table, dtype=np.int64))
     layout = Layout(columns[:, 1], columns[:, 2:], columns[:, 2])
     slots, widths = [segment.slot for segment in segments], [len(segment.ends) for segment in segments]
-    return Pass(columns[:, 0], CachedLayout.over(cache, layout, layout.positions, slots, widths))
+    return Pass(columns[:, 0], cache.lay_out(layout, layout.positions, slots, widths))
 
 
 def power_of_two(count: int) -> int:

@@ -65,13 +65,14 @@ class Layout:
     def spans(self, window: int | None) -> Spans:
         """Shared by all layers with this sliding window, so that their tiles are listed once."""
         if window not in self._spans:
-            self._spans[window] = self._arrange(self._windowed(window))
+            self._spans[window] = self._arrange(self.windowed(window))
         return self._spans[window]
 
     def _arrange(self, ranges: Tensor) -> Spans:
         return Spans(ranges[None], len(ranges))
 
-    def _windowed(self, window: int | None) -> Tensor:
+    def windowed(self, window: int | None) -> Tensor:
+        """The ranges [N, 4], cut to a sliding window."""
         if window is None:
             return self.ranges
         oldest = self.positions - window + 1

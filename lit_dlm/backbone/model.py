@@ -1,27 +1,27 @@
 """The backbone: tokens and a layout in, hidden states out."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Literal
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from lit_dlm.backbone import losses
+from lit_dlm.backbone.decoders import INT8_NEEDS, Decoder, Weights, build_decoder
+from lit_dlm.backbone.derived import Derived, weights_version
+from lit_dlm.backbone.evaluating import Evaluating
 from lit_dlm.backbone.families import adopt
-from lit_dlm.backbone.frozen_linear import FrozenLinear, Int8Linear
-from lit_dlm.backbone.fused import FusedDecoder, can_fuse
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.linear import speed_up_linear_layers
 from lit_dlm.backbone.lora import LoRA, add_adapters, merge_adapters
-from lit_dlm.backbone.plain import plain_forward
 from lit_dlm.backbone.transfer import upload
 from lit_dlm.errors import require
 from lit_dlm_kernels import Backend
 
-#: What inference runs on: transformers' modules, or a fused snapshot of them where there can be one.
-Weights = Literal["plain", "packed", "int8"]
+# The decoder that this thread has passed to each backbone's `inference`.
+_DECODERS: ContextVar[tuple[tuple["Backbone", Decoder], ...]] = ContextVar("decoders", default=())
 
 
 class Backbone(nn.Module):
@@ -50,8 +50,8 @@ class Backbone(nn.Module):
         self.lora_scale = 1.0 if lora is None else lora.scale
         self.attention_backend: Backend = attention_backend
         self.context_length: int = transformer.config.max_position_embeddings
-        self._snapshots: dict[tuple[int, Weights], FusedDecoder] = {}
-        self._fused: FusedDecoder | None = None
+        self._decoders = Derived[Decoder]()
+        self._evaluating = Evaluating()
         self._updates = 0
         self.may_fuse = True  # not once it is sharded, when its weights come and go
 
@@ -85,8 +85,7 @@ class Backbone(nn.Module):
         )
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        table = self.transformer.get_input_embeddings()
-        return table(upload(token_ids, table.weight.device))
+        return self._decoder().embed(token_ids if token_ids.is_cuda else upload(token_ids, self.device))
 
     def forward(
         self, inputs: Tensor, layout: Layout, outputs: Tensor | None = None, *, layers: Sequence[int] | None = None
@@ -104,43 +103,51 @@ class Backbone(nn.Module):
         # A block may reach past the context's end. Those positions are never returned, but must exist.
         layout.positions = layout.positions.clamp(max=self.context_length - 1)
         outputs = None if outputs is None else upload(outputs, embeddings.device)
-        if self._fused is not None:
-            return self._fused(embeddings, layout, outputs, layers)
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self.expect_update()
-        return plain_forward(self.transformer, embeddings, layout, outputs, layers)
+        return self._decoder()(embeddings, layout, outputs, layers)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        head = self.transformer.get_output_embeddings() if self._fused is None else self._fused.head
-        return head(hidden).float()
+        return self._decoder().logits(hidden)
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return losses.cross_entropy(self.logits, hidden, targets, vocab_size=self.vocab_size)
 
+    def decoder(self, weights: Weights = "packed") -> Decoder:
+        """The fastest that serves these weights. It is kept until they change."""
+        require(self.may_fuse or weights != "int8", INT8_NEEDS)
+        if weights == "plain" or not self.may_fuse:
+            return Decoder(self.transformer)
+        backend = self.attention_backend
+        return self._decoders.get(
+            self.weights_version(),
+            (weights, backend, autocast_dtype(self.device)),
+            lambda: build_decoder(self.transformer, weights, lora_scale=self.lora_scale, backend=backend),
+        )
+
     @contextmanager
-    def inference(self, weights: Weights = "packed") -> Iterator[None]:
-        """No gradients, no dropout, and the fused forward pass where there is one."""
-        was_training, outer = self.training, self._fused
-        if was_training:
-            self.eval()
-        try:
-            with torch.inference_mode():
-                self._fused = self._current_snapshot(weights)
-                yield
-        finally:
-            self._fused = outer
-            if was_training:
-                self.train()
+    def inference(self, weights: Weights | Decoder = "packed") -> Iterator[None]:
+        """No gradients, no dropout, and this thread's passes through the decoder."""
+        with torch.inference_mode():
+            decoder = weights if isinstance(weights, Decoder) else self.decoder(weights)
+            outer = _DECODERS.set(((self, decoder), *_DECODERS.get()))
+            try:
+                with self._evaluating(self) if decoder.runs_modules else nullcontext():
+                    yield
+            finally:
+                _DECODERS.reset(outer)
+
+    def free_decoders(self) -> None:
+        self._decoders.clear()
 
     def weights_version(self) -> int:
         """Changes when a parameter is trained, written to, replaced or moved."""
-        counters = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in self.parameters()]
-        return hash((self._updates, *counters))
+        return hash((self._updates, weights_version(self)))
 
     def expect_update(self) -> None:
         """Fused optimisers leave the parameters' version counters alone, so a step has to be announced."""
         self._updates += 1
-        self._snapshots.clear()
+        self.free_decoders()
 
     def plain_weights(self) -> dict[str, Tensor]:
         """The state dict under transformers' names, with any adapters merged."""
@@ -151,13 +158,14 @@ class Backbone(nn.Module):
         for parameter in self.parameters():
             parameter.data = parameter.data.to(dtype)
 
-    def _current_snapshot(self, weights: Weights) -> FusedDecoder | None:
-        if weights == "plain" or not (self.may_fuse and can_fuse(self.transformer)) or torch.is_autocast_enabled("cpu"):
-            require(weights != "int8", "int8 decoding needs a model of a tested family, on the CPU and in fp32.")
-            return None
-        version = self.weights_version()
-        if (version, weights) not in self._snapshots:
-            self._snapshots = {key: snapshot for key, snapshot in self._snapshots.items() if key[0] == version}
-            linear = Int8Linear if weights == "int8" else FrozenLinear
-            self._snapshots[version, weights] = FusedDecoder(self.transformer, self.plain_weights(), linear)
-        return self._snapshots[version, weights]
+    def _decoder(self) -> Decoder:
+        for backbone, decoder in () if torch.compiler.is_compiling() else _DECODERS.get():
+            if backbone is self:
+                return decoder
+        return Decoder(self.transformer)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """What this thread's autocast computes in, if it is on."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None

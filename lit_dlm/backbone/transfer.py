@@ -4,8 +4,14 @@ from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+
+def integers(values: Any) -> Tensor:
+    """`torch.tensor` for lists of ints, in a third of its time."""
+    return torch.from_numpy(np.array(values, dtype=np.int64))
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -71,7 +71,7 @@ def test_fused_cached_ragged_passes_get_the_logits_of_transformers(model):
     first, second = random_tokens(20), random_tokens(9)
     backbone, cache, seen = model.backbone, KVCache(3, 20), []
     with backbone.inference():
-        assert backbone._fused.head.packs == linear.has_one_dnn()
+        assert not backbone.decoder().runs_modules
         for (a, b), (c, d) in [((0, 11), (0, 3)), ((11, 12), (3, 4)), ((12, 20), (4, 9))]:
             segments = [Segment.block_causal(0, a, first[a:b]), Segment.block_causal(2, c, second[c:d])]
             seen.append(backbone.logits(backbone(*lay_out_segments(cache, segments))).split([b - a, d - c]))

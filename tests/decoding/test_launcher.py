@@ -34,7 +34,7 @@ def recordings(monkeypatch):
     monkeypatch.setattr(launcher, "LEAST_CAPACITY", 32)
     monkeypatch.setattr(graphs, "can_record", lambda device: True)
     monkeypatch.setattr(graphs, "record", counted)
-    monkeypatch.setattr("lit_dlm.backbone.model.can_fuse", lambda transformer: False)
+    monkeypatch.setattr("lit_dlm.backbone.decoders.cpu.can_fuse", lambda transformer: False)
     return seen
 
 

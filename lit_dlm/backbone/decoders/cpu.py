@@ -12,9 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lit_dlm.backbone.decoders.base import Decoder
 from lit_dlm.backbone.families import TESTED_FAMILIES
-from lit_dlm.backbone.frozen_linear import FrozenLinear
+from lit_dlm.backbone.frozen_linear import FrozenLinear, Int8Linear
 from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.lora import merge_adapters
+
+
+def cpu_decoder(transformer: PreTrainedModel, *, lora_scale: float, int8: bool) -> Decoder | None:
+    if not can_fuse(transformer) or torch.is_autocast_enabled("cpu"):
+        return None
+    weights = merge_adapters(transformer.state_dict(), lora_scale)
+    return FusedDecoder(transformer, weights, Int8Linear if int8 else FrozenLinear)
 
 
 def can_fuse(transformer: PreTrainedModel) -> bool:
@@ -26,10 +35,13 @@ def can_fuse(transformer: PreTrainedModel) -> bool:
     )
 
 
-class FusedDecoder:
+class FusedDecoder(Decoder):
     """A snapshot of `weights`, a plain state dict, in the architecture of `transformer`."""
 
+    runs_modules = False
+
     def __init__(self, transformer: PreTrainedModel, weights: Mapping[str, Tensor], linear: type[FrozenLinear]) -> None:
+        super().__init__(transformer)
         self.config = transformer.config
         self.rotary = transformer.model.rotary_emb
         self.layers = [
@@ -56,6 +68,9 @@ class FusedDecoder:
                 tapped.append(hidden if outputs is None else hidden[outputs])
         hidden = _normalise(hidden, self.config.rms_norm_eps) * self.norm_weight
         return hidden if layers is None else torch.stack([*tapped, hidden], dim=1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
 
     def _query_scale(self, positions: Tensor) -> Tensor | None:
         """Ministral 3 sharpens attention beyond the length it was first trained at."""

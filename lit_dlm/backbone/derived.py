@@ -1,0 +1,40 @@
+"""What is made from a model's weights, and lasts as long as they stay the same."""
+
+import threading
+from collections.abc import Callable, Hashable
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+from torch import nn
+
+Value = TypeVar("Value")
+
+
+def weights_version(module: nn.Module, *, buffers: bool = False) -> int:
+    """Changes when a parameter is written to, replaced or moved. Fused optimisers and `.data` go unnoticed."""
+    tensors = chain(module.parameters(), module.buffers() if buffers else ())
+    return hash(tuple((x.data_ptr(), 0 if x.is_inference() else x._version) for x in tensors))
+
+
+class Derived(Generic[Value]):
+    """Values by key, for one version of the weights. Threads may share it, and a copied model gets an empty one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._version: Hashable = None
+        self._values: dict[Hashable, Value] = {}
+
+    def get(self, version: Hashable, key: Hashable, make: Callable[[], Value]) -> Value:
+        with self._lock:
+            if version != self._version:
+                self._version, self._values = version, {}
+            values = self._values
+            if key not in values:
+                values[key] = make()
+            return values[key]
+
+    def clear(self) -> None:
+        self._values = {}
+
+    def __reduce__(self) -> Any:
+        return Derived, ()

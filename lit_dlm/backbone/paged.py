@@ -1,0 +1,142 @@
+"""A cache whose slots are lists of pages, and passes that read and write it."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_dlm.backbone.cache import KVCache
+from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.pages import BLANK_PAGE, PAGE, SCRAP_PAGE, PagePool, gather_pages, pages_for
+from lit_dlm.backbone.transfer import integers
+from lit_dlm_kernels import Spans, span_attention
+
+
+class PagedCache(KVCache):
+    """A slot gets a page when a pass first writes there, and a copy of its own when it writes to a shared one."""
+
+    def __init__(self, pool: PagePool, slots: int) -> None:
+        super().__init__(slots, capacity=0)
+        self.pool, self.layers = pool, pool.layers
+        self.pages: dict[int, list[int]] = defaultdict(list)  # by slot
+
+    def reserve(self, capacity: int) -> None:
+        self.capacity = max(self.capacity, capacity)
+
+    def write(self, layer: Hashable, slots: Tensor, index: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """What it returns is a copy."""
+        places = [self.claim(slot, [at])[0] for slot, at in zip(slots.tolist(), index.tolist(), strict=True)]
+        stored = self.pool.write(layer, integers(places), k, v)
+        table = self.table(range(self.slots), self.capacity).to(k.device)
+        keys, values = (gather_pages(whole, table, None)[:, :, : self.capacity] for whole in stored)
+        return keys, values
+
+    def lay_out(
+        self, layout: Layout, write_index: Tensor, slots: Sequence[int], widths: Sequence[int]
+    ) -> "PagedLayout":
+        index, starts, places = write_index.tolist(), [0, *accumulate(widths)], []
+        for slot, (start, stop) in zip(slots, pairwise(starts), strict=True):
+            places += self.claim(slot, index[start:stop])
+        key_length = int(layout.ranges.max())
+        return PagedLayout(
+            layout.positions.contiguous(),
+            layout.ranges.contiguous(),
+            layout.second_positions.contiguous(),
+            pool=self.pool,
+            places=integers(places),
+            table=self.table(slots, key_length),
+            row_starts=integers(starts),
+            width=max(widths),
+            key_length=key_length,
+        )
+
+    def claim(self, slot: int, index: Sequence[int]) -> list[int]:
+        """Make these keys of a slot writable, and return their places in the pool."""
+        if not index:
+            return []
+        pool, pages, first, last = self.pool, self.pages[slot], min(index), max(index)
+        for number in range(first // PAGE, min(len(pages), last // PAGE + 1)):
+            if pool.sealed(shared := pages[number]) > max(0, first - number * PAGE):
+                pool.release(shared)  # first, so that a full pool can evict it and hand it back
+                pages[number] = pool.copy(shared)
+        while len(pages) <= last // PAGE:
+            pages.append(pool.take())
+        return [pages[at // PAGE] * PAGE + at % PAGE for at in index]
+
+    def table(self, slots: Sequence[int], length: int) -> Tensor:
+        """[R, P]: each slot's pages for `length` keys, with the blank page where it has none."""
+        table = np.full((len(slots), max(1, pages_for(length))), BLANK_PAGE, dtype=np.int64)
+        for row, slot in zip(table, slots, strict=True):
+            pages = self.pages[slot][: len(row)]
+            row[: len(pages)] = pages
+        return torch.from_numpy(table)
+
+    def release(self, slot: int) -> None:
+        # The last page first, so that a prefix is evicted from its end.
+        for page in reversed(self.pages.pop(slot, [])):
+            self.pool.release(page)
+
+
+@dataclass
+class PagedLayout(Layout):
+    """A pass whose ranges refer to each row's own keys, after the pass has written its tokens to `places`.
+
+    Key j of row r lies at the place `table[r, j // PAGE] · PAGE + j % PAGE`. The table covers every range, and every
+    tensor is contiguous int64. Tokens from `row_starts[-1]` on are padding: they belong to no row and see nothing.
+    """
+
+    pool: PagePool
+    places: Tensor  # [N]
+    table: Tensor  # [R, P]
+    row_starts: Tensor  # [R + 1] row r has the tokens from row_starts[r] to row_starts[r + 1], which may be none
+    width: int  # no row has more tokens
+    key_length: int | None  # no range goes further. None if the pass is recorded, and must serve any length
+    _grid: list[Tensor] = field(default_factory=list, init=False, repr=False)
+
+    def padded(self, tokens: int, rows: int, width: int, pages: int) -> "PagedLayout":
+        idle, empty_rows = tokens - len(self.places), rows - len(self.table)
+        return PagedLayout(
+            F.pad(self.positions, (0, idle)),
+            F.pad(self.ranges, (0, 0, 0, idle)),
+            F.pad(self.second_positions, (0, idle)),
+            pool=self.pool,
+            places=F.pad(self.places, (0, idle), value=SCRAP_PAGE * PAGE),
+            table=F.pad(self.table, (0, pages - self.table.shape[1], 0, empty_rows), value=BLANK_PAGE),
+            row_starts=F.pad(self.row_starts, (0, empty_rows), value=len(self.places)),
+            width=width,
+            key_length=None,
+        )
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float | None, window: int | None) -> Tensor:
+        """For a decoder that cannot read pages in place: this gathers each row's keys, and pads its queries."""
+        keys, values = (gather_pages(x, self.table, self.key_length) for x in self.pool.write(layer, self.places, k, v))
+        spans, grid = self.spans(window), self._on_grid(q).transpose(1, 2)
+        out = span_attention(grid, keys, values, spans, scale=scale, backend=self.backend).transpose(1, 2).flatten(0, 1)
+        return out if self._fills_grid() else out[self._cells()[2]]
+
+    def _arrange(self, ranges: Tensor) -> Spans:
+        grid = self._on_grid(ranges) if self._fills_grid() else self._on_grid(ranges) * self._cells()[1][..., None]
+        return Spans(grid, self.table.shape[1] * PAGE if self.key_length is None else self.key_length)
+
+    def _fills_grid(self) -> bool:
+        return self.key_length is not None and len(self.places) == len(self.table) * self.width
+
+    def _on_grid(self, flat: Tensor) -> Tensor:
+        """[N, ...] → [R, width, ...]"""
+        return flat.unflatten(0, (-1, self.width)) if self._fills_grid() else flat[self._cells()[0]]
+
+    def _cells(self) -> list[Tensor]:
+        """The token in each cell of the grid, whether the cell has one, and the cell of each token."""
+        if not self._grid:
+            starts, stops, count = self.row_starts[:-1], self.row_starts[1:], len(self.places)
+            tokens = starts[:, None] + torch.arange(self.width, device=starts.device)
+            index = torch.arange(count, device=starts.device)
+            row = (index[:, None] >= starts[1:]).sum(1)
+            cells = row * self.width + (index - starts[row]).clamp(max=self.width - 1)
+            self._grid = [tokens.clamp(max=count - 1), tokens < stops[:, None], cells]
+        return self._grid
