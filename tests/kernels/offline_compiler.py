@@ -6,6 +6,7 @@
 import re
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -13,6 +14,7 @@ from unittest import mock
 import torch
 
 from lit_dlm_kernels import Spans
+from lit_dlm_kernels.triton_backend import configs
 from lit_dlm_kernels.triton_backend.configs import Config
 
 # Bytes for each thread block, from the CUDA programming guide's table of compute capabilities.
@@ -24,19 +26,20 @@ DECODE_QUERIES = {2: (8, 32, 64), 4: (8, 32)}
 
 class Compiled(NamedTuple):
     name: str
-    config: Config | None  # The merging kernel has no tiles.
+    config: Config | None  # Only the tiled kernels of span attention have one.
     instructions: set[str]
     shared_memory: int
     registers: int
     spilled_bytes: int
+    constants: dict
+    ptx: str
 
 
-def compile_kernels(architecture, dtype, head_size):
-    """Run the launcher on CPU tensors, with a stand-in driver and each launch cut short after compiling."""
+@contextmanager
+def compiling_for(architecture):
+    """A stand-in driver, with which each launch is cut short after compiling. Yields a list of the distinct kernels."""
     import triton
     from triton.backends.compiler import GPUTarget
-
-    from lit_dlm_kernels.triton_backend import configs, launch
 
     driver = SimpleNamespace(
         get_current_device=lambda: architecture,  # Triton keeps one compiler for each device.
@@ -44,14 +47,28 @@ def compile_kernels(architecture, dtype, head_size):
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
     triton.runtime.driver.set_active(driver)
-    kernels, run = [], triton.JITFunction.run
+    kernels, seen, run = [], set(), triton.JITFunction.run
 
     def compile_only(kernel, *args, **options):
         binary = run(kernel, *args, **options | {"warmup": True})
-        settings = [options.get(name) for name in ("QUERY_TILE", "KEY_TILE", "num_warps", "num_stages")]
-        kernels.append(
-            _describe(binary, Config(*settings) if all(settings) else None, triton.knobs.nvidia.cuobjdump.path)
-        )
+        if binary.hash not in seen:
+            seen.add(binary.hash)
+            settings = [options.get(name) for name in ("QUERY_TILE", "KEY_TILE", "num_warps", "num_stages")]
+            arguments = dict(zip(kernel.arg_names, args, strict=False)) | options
+            constants = {name: value for name, value in arguments.items() if name.isupper() and len(name) > 2}
+            config = Config(*settings) if all(settings) else None
+            kernels.append(_describe(binary, config, constants, triton.knobs.nvidia.cuobjdump.path))
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(configs, "shared_memory", return_value=SHARED_MEMORY[architecture]),
+    ):
+        yield kernels
+
+
+def compile_kernels(architecture, dtype, head_size):
+    """Run span attention's launcher on CPU tensors."""
+    from lit_dlm_kernels.triton_backend import launch
 
     def inputs(queries):
         qkv = (
@@ -60,10 +77,7 @@ def compile_kernels(architecture, dtype, head_size):
         )
         return *qkv, Spans(torch.zeros(1, queries, 4, dtype=int), 256), 1.0
 
-    with (
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(configs, "shared_memory", return_value=SHARED_MEMORY[architecture]),
-    ):
+    with compiling_for(architecture) as kernels:
         out = launch.TritonAttention.apply(*inputs(256))
         out.backward(torch.zeros_like(out))
         for queries in DECODE_QUERIES[dtype.itemsize]:
@@ -71,14 +85,15 @@ def compile_kernels(architecture, dtype, head_size):
     return list({(kernel.name, kernel.config): kernel for kernel in kernels}.values())
 
 
-def _describe(binary, config, cuobjdump):
+def _describe(binary, config, constants, cuobjdump):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(binary.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([cuobjdump, "-res-usage", cubin.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    instructions = set(re.findall(r"(?<![\w./])([a-z]+)\.[a-z]", binary.asm["ptx"]))
-    return Compiled(binary.name, config, instructions, binary.metadata.shared, registers, stack)
+    ptx = binary.asm["ptx"]
+    instructions = set(re.findall(r"(?<![\w./])([a-z]+)\.[a-z]", ptx))
+    return Compiled(binary.name, config, instructions, binary.metadata.shared, registers, stack, constants, ptx)
 
 
 def print_table():
