@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.data.codec import Codec
 from lit_dlm.data.word_problems import build_tokenizer
-from lit_dlm.decoding.loop import Loop
+from lit_dlm.decoding.engine import Engine
+from lit_dlm.decoding.scheduler import Scheduler
 from lit_dlm.decoding.session import Session
 from lit_dlm.decoding.stepper import Stepper
 from lit_dlm.storage.sources import open_source
@@ -61,7 +63,8 @@ class Subject:
         codec = Codec(self.tokenizer, stop_token_ids=[])
         if not stops:
             codec.stop_token_ids = ()
-        return Session(Loop(stepper, codec, batch_size))
+        model, scheduler = SimpleNamespace(codec=codec, stepper=lambda _: stepper), Scheduler(self.backbone)
+        return Session(Engine(model, lambda: scheduler, stepper.sampler, batch_size))
 
 
 def check_graphs(stepper: Stepper) -> None:

@@ -9,33 +9,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_dlm.backbone.compiling import may_vary
 from lit_dlm.backbone.layout import Layout
 from lit_dlm_kernels import Spans, span_attention
 
 
 class KVCache:
-    """Keys and values for `slots` rows. It knows no lengths: a key counts only when a span covers it."""
+    """Keys and values for `slots` rows. It knows no lengths: a key counts only when a span covers it.
+
+    This one is dense. The engine hands a stepper one whose slots are made of pages.
+    """
 
     def __init__(self, slots: int, capacity: int) -> None:
         self.slots = slots
         self.capacity = capacity
-        # Keys and values, each [slots, Hkv, capacity, D], made at a layer's first write. They are not views of one
-        # tensor, because a compiled write through a view may copy all of it.
+        # Keys and values, each [slots, Hkv, capacity, D], made at a layer's first write.
         self.layers: dict[Hashable, tuple[Tensor, ...]] = {}
 
     def reserve(self, capacity: int) -> None:
         """Grow to at least `capacity` keys a row, keeping what is there."""
         if capacity > self.capacity:
             for layer, stored in self.layers.items():
-                self.layers[layer] = tuple(may_vary(F.pad(x, (0, 0, 0, capacity - self.capacity)), 2) for x in stored)
+                self.layers[layer] = tuple(F.pad(x, (0, 0, 0, capacity - self.capacity)) for x in stored)
             self.capacity = capacity
 
     def write(self, layer: Hashable, slots: Tensor, index: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Put k, v [N, Hkv, D] at (slots, index), and return the layer's storage."""
         if layer not in self.layers:
             shape = (self.slots, k.shape[1], self.capacity, k.shape[2])
-            self.layers[layer] = (may_vary(k.new_zeros(shape), 2), may_vary(v.new_zeros(shape), 2))
+            self.layers[layer] = k.new_zeros(shape), v.new_zeros(shape)
         keys, values = self.layers[layer]
         keys[slots, :, index] = k
         values[slots, :, index] = v
@@ -60,7 +61,7 @@ class CachedLayout(Layout):
     first_slot: int
     rows: int
     width: int
-    key_length: int | None  # None for the cache's whole capacity
+    key_length: int
 
     @classmethod
     def over(
@@ -87,42 +88,16 @@ class CachedLayout(Layout):
             key_length=int(layout.ranges.max()),
         )
 
-    def padded(self, *, to_grid: bool) -> "CachedLayout":
-        """One of a few shapes: a grid of all slots, with idle queries up to a round number, or in every cell.
-
-        The idle ones see nothing, and write to the last place of their slot, which no row may use.
-        """
-        rows, width = self.cache.slots, power_of_two(self.width)
-        columns = (torch.arange(len(self.slots)) if self.cells is None else self.cells) % self.width
-        cells = self.slots * width + columns
-        idle = torch.ones(rows * width, dtype=torch.bool).index_fill_(0, cells, False).nonzero()[:, 0]
-        idle = idle if to_grid else idle[: round_up(len(cells)) - len(cells)]
-        return CachedLayout(
-            F.pad(self.positions, (0, len(idle))),
-            F.pad(self.ranges, (0, 0, 0, len(idle))),
-            F.pad(self.second_positions, (0, len(idle))),
-            cache=self.cache,
-            slots=torch.cat([self.slots, idle // width]),
-            write_index=F.pad(self.write_index, (0, len(idle)), value=self.cache.capacity - 1),
-            cells=torch.cat([cells, idle]),
-            first_slot=0,
-            rows=rows,
-            width=width,
-            key_length=None,
-        )
-
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float | None, window: int | None) -> Tensor:
         keys, values = self.cache.write(layer, self.slots, self.write_index, k, v)
-        if self.key_length is not None:
-            used = slice(self.first_slot, self.first_slot + self.rows), slice(None), slice(self.key_length)
-            keys, values = keys[used], values[used]
+        used = slice(self.first_slot, self.first_slot + self.rows), slice(None), slice(self.key_length)
         grid = self._on_grid(q).transpose(1, 2)
-        out = span_attention(grid, keys, values, self.spans(window), scale=scale, backend=self.backend)
+        out = span_attention(grid, keys[used], values[used], self.spans(window), scale=scale, backend=self.backend)
         out = out.transpose(1, 2).flatten(0, 1)
         return out if self.cells is None else out[self.cells]
 
     def _arrange(self, ranges: Tensor) -> Spans:
-        return Spans(self._on_grid(ranges), self.key_length or self.cache.layers[0][0].shape[2])
+        return Spans(self._on_grid(ranges), self.key_length)
 
     def _on_grid(self, flat: Tensor) -> Tensor:
         """[N, ...] → [rows, width, ...], with zeros (empty ranges) where a row has no query."""
@@ -135,7 +110,7 @@ class Pass(NamedTuple):
     """The input of one pass over the cache. A negative token id holds the place of what only the device has yet."""
 
     token_ids: Tensor  # [N]
-    layout: CachedLayout
+    layout: Layout
 
     @staticmethod
     def places(first: int, count: int) -> range:
@@ -146,10 +121,6 @@ class Pass(NamedTuple):
         """`own` [N, ...], with the inputs `supplied` [n, ...] in their places."""
         is_place = (self.token_ids < 0).view(-1, *[1] * (own.ndim - 1))
         return torch.where(is_place, supplied[(-1 - self.token_ids).clamp(min=0)], own)
-
-    def padded(self, *, to_grid: bool) -> "Pass":
-        layout = self.layout.padded(to_grid=to_grid)
-        return Pass(F.pad(self.token_ids, (0, len(layout.slots) - len(self.token_ids))), layout)
 
 
 class Segment(NamedTuple):

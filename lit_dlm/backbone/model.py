@@ -52,7 +52,7 @@ class Backbone(nn.Module):
         self.context_length: int = transformer.config.max_position_embeddings
         self._decoders = Derived[Decoder]()
         self._evaluating = Evaluating()
-        self._updates = 0
+        self.updates = 0
         self.may_fuse = True  # not once it is sharded, when its weights come and go
 
     @property
@@ -142,11 +142,11 @@ class Backbone(nn.Module):
 
     def weights_version(self) -> int:
         """Changes when a parameter is trained, written to, replaced or moved."""
-        return hash((self._updates, weights_version(self)))
+        return hash((self.updates, weights_version(self)))
 
     def expect_update(self) -> None:
         """Fused optimisers leave the parameters' version counters alone, so a step has to be announced."""
-        self._updates += 1
+        self.updates += 1
         self.free_decoders()
 
     def plain_weights(self) -> dict[str, Tensor]:

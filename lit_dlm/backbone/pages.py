@@ -46,6 +46,16 @@ class PagePool:
         """The pages that are free or idle."""
         return self.size - self.held
 
+    @property
+    def room(self) -> int:
+        """The pages that can still be taken, if it grows."""
+        return self.most - self.held
+
+    @property
+    def is_whole(self) -> bool:
+        """False if memory ran out while it grew."""
+        return all(x.shape[1] == (FIRST_PAGE + self.size) * PAGE for x in self._tensors())
+
     def storage(self, layer: Hashable, like: Tensor, value_like: Tensor | None = None) -> tuple[Tensor, ...]:
         """A layer's keys and values, for tokens of the dtype, device and shape [N, Hkv, D] of `like`."""
         if layer not in self.layers:

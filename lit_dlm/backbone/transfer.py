@@ -28,6 +28,19 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, tuple):
         items = [map_tensors(function, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{name: function(x) for name, x in vars(value).items() if isinstance(x, Tensor)})
+    if _has_fields(value) and (changed := {k: function(x) for k, x in vars(value).items() if isinstance(x, Tensor)}):
+        return replace(value, **changed)
     return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those that `map_tensors` visits, in its order."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [x for x in vars(value).values() if isinstance(x, Tensor)] if _has_fields(value) else []
+
+
+def _has_fields(value: Any) -> bool:
+    return is_dataclass(value) and not isinstance(value, type)

@@ -63,9 +63,9 @@ class Problems:
         """Inside `module.decodable()`, on all ranks."""
         sampler = replaced(module.sampler, {**IN_TRAINING, **changes})
         with _without_warnings():  # the check before training has given them
-            loop = module.loop(sampler, min(self.batch_size, len(self.questions)))
-        outcomes = answer(loop, self.questions, range(len(self.questions)), seed=sampler.seed or 0)
-        return Answered(figures(outcome.sums for outcome in outcomes), loop.stepper)
+            engine = module.loop(sampler, min(self.batch_size, len(self.questions)))
+        outcomes = answer(engine, self.questions, range(len(self.questions)), seed=sampler.seed or 0)
+        return Answered(figures(outcome.sums for outcome in outcomes), engine.stepper)
 
 
 class Grid:

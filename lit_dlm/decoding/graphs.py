@@ -1,14 +1,20 @@
 """CUDA graphs: the kernels of one call, recorded once and launched again at the cost of one."""
 
+import threading
 from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.transfer import map_tensors
+from lit_dlm.backbone.transfer import map_tensors, tensors_in
 from lit_dlm.errors import first_line
+
+ALIGNMENT = 16  # bytes. Triton compiles a kernel again for a pointer without it
+_RECORDING = threading.Lock()  # all recordings of a device share one stream
 
 
 class RecordingError(RuntimeError):
@@ -26,16 +32,38 @@ class Graph:
     def __init__(
         self, function: Callable[..., Any], args: tuple[Any, ...], device: torch.device, siblings: Iterable["Graph"]
     ) -> None:
-        inputs = map_tensors(Tensor.clone, args)
-        self._inputs = _tensors(inputs)
+        given = tensors_in(args)
+        sizes = [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT * tensor.is_cpu for tensor in given]
+        *self._offsets, total = accumulate(sizes, initial=0)
+        self._uploaded = torch.empty(total, dtype=torch.uint8, device=device)
+        self._inputs = [
+            self._uploaded[at : at + x.nbytes].view(x.dtype).view(x.shape) if x.is_cpu else x.clone()
+            for x, at in zip(given, self._offsets, strict=True)
+        ]
+        self._fill(given)
+        places = iter(self._inputs)
+        inputs = map_tensors(lambda _: next(places), args)
         pool = next((sibling._graph.pool() for sibling in siblings), None)
-        self._graph, self._results = record(lambda: function(*inputs), device, pool)
+        with _RECORDING:
+            self._graph, self._results = record(lambda: function(*inputs), device, pool)
 
     def __call__(self, args: tuple[Any, ...]) -> Any:
-        for place, tensor in zip(self._inputs, _tensors(args), strict=True):
-            place.copy_(tensor)
+        self._fill(tensors_in(args))
         self._graph.replay()
         return map_tensors(Tensor.clone, self._results)  # the next replay writes over them
+
+    def _fill(self, given: list[Tensor]) -> None:
+        """All that comes from the host goes up in one copy."""
+        # A new buffer each time, as the last copy may still be waiting. torch keeps pinned memory for reuse.
+        staged = torch.empty(len(self._uploaded), dtype=torch.uint8, pin_memory=self._uploaded.is_cuda)
+        staged_bytes = staged.numpy()
+        for tensor, place, at in zip(given, self._inputs, self._offsets, strict=True):
+            if not tensor.is_cpu:
+                place.copy_(tensor)
+            elif size := tensor.nbytes:
+                bits = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor  # NumPy has no bf16
+                staged_bytes[at : at + size] = bits.numpy().ravel().view(np.uint8)
+        self._uploaded.copy_(staged, non_blocking=True)
 
 
 def can_record(device: torch.device) -> bool:
@@ -75,14 +103,3 @@ def record(call: Callable[[], Any], device: torch.device, pool: Any) -> tuple[to
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Recording needs one. There is only one, because each stream has cached memory of its own."""
     return torch.cuda.Stream(device)
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, value)
-    return found

@@ -69,3 +69,20 @@ class Generation:
     token_ids: list[int]
     finish_reason: FinishReason
     stats: Stats
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a step of an engine did for one request.
+
+    Attributes:
+        request_id: As `add` returned it.
+        token_ids: The tokens that have become final since the last report.
+        result: The whole answer, in the last report of a request that has finished.
+        error: In the last report of a request that has failed.
+    """
+
+    request_id: int
+    token_ids: list[int]
+    result: Generation | None = None
+    error: Exception | None = None

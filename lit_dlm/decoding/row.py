@@ -1,4 +1,4 @@
-"""One prompt on its way through the loop, and the rules by which it ends."""
+"""One prompt on its way through the engine, and the rules by which it ends."""
 
 import time
 from collections import Counter
@@ -36,7 +36,7 @@ def end_of_text(text: str, stop_strings: Sequence[str]) -> int:
 
 class Row:
     def __init__(self, request: Request, *, slot: int, reused: int, limit: int, sampler: Sampler, codec: Codec) -> None:
-        self.slot = slot
+        self.slot, self.sampler = slot, sampler
         self.tokens = list(request.token_ids)  # the prompt, then what is final of the answer
         self.prompt_length = len(self.tokens)
         self.limit = limit  # the most tokens there may be, the prompt's included
@@ -54,6 +54,10 @@ class Row:
         self._speculation: dict[str, Speculation] = {}
         self._started = time.perf_counter()
         self._first_token_at = self._last_token_at = self._started
+
+    def reuse(self, count: int) -> None:
+        """Start with this many of the prompt's tokens in the cache."""
+        self.cached = self._reused = count
 
     def count_pass(self, kind: str, *, forward: bool = True) -> None:
         """Record a pass. `forward` says whether tokens per forward is divided by it."""
@@ -103,10 +107,13 @@ class Row:
         assert self.watcher is not None
         started = time.perf_counter()
         self.watcher(self, ahead)
-        spent = time.perf_counter() - started
-        self._started += spent
-        self._first_token_at += spent
-        self._last_token_at += spent
+        self.leave_out(time.perf_counter() - started)
+
+    def leave_out(self, seconds: float) -> None:
+        """Take this time, which has just passed, out of the row's."""
+        self._started += seconds
+        self._first_token_at += seconds
+        self._last_token_at += seconds
 
     def text(self) -> str:
         token_ids = self.tokens[self.prompt_length :]

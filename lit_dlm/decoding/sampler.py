@@ -1,7 +1,7 @@
 """The settings that every way of decoding has, and the choice of a token from logits."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -22,9 +22,8 @@ class Sampler:
         stop_strings: An answer ends where one of these first appears. Its text leaves the string out.
         seed: With a seed, a prompt gets the same sample alone or in any batch. Without, one is drawn.
         cuda_graphs: On CUDA, record each shape of pass once and replay it.
-        compile: Run the passes through `torch.compile`. It is meant for GPUs: the CPU has a faster path without it.
-        int8: On the CPU, round the weights to 8 bits. That speeds up passes of one or two tokens, and changes
-            the output.
+        compile: Run the passes through `torch.compile`. This is for families without a fused decoder.
+        int8: Round the weights to 8 bits. That speeds up passes of a few tokens, and changes the output.
     """
 
     max_new_tokens: int = 256
@@ -75,6 +74,17 @@ class Sampler:
     def choose(self, logits: Tensor, uniform: Tensor) -> Tensor:
         """[n, V] and [n] → [n] tokens."""
         return logits.argmax(-1) if self.temperature == 0 else draw(self.probabilities(logits), uniform)
+
+
+def with_settings(sampler: Sampler, settings: Mapping[str, Any]) -> Sampler:
+    known = [field.name for field in fields(sampler)]
+    for name in settings:
+        require(name in known, f"{type(sampler).__name__} has no setting {name!r}. It has: {', '.join(known)}.")
+    return replace(sampler, **settings)
+
+
+def seed_of(sampler: Sampler) -> int:
+    return int(torch.randint(2**62, ())) if sampler.seed is None else sampler.seed
 
 
 def draw(weights: Tensor, uniform: Tensor) -> Tensor:

@@ -1,35 +1,30 @@
-"""Prompts in, answers out, on a cache that lasts from one call to the next."""
+"""Prompts in, answers out, with settings that last from one call to the next."""
 
 from collections.abc import Callable, Sequence
 
-import torch
-
 from lit_dlm.data.codec import Prompt
-from lit_dlm.decoding.loop import Loop
+from lit_dlm.decoding.engine import Engine
 from lit_dlm.decoding.results import Generation
 from lit_dlm.decoding.row import Request, make_requests
-from lit_dlm.decoding.streaming import Stream, Update
+from lit_dlm.decoding.sampler import seed_of
+from lit_dlm.decoding.streaming import Update
 
 
 class Session:
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     def generate(self, prompt: Prompt, *, stream: Callable[[Update], object] | None = None) -> Generation:
-        """Answer the whole conversation so far. Only what differs from the last call is read again.
+        """Answer the whole conversation so far. Only what the model has not seen lately is read.
 
         `stream` is called with each piece of the answer as it becomes final. Its time is not in the `stats`.
         """
-        [request] = self._requests([prompt])
-        watcher = None if stream is None else Stream(self._loop.codec, self._loop.stepper.sampler.stop_strings, stream)
-        [result] = self._loop.run([request._replace(watcher=watcher)])
+        [result] = self._engine.run(self._requests([prompt]), stream)
         return result
 
     def generate_all(self, prompts: Sequence[Prompt]) -> list[Generation]:
-        return list(self._loop.run(self._requests(prompts)))
+        return list(self._engine.run(self._requests(prompts)))
 
     def _requests(self, prompts: Sequence[Prompt]) -> list[Request]:
-        seed = self._loop.stepper.sampler.seed
-        if seed is None:
-            seed = int(torch.randint(2**62, ()))
-        return make_requests([self._loop.codec.encode_prompt(prompt) for prompt in prompts], seed)
+        engine = self._engine
+        return make_requests([engine.codec.encode_prompt(prompt) for prompt in prompts], seed_of(engine.sampler))

@@ -2,14 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
-from torch import Tensor
 
 from lit_dlm.backbone.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.backbone.transfer import upload
 from lit_dlm.decoding.launcher import Launcher
 from lit_dlm.decoding.row import Row
 from lit_dlm.decoding.sampler import Sampler
@@ -43,7 +40,10 @@ class Stepper(ABC):
         return min(row.cached, len(row.tokens))
 
     def reuse(self, slot: int, common: int, prompt_length: int) -> int:
-        """How many of the `common` tokens that a slot holds already its next prompt can skip."""
+        """How many of the `common` tokens that are cached already a prompt can skip.
+
+        A stepper that overrides this is offered only tokens that the slot's last row had too.
+        """
         return common - common % self.granularity
 
     def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
@@ -66,33 +66,3 @@ class Stepper(ABC):
             segments.append(Segment.block_causal(row.slot, row.cached, row.tokens[row.cached : stop], self.granularity))
             row.cached = stop
         return lay_out_segments(cache, segments)
-
-
-class NextTokenStepper(Stepper):
-    """Autoregressive decoding: one token a pass, the first of them from the prefill."""
-
-    def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
-        ends = accumulate(stop - row.cached for row, stop in zip(rows, stops, strict=True))
-        last = {row: end - 1 for row, stop, end in zip(rows, stops, ends, strict=True) if stop == len(row.tokens)}
-        if not last:
-            super().prefill(cache, rows, stops)
-            return
-        for row in rows:
-            row.count_pass("prefill", forward=row in last)
-        uniform = upload(self.sampler.uniform([row.generator for row in last], 1), self.backbone.device)
-        _extend(list(last), self._next(self._chunks(cache, rows, stops), torch.tensor([*last.values()]), uniform))
-
-    def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
-        for row in rows:
-            row.count_pass("decode")
-        inputs = self._chunks(cache, rows, [len(row.tokens) for row in rows])
-        uniform = self.sampler.uniform([row.generator for row in rows], 1)
-        _extend(rows, self.launch(self._next, inputs, torch.arange(len(rows)), uniform))
-
-    def _next(self, inputs: Pass, outputs: Tensor, uniform: Tensor) -> Tensor:
-        return self.sampler.choose(self.backbone.logits(self.backbone(*inputs, outputs)), uniform[:, 0])
-
-
-def _extend(rows: Sequence[Row], tokens: Tensor) -> None:
-    for row, token in zip(rows, tokens.tolist(), strict=True):
-        row.extend([token])

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from lit_dlm.decoding.sampler import Sampler, draw
+from lit_dlm.decoding.choosing import Chooser, is_greedy
+from lit_dlm.decoding.sampler import draw
 
 NO_DRAFT = -1  # fills a row that has fewer drafts than others
 
 
-def verify(sampler: Sampler, logits: Tensor, drafts: Tensor, uniform: Tensor, proposal: Tensor | None = None) -> Tensor:
+def verify(chooser: Chooser, logits: Tensor, drafts: Tensor, uniform: Tensor, proposal: Tensor | None = None) -> Tensor:
     """[R, K + 1]: each row's accepted drafts, then one token of the model's own, then NO_DRAFT.
 
     Greedy decoding accepts the drafts that are the argmax. Sampling accepts y with probability min(1, p(y) / q(y)),
@@ -21,12 +22,12 @@ def verify(sampler: Sampler, logits: Tensor, drafts: Tensor, uniform: Tensor, pr
         proposal: [R, K, V], the q that the drafts were drawn from. Without it they count as certain.
     """
     rows, count = drafts.shape
-    if sampler.temperature == 0:
+    if is_greedy(chooser):
         best = logits.argmax(-1)
         accepted = (drafts == best[:, :-1]).cumprod(-1).sum(-1, keepdim=True)
         own = best.gather(1, accepted)
     else:
-        p = sampler.probabilities(logits.flatten(0, 1)).view_as(logits)
+        p = chooser.probabilities(logits.flatten(0, 1)).view_as(logits)
         chosen, present = drafts.clamp(min=0)[..., None], (drafts != NO_DRAFT)[..., None]
         q = torch.zeros_like(p)
         q[:, :-1] = (torch.zeros_like(p[:, :-1]).scatter(-1, chosen, 1) if proposal is None else proposal) * present

@@ -6,7 +6,7 @@ from itertools import islice
 
 from lit_dlm import ranks
 from lit_dlm.data.questions import Question
-from lit_dlm.decoding.loop import Loop
+from lit_dlm.decoding.engine import Engine
 from lit_dlm.decoding.row import make_requests
 from lit_dlm.evaluation.outcomes import Failure, Outcome
 
@@ -14,15 +14,15 @@ BATCHES_AT_A_TIME = 4  # more would even out the ranks' times further, but a kil
 
 
 def answer(
-    loop: Loop, questions: Sequence[Question], places: Sequence[int], *, seed: int, samples: int = 1
+    engine: Engine, questions: Sequence[Question], places: Sequence[int], *, seed: int, samples: int = 1
 ) -> Iterator[Outcome]:
-    """Of the questions at these places. They come one at a time, while the loop works ahead on a full batch."""
+    """Of the questions at these places. They come one at a time, while the engine works ahead on a full batch."""
     # Over all the questions, so that a sample does not depend on which are asked now.
     requests = make_requests([question.token_ids for question in questions] * samples, seed)
     mine = places[ranks.rank() :: ranks.count()]
-    # A question's samples lie together, so that a slot reads its prompt once.
+    # A question's samples lie together, so that its prompt is read once.
     sound = [place for place in mine if not questions[place].error]
-    generations = loop.run([request for place in sound for request in requests[place :: len(questions)]])
+    generations = engine.run([request for place in sound for request in requests[place :: len(questions)]])
 
     def outcome(question: Question) -> Outcome:
         if question.error:
@@ -31,5 +31,5 @@ def answer(
         answers = list(islice(generations, samples))
         return Outcome.graded(question, answers, time.perf_counter() - started)
 
-    at_a_time = max(1, BATCHES_AT_A_TIME * loop.cache.slots // samples)
+    at_a_time = max(1, BATCHES_AT_A_TIME * engine.batch_size // samples)
     return ranks.interleave((outcome(questions[place]) for place in mine), at_a_time)

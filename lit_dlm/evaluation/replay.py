@@ -6,7 +6,7 @@ from typing import Any
 from lit_dlm import ranks
 from lit_dlm.backbone.cache import power_of_two
 from lit_dlm.data.questions import Question
-from lit_dlm.decoding.loop import Loop
+from lit_dlm.decoding.engine import Engine
 from lit_dlm.decoding.results import Generation
 from lit_dlm.decoding.row import Request, make_requests
 from lit_dlm.errors import UserError
@@ -21,8 +21,9 @@ WARM_UP_TOKENS = 64
 class Replaying:
     """`baseline`, if there is one, answers every turn too, for the speed-up at each length of context."""
 
-    def __init__(self, loop: Loop, baseline: Loop | None, *, seed: int) -> None:
-        self._loop, self._baseline, self._seed, self._turns = loop, baseline, seed, 0
+    def __init__(self, engine: Engine, baseline: Engine | None, *, seed: int) -> None:
+        self._engine, self._baseline, self._seed, self._turns = engine, baseline, seed, 0
+        self._context_length = engine.stepper.backbone.context_length
 
     def answer(self, questions: Sequence[Question]) -> Iterator[Outcome]:
         return ranks.interleave(map(self._play, questions[ranks.rank() :: ranks.count()]), 1)
@@ -35,10 +36,10 @@ class Replaying:
         for number, turn in enumerate(question.turns, 1):
             history += turn.messages
             try:
-                prompt = self._loop.codec.encode_prompt(history, turn.tools)
+                prompt = self._engine.codec.encode_prompt(history, turn.tools)
             except UserError as error:
                 return Outcome([Failure(f"Conversation {question.index}, turn {number}: {error}")])
-            if len(prompt) >= self._loop.stepper.backbone.context_length:
+            if len(prompt) >= self._context_length:
                 break
             ours, plain = self._run_both(make_requests([prompt], derive_seed(self._seed, question.index)))
             answers.append(ours)
@@ -51,13 +52,13 @@ class Replaying:
     def _run_both(self, requests: list[Request]) -> tuple[Generation, Generation | None]:
         """Whoever meets a shape first pays for its kernels. So there is a warm-up, and the two take turns to start."""
         if self._baseline is None:
-            return next(self._loop.run(requests)), None
+            return next(self._engine.run(requests)), None
         if not self._turns:
             next(self._baseline.run([Request(requests[0].token_ids[::-1][:WARM_UP_TOKENS], seed=0)]))
         self._turns += 1
-        order = (self._loop, self._baseline) if self._turns % 2 else (self._baseline, self._loop)
-        answers = {loop: next(loop.run(requests)) for loop in order}
-        return answers[self._loop], answers[self._baseline]
+        order = (self._engine, self._baseline) if self._turns % 2 else (self._baseline, self._engine)
+        answers = {engine: next(engine.run(requests)) for engine in order}
+        return answers[self._engine], answers[self._baseline]
 
 
 def _seconds(answer: Generation) -> float:

@@ -4,23 +4,24 @@ import inspect
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lit_dlm.backbone.derived import Derived, weights_version
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.lora import LoRA
-from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.model import Backbone, autocast_dtype
 from lit_dlm.costs.method import Costs
 from lit_dlm.data.batch import Documents
 from lit_dlm.data.codec import Codec, Prompt
-from lit_dlm.decoding.loop import Loop
+from lit_dlm.decoding.engine import Engine
 from lit_dlm.decoding.results import Generation
-from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.decoding.sampler import Sampler, with_settings
+from lit_dlm.decoding.scheduler import Scheduler
 from lit_dlm.decoding.session import Session
 from lit_dlm.decoding.stepper import Stepper
 from lit_dlm.errors import UserError, require
@@ -82,6 +83,7 @@ class Method(TrainerHooks):
             attention_backend: `auto` is Triton on CUDA and PyTorch elsewhere.
         """
         super().__init__()
+        self._schedulers = Derived[Scheduler]()
         require(
             attention_backend != "triton" or torch.cuda.is_available(),
             "attention_backend triton needs a CUDA device: use auto.",
@@ -159,12 +161,31 @@ class Method(TrainerHooks):
             settings: Changes to the sampler, such as `max_new_tokens=64`.
         """
         listed = _as_list(prompts)
-        loop = self.loop(self._sampler_with(sampler, settings), min(batch_size, max(1, len(listed))))
-        return Session(loop).generate_all(listed)
+        sampler, batch_size = self._sampler_with(sampler, settings), min(batch_size, max(1, len(listed)))
+        return Session(Engine(self, self._scheduler, sampler, batch_size)).generate_all(listed)
 
     def session(self, *, sampler: Sampler | None = None, **settings: Any) -> Session:
         """For a conversation: `session.generate(prompt)` reuses the cache as far as the prompt repeats it."""
-        return Session(self.loop(self._sampler_with(sampler, settings), batch_size=1))
+        return Session(Engine(self, self._scheduler, self._sampler_with(sampler, settings), batch_size=1))
+
+    def engine(
+        self, *, batch_size: int = 16, cache_tokens: int | None = None, sampler: Sampler | None = None, **settings: Any
+    ) -> Engine:
+        """For requests that come and go: `add`, `step` and `abort`.
+
+        Args:
+            batch_size: How many of its requests are decoded at once.
+            cache_tokens: A fixed size for the cache. By default it grows with the requests in progress.
+            sampler: In place of the model's own.
+            settings: Changes to the sampler. Each request may change it further.
+        """
+        require(cache_tokens is None or cache_tokens >= 1, f"cache_tokens must be at least 1, not {cache_tokens}.")
+        return Engine(self, partial(self._scheduler, cache_tokens), self._sampler_with(sampler, settings), batch_size)
+
+    def free_engine(self) -> None:
+        """Give back the memory of the cache, the CUDA graphs and the decoders. The next call makes them anew."""
+        self._schedulers.clear()
+        self.backbone.free_decoders()
 
     def score(self, contexts: Sequence[Prompt], continuations: Sequence[str | Sequence[int]], **options: Any) -> Tensor:
         """The log-likelihood in nats of each continuation after its context, as [n].
@@ -240,8 +261,9 @@ class Method(TrainerHooks):
             if name not in ("self", "backbone") and parameter.kind is not parameter.VAR_KEYWORD
         ]
 
-    def loop(self, sampler: Sampler, batch_size: int) -> Loop:
-        return Loop(self.stepper(sampler), self.codec, batch_size)
+    def loop(self, sampler: Sampler, batch_size: int) -> Engine:
+        """An engine for measuring: it has a stepper of its own, and finds no prefix that earlier calls have left."""
+        return Engine(self, self._scheduler, sampler, batch_size, isolated=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[formats.CHECKPOINT_KEY] = formats.checkpoint_entry(
@@ -271,14 +293,18 @@ class Method(TrainerHooks):
         return {name: state[name] for name in state if not name.startswith((formats.BACKBONE_PREFIX, *self.unsaved))}
 
     def _sampler_with(self, sampler: Sampler | None, settings: Mapping[str, Any]) -> Sampler:
-        sampler = sampler or self.sampler
-        known = [field.name for field in fields(sampler)]
-        for name in settings:
-            require(
-                name in known,
-                f"{type(sampler).__name__} has no setting {name!r}. It has: {', '.join(known)}.",
-            )
-        return replace(sampler, **settings)
+        return with_settings(sampler or self.sampler, settings)
+
+    def _scheduler(self, cache_tokens: int | None = None) -> Scheduler:
+        """The one that this model keeps, as long as its weights stay the same."""
+        backbone = self.backbone
+        version = weights_version(self, buffers=True), backbone.updates, backbone.attention_backend, backbone.may_fuse
+        make = partial(Scheduler, backbone, cache_tokens)
+        scheduler = self._schedulers.get(version, (cache_tokens, autocast_dtype(backbone.device)), make)
+        if scheduler.fault is not None:
+            self._schedulers.clear()
+            return self._scheduler(cache_tokens)
+        return make() if scheduler.is_stepping_here else scheduler  # a stepper that generates would wait for itself
 
     def _encode(self, text: Prompt, name: str, *, special_tokens: bool = True) -> list[int]:
         if isinstance(text, str):

@@ -13,14 +13,16 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from lit_dlm.backbone.compiling import call_compiled, may_vary
+from lit_dlm.backbone.derived import Derived
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.plain import separate_layers
 from lit_dlm.backbone.transfer import map_tensors, upload
 from lit_dlm.data.batch import Batch
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.questions import Question
-from lit_dlm.decoding.loop import Loop
+from lit_dlm.decoding.engine import Engine
 from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.decoding.scheduler import Scheduler
 from lit_dlm.evaluation.answering import answer
 from lit_dlm.evaluation.metrics import Fraction, Ratios, add_up
 from lit_dlm.evaluation.outcomes import Answer, Outcome, figures
@@ -39,6 +41,7 @@ class TrainerHooks(LightningModule, ABC):
     optimizer: AdamW
     sampler: Sampler
     torch_compile: bool
+    _schedulers: Derived[Scheduler]
     gradient_norm: Tensor  # of the last step, before clipping
     #: Whether a plain `Sampler` decodes the model, one token at a time.
     has_autoregressive_mode = True
@@ -54,13 +57,15 @@ class TrainerHooks(LightningModule, ABC):
         """This share's numerators and denominators of the validation measures."""
 
     @abstractmethod
-    def loop(self, sampler: Sampler, batch_size: int) -> Loop: ...
+    def loop(self, sampler: Sampler, batch_size: int) -> Engine: ...
 
     def launch(self, method: Callable[..., Result], *args: Any) -> Result:
         """Call the tensor work of a step on what the host has planned. In training it may be compiled as one graph.
 
         The method may not read a tensor's value, and only the first axis of a tensor may change between steps.
         """
+        if torch.is_grad_enabled():
+            self._schedulers.clear()  # a fused optimiser's step would go unnoticed
         args = map_tensors(partial(upload, device=self.backbone.device), args)
         if not (self.torch_compile and torch.is_grad_enabled()) or is_sharded(self):
             return method(*args)
@@ -91,7 +96,10 @@ class TrainerHooks(LightningModule, ABC):
     def decodable(self) -> Iterator[None]:
         """For decoding during training. All ranks enter, and each may then decode as much or little as it likes."""
         with unsharded(self), self.trainer.precision_plugin.forward_context():
-            yield
+            try:
+                yield
+            finally:
+                self._schedulers.clear()  # training needs the memory
 
     @property
     def context_length(self) -> int:
@@ -114,6 +122,7 @@ class TrainerHooks(LightningModule, ABC):
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
+            self._schedulers.clear()
             self.prepare_for(self.data)
 
     def configure_model(self) -> None:
@@ -151,6 +160,7 @@ class TrainerHooks(LightningModule, ABC):
         self.train()
 
     def training_step(self, batch: Batch) -> dict[str, Any]:
+        self._schedulers.clear()
         self.optimizer.set_rates(self.trainer.optimizers[0], *self.schedule_position())
         terms = self(batch)
         # Lightning and DDP average over the shares, which should add up.

@@ -1,5 +1,6 @@
 """Every method's step survives being recorded, and waits for the device once."""
 
+import copy
 import warnings
 import weakref
 from contextlib import nullcontext
@@ -7,8 +8,12 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
-from lit_dlm.decoding import graphs, launcher
+from lit_dlm import Sampler
+from lit_dlm.backbone.cache import Segment, lay_out_segments
+from lit_dlm.backbone.paged import PagedCache
+from lit_dlm.backbone.pages import PagePool
+from lit_dlm.decoding import graphs, pool_size
+from lit_dlm.decoding.launcher import Launcher
 from lit_dlm.decoding.session import Session
 from tests.decoding import stand_ins
 from tests.methods.every_method import DECODERS, decoder
@@ -31,10 +36,9 @@ def recordings(monkeypatch):
         seen.append(1)
         return recorded
 
-    monkeypatch.setattr(launcher, "LEAST_CAPACITY", 32)
     monkeypatch.setattr(graphs, "can_record", lambda device: True)
     monkeypatch.setattr(graphs, "record", counted)
-    monkeypatch.setattr("lit_dlm.backbone.decoders.cpu.can_fuse", lambda transformer: False)
+    monkeypatch.setattr("lit_dlm.backbone.decoders.cpu_decoder", lambda *_, **__: None)
     return seen
 
 
@@ -59,12 +63,24 @@ def test_a_few_graphs_give_the_answers_of_plain_calls_as_rows_come_and_go(name, 
     assert 1 <= len(recordings) <= 16
 
 
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_second_generate_records_no_graph_even_with_other_values_of_the_settings(name, recordings, tmp_path):
+    model, settings = on_device(name, tmp_path), {"temperature": 0.8, "top_p": 0.9, "seed": 0, "max_new_tokens": 13}
+    settings |= {"threshold": 0.0} if name == "block_dlm" else {}
+    model.generate(PROMPTS[:1], **settings)
+    first, settings = len(recordings), settings | {"temperature": 1.3, "top_k": 5, "seed": 1, "max_new_tokens": 2}
+    [expected] = model.generate(PROMPTS[:1], cuda_graphs=False, **settings)
+    assert model.generate(PROMPTS[:1], **settings)[0].token_ids == expected.token_ids
+    assert len(recordings) == first > 0
+
+
 @pytest.mark.parametrize("name", ["block_dlm", "dlite with history"])
-def test_graphs_last_while_the_cache_does_and_padding_spares_what_it_holds(name, recordings, tmp_path):
+def test_graphs_end_only_when_the_pool_grows_and_padding_spares_what_it_holds(name, recordings, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool_size, "MOST_TOKENS", 128)
     model, counts = on_device(name, tmp_path), []
-    session, prompt = model.session(max_new_tokens=9), random_tokens(41)
-    for length in (9, 37, 21, 41):
-        [expected] = model.generate([prompt[:length]], max_new_tokens=9, cuda_graphs=False)
+    session, prompt, stock_model = model.session(max_new_tokens=9), random_tokens(201), copy.deepcopy(model)
+    for length in (9, 169, 21, 201):
+        [expected] = stock_model.generate([prompt[:length]], max_new_tokens=9, cuda_graphs=False)
         assert session.generate(prompt[:length]).token_ids == expected.token_ids
         counts.append(len(recordings))
     assert counts[0] < counts[1] == counts[3]
@@ -72,24 +88,26 @@ def test_graphs_last_while_the_cache_does_and_padding_spares_what_it_holds(name,
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("name", DECODERS)
-def test_graphs_decode_in_bf16_and_are_freed_with_their_session(name, autocast, recordings, tmp_path):
+def test_graphs_decode_in_bf16_and_are_freed_with_their_model(name, autocast, recordings, tmp_path):
     model = on_device(name, tmp_path)
     model.backbone.cast_weights(torch.float32 if autocast else torch.bfloat16)
     session = model.session(max_new_tokens=9)
     with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
-        result = session.generate(PROMPTS[0])
+        result, cache = session.generate(PROMPTS[0]), weakref.ref(model._scheduler().pool)
     assert recordings
     assert len(result.token_ids) == 9 or result.finish_reason == "stop"
-    cache = weakref.ref(session._loop.cache)
-    del session
+    del session, model
     assert cache() is None
 
 
 @pytest.mark.parametrize(("widths", "tight", "grid"), [([32], 32, 128), ([17, 16], 48, 128), ([1, 1, 1], 3, 4)])
 def test_padding_for_a_graph_follows_the_tokens_and_not_the_slots(widths, tight, grid):
     segments = [Segment.block_causal(slot, 0, [5] * width) for slot, width in enumerate(widths)]
-    inputs = lay_out_segments(KVCache(4, 64), segments)
-    assert [len(inputs.padded(to_grid=whole).token_ids) for whole in (False, True)] == [tight, grid]
+    inputs = lay_out_segments(PagedCache(PagePool(4), slots=4), segments)
+    for compile, expected in ((False, tight), (True, grid)):
+        launcher = Launcher(torch.device("cpu"), Sampler(compile=compile))
+        launcher.batch_size = 4
+        assert len(launcher._pad(inputs).token_ids) == expected
 
 
 def test_a_call_that_cannot_be_recorded_runs_plainly_with_a_warning(recordings, tmp_path, monkeypatch, caplog):
@@ -110,13 +128,15 @@ def test_a_step_waits_for_the_device_once(name, padded, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     model, waits = decoder(name, tmp_path), []
-    loop = model.loop(model._sampler_with(None, {"max_new_tokens": 9}), batch_size=2)
-    stepper, step = loop.stepper, loop.stepper.step
+    sampler = model._sampler_with(None, {"max_new_tokens": 9})
+    stepper = model.stepper(sampler)
+    step, model.stepper = stepper.step, lambda _: stepper
     model.to("meta")
     for key, value in vars(stepper).items():
         if isinstance(value, torch.Tensor):
             setattr(stepper, key, value.to("meta"))
     stepper.launch.device, stepper.launch.static = torch.device("meta"), padded
+    loop = model.loop(sampler, batch_size=2)
 
     def watched(*args):
         mode.found.clear()
@@ -135,7 +155,7 @@ def test_cuda_itself_counts_one_wait_in_a_step(name, recordings, tmp_path):
     session, waits = on_device(name, tmp_path).session(max_new_tokens=13, seed=0), []
     session.generate(PROMPTS[0])
     session.generate(PROMPTS[0])
-    step = session._loop.stepper.step
+    step = session._engine.stepper.step
 
     def watched(*args):
         with warnings.catch_warnings(record=True) as caught:
@@ -145,6 +165,6 @@ def test_cuda_itself_counts_one_wait_in_a_step(name, recordings, tmp_path):
             torch.cuda.set_sync_debug_mode("default")
         waits.append(sum("synchronizing CUDA operation" in str(warning.message) for warning in caught))
 
-    session._loop.stepper.step = watched
+    session._engine.stepper.step = watched
     session.generate(PROMPTS[0])
     assert set(waits) == {1}

@@ -120,3 +120,12 @@ def test_the_watchers_time_is_not_the_rows(monkeypatch):
         row.extend(tokens)
         row.show(())
     assert (row.result().stats.time_to_first_token, row.result().stats.decode_time) == (2, 2)
+
+
+@pytest.mark.parametrize("build", [byte_level, sentence_piece])
+def test_the_work_of_streaming_is_in_proportion_to_the_new_tokens(build):
+    codec, decoded = codec_of(build), []
+    token_ids, decode = codec.encode_text("ab é€a", special_tokens=False) * 200, codec.decode
+    codec.decode = lambda ids, **options: decoded.extend(ids) or decode(ids, **options)
+    assert "".join(streamed(codec, in_blocks(token_ids, 1))[0]) == decode(token_ids)
+    assert len(decoded) < 8 * len(token_ids)

@@ -1,4 +1,4 @@
-"""Timed answers through the loop, and the figures that come of them."""
+"""Timed answers through the engine, and the figures that come of them."""
 
 import time
 from collections.abc import Iterator, Sequence

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from lit_dlm.data.codec import Codec
-from lit_dlm.decoding.loop import Loop
+from lit_dlm.decoding.engine import Engine
 from lit_dlm.decoding.sampler import Sampler
 
 
@@ -31,4 +31,4 @@ class Model(Protocol):
         self, contexts: Sequence[Sequence[int]], continuations: Sequence[Sequence[int]], **options: Any
     ) -> Tensor: ...
 
-    def loop(self, sampler: Sampler, batch_size: int) -> Loop: ...
+    def loop(self, sampler: Sampler, batch_size: int) -> Engine: ...

@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from lit_dlm.backbone.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.transfer import integers
+from lit_dlm.decoding.choosing import GREEDY, Chooser, RowChooser
+from lit_dlm.decoding.lasting import LastingStepper
 from lit_dlm.decoding.row import Row
-from lit_dlm.decoding.stepper import Stepper
-from lit_dlm.methods.block_dlm.samplers import BlockSampler
+from lit_dlm.methods.block_dlm.samplers import BlockSampler, ThresholdSampler
 
 
 class Denoiser(NamedTuple):
@@ -31,10 +33,11 @@ class OpenBlock:
     masked_for: Counter[int] = field(default_factory=Counter)  # steps, by position
 
 
-class BlockStepper(Stepper):
+class BlockStepper(LastingStepper):
     """A step reads the open block. The first step of a block also reads, and so caches, the block before it."""
 
     sampler: BlockSampler
+    row_settings = (*LastingStepper.row_settings, "threshold")
 
     def __init__(self, backbone: Backbone, sampler: BlockSampler, denoiser: Denoiser) -> None:
         super().__init__(backbone, sampler)
@@ -42,6 +45,9 @@ class BlockStepper(Stepper):
         self.mask_token_id = denoiser.mask_token_id
         self.shift = int(denoiser.token_shift)
         self._steps, self._tokens = Counter[int](), Counter[int]()
+
+    def made_from(self) -> Any:
+        return self.block_size, self.mask_token_id, self.shift
 
     def steps_by_position(self) -> dict[int, tuple[int, int]]:
         """Over the answers so far: the sum of the steps, from 1, at which a position was filled in, and its tokens."""
@@ -65,9 +71,9 @@ class BlockStepper(Stepper):
             outputs.append([(first + column) * is_mask for column, is_mask in enumerate(masked[-1])])
             width += len(segments[-1].token_ids)
 
-        inputs = lay_out_segments(cache, segments)
-        uniform = self.sampler.uniform([row.generator for row in rows], self.block_size)
-        accepted = self.launch(self._denoise, inputs, torch.tensor(outputs), torch.tensor(masked), uniform)
+        inputs, chooser = lay_out_segments(cache, segments), self.chooser(rows)
+        rules = chooser, self.uniform(chooser, rows, self.block_size), self._thresholds(rows)
+        accepted = self.launch(self._denoise, inputs, integers(outputs), torch.tensor(masked), *rules)
         for row, tokens in zip(rows, accepted.tolist(), strict=True):
             row.state.masked_for.update(column for column, token in enumerate(row.state.tokens) if token is None)
             row.state.tokens = [old if new < 0 else new for old, new in zip(row.state.tokens, tokens, strict=False)]
@@ -88,17 +94,36 @@ class BlockStepper(Stepper):
             block = self._next_block(row)
         return block.tokens[len(row.tokens) - block.start :]
 
-    def _denoise(self, inputs: Pass, outputs: Tensor, masked: Tensor, uniform: Tensor) -> Tensor:
+    def _thresholds(self, rows: Sequence[Row]) -> Tensor | None:
+        """[R, 1], or None for a rule that is the same for all rows."""
+        if type(self.sampler) is not ThresholdSampler:
+            return None
+        return torch.tensor([[cast(ThresholdSampler, row.sampler).threshold] for row in rows], dtype=torch.float32)
+
+    def _denoise(
+        self,
+        inputs: Pass,
+        outputs: Tensor,
+        masked: Tensor,
+        chooser: Chooser,
+        uniform: Tensor,
+        thresholds: Tensor | None,
+    ) -> Tensor:
         """[R, B]: the tokens that this step fills in, and −1 elsewhere."""
-        cells = masked if self.launch.may_read_values else ...
-        logits = self.backbone.logits(self.backbone(*inputs, outputs[cells].flatten()))
-        logits[:, self.mask_token_id] = -torch.inf
-        chosen = self.sampler.choose(logits, uniform[cells].flatten())
+        cells = masked if self.launch.may_read_values and not isinstance(chooser, RowChooser) else ...
+        wanted = outputs[cells]
+        logits = self.backbone.logits(self.backbone(*inputs, wanted.flatten()))
+        if chooser is GREEDY:
+            chosen, probability = self.decoder.most_likely(logits, banned=self.mask_token_id)
+        else:
+            logits[:, self.mask_token_id] = -torch.inf
+            chosen = chooser.choose(logits, uniform[cells].flatten())
+            probability = logits.softmax(-1).gather(-1, chosen[:, None])
         tokens, confidence = torch.zeros_like(outputs), torch.zeros_like(uniform)
-        tokens[cells] = chosen.view_as(outputs[cells])
-        confidence[cells] = logits.softmax(-1).gather(-1, chosen[:, None]).view_as(outputs[cells])
+        tokens[cells], confidence[cells] = chosen.view_as(wanted), probability.view_as(wanted)
         confidence = confidence.where(masked, -1)
-        accepted = self.sampler.accept(confidence).scatter(-1, confidence.argmax(-1, keepdim=True), True)
+        accepted = self.sampler.accept(confidence) if thresholds is None else confidence >= thresholds
+        accepted = accepted.scatter(-1, confidence.argmax(-1, keepdim=True), True)
         return tokens.where(accepted & masked, -1)
 
     def _first_block_start(self, row: Row) -> int:
@@ -137,6 +162,9 @@ class CanvasStepper(BlockStepper):
         super().__init__(backbone, sampler, denoiser)
         self.canvas = canvas
         self.scratch += canvas
+
+    def made_from(self) -> Any:
+        return super().made_from(), self.canvas
 
     def prefill_length(self, row: Row) -> int:
         return 0

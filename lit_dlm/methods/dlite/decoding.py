@@ -3,22 +3,26 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from lit_dlm.backbone.cache import KVCache, Pass, Segment, lay_out_segments
+from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.backbone.transfer import upload
+from lit_dlm.backbone.paged import PagedCache, PagedLayout
+from lit_dlm.backbone.transfer import integers
+from lit_dlm.decoding.choosing import Chooser, is_greedy
+from lit_dlm.decoding.lasting import LastingStepper
 from lit_dlm.decoding.row import Row
 from lit_dlm.decoding.sampler import Sampler, draw
-from lit_dlm.decoding.stepper import Stepper
 from lit_dlm.decoding.stopwatch import Stopwatch
 from lit_dlm.decoding.verify import NO_DRAFT, read_verified, verify
 from lit_dlm.errors import require
 from lit_dlm.methods.dlite.draft_length import AdaptiveLength
-from lit_dlm.methods.dlite.history import HistoryCache
+from lit_dlm.methods.dlite.history import HistoryPlan, PagedHistory
 from lit_dlm.methods.dlite.network import DraftNetwork, History
 from lit_dlm.methods.dlite.prompt_match import MatchIndex
 
@@ -65,7 +69,7 @@ class Plan(NamedTuple):
     tokens: list[int]
 
 
-class DraftStepper(Stepper):
+class DraftStepper(LastingStepper):
     """A row's last token is its anchor: the target has produced it, and not yet read it."""
 
     sampler: DraftSampler
@@ -76,7 +80,7 @@ class DraftStepper(Stepper):
     ) -> None:
         super().__init__(target, sampler)
         trained = len(network.placeholders)
-        self.longest = self.scratch = sampler.draft_length or trained
+        self.longest = sampler.draft_length or trained
         require(self.longest <= trained, f"draft_length is {self.longest}, but the drafter was trained for {trained}.")
         self.network, self.vocabulary, self.frozen_head = network, vocabulary, frozen_head
         window = network.window if sampler.history is None else sampler.history
@@ -89,48 +93,45 @@ class DraftStepper(Stepper):
             network.slot_count or self.window,
             "With composition none and sampler.history 0, the drafter would see nothing.",
         )
-        self.history = HistoryCache(network, self.window, target.attention_backend) if self.window else None
+        self.history = PagedHistory(network, self.window, target.attention_backend) if self.window else None
+        self.scratch = max(self.longest, self.history.own if self.history else 0)
         self.adaptive = {source: AdaptiveLength(self.longest) for source in ("drafter", "prompt") if sampler.adaptive}
 
-    def reuse(self, slot: int, common: int, prompt_length: int) -> int:
-        return common if self.history is None else self.history.reuse(slot, common, prompt_length)
+    def made_from(self) -> Any:
+        return self.network, self.window
+
+    def use(self, decoder: Decoder, cache: PagedCache) -> None:
+        super().use(decoder, cache)
+        self.network, self.cache = decoder.speed_up(self.network), cache
+        if self.history:
+            self.history.network = self.network
 
     def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
-        segments, spans, outputs, width = [], [], list[int](), 0
-        for row, stop in zip(rows, stops, strict=True):
-            segments.append(Segment.block_causal(row.slot, row.cached, row.tokens[row.cached : stop]))
-            # Features are wanted for the window, or for the last token alone.
-            spans.append(range(max(row.cached, row.prompt_length - max(1, self.window)), stop))
-            width += stop - row.cached
-            outputs += range(width - len(spans[-1]), width)
-        wanted = torch.tensor(outputs, dtype=torch.int64)
-        features = self.backbone(*lay_out_segments(cache, segments), wanted, layers=self.network.taps.layers)
-        if self.history is not None:
-            self.history.fit_to(cache)
-            self.history.append([row.slot for row in rows], spans, features)
+        ends = list(accumulate(stop - row.cached for row, stop in zip(rows, stops, strict=True)))
+        token_ids, layout = self._chunks(cache, rows, stops)
+        # A later request may start anywhere in these pages, so history is kept for every token.
+        wanted = torch.arange(ends[-1]) if self.history else integers(ends) - 1
+        features = self.backbone(token_ids, layout, wanted, layers=self.network.taps.layers)
+        if self.history:
+            self.history.store(cast(PagedLayout, layout), wanted, features)
         ready = []
-        for row, stop, own in zip(rows, stops, features.split([len(span) for span in spans]), strict=True):
-            row.cached = stop
-            row.count_pass("prefill", forward=stop == row.prompt_length)
-            if stop == row.prompt_length:
+        for index, (row, end) in enumerate(zip(rows, ends, strict=True)):
+            row.count_pass("prefill", forward=row.cached == row.prompt_length)
+            if row.cached == row.prompt_length:
                 matches = MatchIndex(self.sampler.prompt_match) if self.sampler.prompt_match else None
-                row.state = RowState(own[-1].clone(), matches)
+                row.state = RowState(features[end - 1 if self.history else index].clone(), matches)
                 ready.append(row)
         if ready:
-            logits = self.backbone.logits(torch.stack([row.state.features[-1] for row in ready]))
-            uniform = upload(self.sampler.uniform([row.generator for row in ready], 1), logits.device)
-            for row, token in zip(ready, self.sampler.choose(logits, uniform[:, 0]).tolist(), strict=True):
-                row.extend([token])
+            self.extend_by_one(ready, torch.stack([row.state.features[-1] for row in ready]))
 
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
         started, stopwatch = time.perf_counter(), Stopwatch(self.backbone.device)
         plans, lengths = self._plan(rows)
         count = self.longest if self.launch.static else max(len(plan.tokens) for plan in plans)
-        given = torch.tensor(
-            [plan.tokens + [NO_DRAFT] * (count - len(plan.tokens)) for plan in plans], dtype=torch.int64
-        )
-        uniform = self.sampler.uniform([row.generator for row in rows], 2 * self.longest + 1)
-        drafts, laws = self.draft(rows, uniform[:, :count]) if lengths.get("drafter") else (given, None)
+        given = integers([plan.tokens + [NO_DRAFT] * (count - len(plan.tokens)) for plan in plans])
+        chooser = self.chooser(rows)
+        uniform = self.uniform(chooser, rows, 2 * self.longest + 1)
+        drafts, proposals = self.draft(rows, uniform[:, :count]) if lengths.get("drafter") else (given, None)
         stopwatch.mark()
 
         segments, outputs, width = [], [], 0
@@ -139,8 +140,8 @@ class DraftStepper(Stepper):
             segments.append(Segment.block_causal(row.slot, row.cached, [row.tokens[-1], *places]))
             outputs.append([width + min(column, len(places)) for column in range(1 + count)])
             width += 1 + len(places)
-        inputs = lay_out_segments(cache, segments), torch.tensor(outputs)
-        verified, features = self.launch(self._verify, *inputs, given, drafts, laws, uniform[:, self.longest :])
+        inputs = lay_out_segments(cache, segments), integers(outputs), given, drafts, proposals
+        verified, features = self.launch(self._verify, *inputs, chooser, uniform[:, self.longest :])
         stopwatch.mark()
         committed = read_verified(verified)
         self._commit(rows, plans, committed, features, *stopwatch.laps())
@@ -152,8 +153,8 @@ class DraftStepper(Stepper):
     def draft(self, rows: Sequence[Row], uniform: Tensor) -> tuple[Tensor, Tensor | None]:
         """Tokens in the shape of `uniform` and, when sampling, what they were drawn from, over the draft vocabulary."""
         features, anchors = torch.stack([row.state.features for row in rows]), [row.tokens[-1] for row in rows]
-        history = self.history and self.history.plan([row.slot for row in rows], [row.cached for row in rows])
-        return self.launch(self._draft, features, torch.tensor(anchors), history, uniform)
+        history = self.history and self.history.plan(self.cache, rows, static=self.launch.static)
+        return self.launch(self._draft, features, integers(anchors), history, self.chooser(rows), uniform)
 
     def _plan(self, rows: Sequence[Row]) -> tuple[list[Plan], dict[str, int]]:
         """Each row's draft, and the length that each source in use was given."""
@@ -166,37 +167,46 @@ class DraftStepper(Stepper):
         return [Plan(source, tokens[: lengths[source]]) for source, tokens in plans], lengths
 
     def _draft(
-        self, features: Tensor, token: Tensor, history: Tensor | None, uniform: Tensor
+        self, features: Tensor, token: Tensor, history: HistoryPlan | None, chooser: Chooser, uniform: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         network, head = self.network, self.network.head
         if self.history is None or history is None:
             hidden = network(features, self.backbone.embed(token))
         else:
-            attends = self.history.attends(history, may_read_values=self.launch.may_read_values)
-            hidden = network(features, self.backbone.embed(token), history[:, 1], attends)
-        state, tokens, laws = hidden.new_zeros(len(token), head.rank), [], []
+            attends = self.history.attends(self.cache.pool, history)
+            hidden = network(features, self.backbone.embed(token), history.anchors, attends)
+        state, tokens, proposals = hidden.new_zeros(len(token), head.rank), [], []
         for index in range(uniform.shape[1]):
             state, found = head.step(state, hidden[:, index], head.embed(token))
             logits = head.logits(found, self.frozen_head)
-            if self.sampler.temperature:
-                laws.append(self.sampler.probabilities(logits))
-            token = self.vocabulary[draw(laws[-1], uniform[:, index]) if laws else logits.argmax(-1)]
+            if not is_greedy(chooser):
+                proposals.append(chooser.probabilities(logits))
+            token = self.vocabulary[draw(proposals[-1], uniform[:, index]) if proposals else logits.argmax(-1)]
             tokens.append(token)
-        return torch.stack(tokens, dim=1), torch.stack(laws, dim=1) if laws else None
+        return torch.stack(tokens, dim=1), torch.stack(proposals, dim=1) if proposals else None
 
     def _verify(
-        self, inputs: Pass, outputs: Tensor, given: Tensor, drafted: Tensor, laws: Tensor | None, uniform: Tensor
+        self,
+        inputs: Pass,
+        outputs: Tensor,
+        given: Tensor,
+        drafted: Tensor,
+        proposals: Tensor | None,
+        chooser: Chooser,
+        uniform: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """What `verify` gives, and the target's features [R, K + 1, layers, H]."""
         target, drafts, proposal = self.backbone, drafted.where(given == TO_DRAFT, given), None
         token_ids = inputs.fill(inputs.token_ids, drafts.flatten()) if drafts.numel() else inputs.token_ids
         features = target(token_ids, inputs.layout, outputs.flatten(), layers=self.network.taps.layers)
+        if self.history:  # of all the drafts: the next round writes over those that are rejected
+            self.history.store(cast(PagedLayout, inputs.layout), outputs.flatten(), features)
         logits = target.logits(features[:, -1]).unflatten(0, outputs.shape)
-        if laws is not None:
-            nothing = laws.new_zeros(*drafts.shape, target.vocab_size)
+        if proposals is not None:
+            nothing = proposals.new_zeros(*drafts.shape, target.vocab_size)
             copied = nothing.scatter(-1, drafts.clamp(min=0)[..., None], 1)
-            proposal = nothing.index_copy(2, self.vocabulary, laws).where((given == TO_DRAFT)[..., None], copied)
-        return verify(self.sampler, logits, drafts, uniform, proposal), features.unflatten(0, outputs.shape)
+            proposal = nothing.index_copy(2, self.vocabulary, proposals).where((given == TO_DRAFT)[..., None], copied)
+        return verify(chooser, logits, drafts, uniform, proposal), features.unflatten(0, outputs.shape)
 
     def _commit(
         self,
@@ -207,12 +217,6 @@ class DraftStepper(Stepper):
         draft_time: float,
         verify_time: float,
     ) -> None:
-        if self.history is not None:
-            started = time.perf_counter()
-            spans = [range(row.cached, row.cached + len(tokens)) for row, tokens in zip(rows, committed, strict=True)]
-            kept = torch.cat([own[: len(span)] for own, span in zip(features, spans, strict=True)])
-            self.history.append([row.slot for row in rows], spans, kept)
-            draft_time += time.perf_counter() - started
         for row, own, (source, draft), tokens in zip(rows, features, plans, committed, strict=True):
             row.count_pass("verify")
             if draft and source == "drafter":

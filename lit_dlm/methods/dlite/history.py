@@ -1,14 +1,18 @@
-"""Attention over a window of history: in training for all rounds of a batch, in decoding from a bounded cache."""
+"""Attention over a window of history: in training for all rounds of a batch, in decoding from the cache's pages."""
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import KVCache
-from lit_dlm.backbone.transfer import upload
+from lit_dlm.backbone.cache import power_of_two
+from lit_dlm.backbone.paged import PagedCache, PagedLayout
+from lit_dlm.backbone.pages import PAGE, PagePool, gather_pages, pages_for
+from lit_dlm.backbone.transfer import integers, upload
+from lit_dlm.decoding.launcher import LEAST_PAGES
+from lit_dlm.decoding.row import Row
 from lit_dlm.methods.dlite.layers import Attend
 from lit_dlm.methods.dlite.network import DraftNetwork
 from lit_dlm_kernels import Backend, Spans, span_attention
@@ -34,73 +38,50 @@ def history_in_batch(
     return [partial(attend, past) for past in network.history(features, positions)]
 
 
-class HistoryCache:
-    """The draft's keys for each slot's last `window` positions.
+class HistoryPlan(NamedTuple):
+    """One draft's attention. A round's own keys go after its history, and are never kept."""
 
-    It is linear, with room for two windows, and is compacted when full: a ring would need a third range.
-    """
+    anchors: Tensor  # [R] their positions
+    table: Tensor  # [R, P] the pages from the window's first on
+    ranges: Tensor  # [R, 4] within those
+    places: Tensor  # [R, slots + queries] of the round's own keys
+    length: int | None  # no range goes further. None if the draft is recorded, and must serve any length
+
+
+class PagedHistory:
+    """The draft's keys lie in the target's pages, as further layers. They are shared, swapped and freed with them."""
 
     def __init__(self, network: DraftNetwork, window: int, backend: Backend) -> None:
         self.network, self.backend, self.window = network, backend, window
         self.own = network.slot_count + len(network.placeholders) + 1
-        self.cache = KVCache(0, 0)
-        self.first: dict[int, int] = {}  # by slot, the position that is stored at index 0
 
-    def fit_to(self, target: KVCache) -> None:
-        if self.cache.slots != target.slots:
-            self.cache = KVCache(target.slots, 0)
-        self.cache.reserve(min(2 * self.window, target.capacity) + self.own)
+    def store(self, layout: PagedLayout, tokens: Tensor, features: Tensor) -> None:
+        """Keep the features [n, layers, H] of these `tokens` [n] of a pass."""
+        places, positions = (upload(x[tokens], features.device) for x in (layout.places, layout.positions))
+        for layer, (k, v) in enumerate(self.network.history(features, positions)):
+            layout.pool.write(("history", layer), places, k, v)
 
-    def reuse(self, slot: int, common: int, prompt_length: int) -> int:
-        """How much of a common prefix need not be read again: the window must not have a gap."""
-        needed = max(0, prompt_length - self.window)
-        if common <= needed or self.first[slot] > needed:
-            self.first[slot] = needed
-            return min(common, needed)
-        return common
+    def plan(self, cache: PagedCache, rows: Sequence[Row], *, static: bool) -> HistoryPlan:
+        places = [cache.claim(row.slot, range(row.cached, row.cached + self.own)) for row in rows]
+        anchors = integers([row.cached for row in rows])
+        start, end = self.network.visible_history(anchors, self.window)
+        skipped = (start // PAGE)[:, None]
+        ranges = torch.stack([start, end, anchors, anchors + self.own], dim=-1) - skipped * PAGE
+        length = int(ranges.max())
+        pages = pages_for(length)
+        if static:
+            pages = min(max(LEAST_PAGES, power_of_two(pages)), 1 + pages_for(self.window + self.own))
+        table = cache.table([row.slot for row in rows], (int(skipped.max()) + pages) * PAGE)
+        table = table.gather(1, skipped + torch.arange(pages))
+        return HistoryPlan(anchors, table, ranges, integers(places), None if static else length)
 
-    def append(self, slots: Sequence[int], spans: Sequence[range], features: Tensor) -> None:
-        """Store features [N, layers, H], which are those of each slot's span of positions in turn."""
-        table, seen = [], 0
-        for slot, span in zip(slots, spans, strict=True):
-            if span.stop - self.first[slot] > self.cache.capacity - self.own:
-                self._compact(slot, span.stop - self.window)
-            wanted = range(max(span.start, self.first[slot]), span.stop)
-            seen += len(span)
-            table += [(slot, position - self.first[slot], position, seen + position - span.stop) for position in wanted]
-        if table:
-            slot_index, index, position, source = upload(torch.tensor(table), features.device).T
-            for layer, (k, v) in enumerate(self.network.history(features[source], position)):
-                self.cache.write(layer, slot_index, index, k, v)
-
-    def plan(self, slots: Sequence[int], anchors: Sequence[int]) -> Tensor:
-        """[R, 6]: each round's slot, its anchor's position, and its ranges. Its own keys go after its history."""
-        first, position = torch.tensor([self.first[slot] for slot in slots]), torch.tensor(anchors)
-        visible = self.network.visible_history(position, self.window)
-        ranges = torch.stack([*visible, position, position + self.own], dim=-1)
-        return torch.column_stack([torch.tensor(slots), position, ranges - first[:, None]])
-
-    def attends(self, plan: Tensor, *, may_read_values: bool) -> list[Attend]:
-        slots, ranges = plan[:, 0], plan[:, 2:]
-        length = int(ranges.max()) if may_read_values else self.cache.layers[0][0].shape[2]
-        index = (ranges[:, 2:3] + torch.arange(self.own, device=plan.device)).flatten()
-
-        def by_slot(rows: Tensor) -> Tensor:
-            """The queries go to the cache, as choosing among its slots would copy their keys."""
-            return rows.new_zeros(self.cache.slots, *rows.shape[1:]).index_put((slots,), rows)
-
-        spans = Spans(by_slot(ranges)[:, None].expand(-1, len(self.network.placeholders) + 1, -1), length)
+    def attends(self, pool: PagePool, plan: HistoryPlan) -> list[Attend]:
+        ranges = plan.ranges[:, None].expand(-1, len(self.network.placeholders) + 1, -1)
+        spans = Spans(ranges, plan.length or plan.table.shape[1] * PAGE)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            stored = self.cache.write(layer, slots.repeat_interleave(self.own), index, k.flatten(0, 1), v.flatten(0, 1))
-            keys, values = (x[:, :, :length] for x in stored)
-            out = span_attention(by_slot(q).transpose(1, 2), keys, values, spans, backend=self.backend)
-            return out.transpose(1, 2)[slots]
+            stored = pool.write(("history", layer), plan.places.flatten(), k.flatten(0, 1), v.flatten(0, 1))
+            keys, values = (gather_pages(whole, plan.table, plan.length) for whole in stored)
+            return span_attention(q.transpose(1, 2), keys, values, spans, backend=self.backend).transpose(1, 2)
 
         return [partial(attend, layer) for layer in range(len(self.network.layers))]
-
-    def _compact(self, slot: int, first: int) -> None:
-        shift = first - self.first[slot]
-        for stored in chain.from_iterable(self.cache.layers.values()):
-            stored[slot] = stored[slot].roll(-shift, dims=1)
-        self.first[slot] = first

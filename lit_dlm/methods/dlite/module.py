@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lit_dlm.data.batch import Batch, Documents
 from lit_dlm.data.module import DataModule
+from lit_dlm.decoding.lasting import NextTokenStepper
 from lit_dlm.decoding.sampler import Sampler
-from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
+from lit_dlm.decoding.stepper import Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction
 from lit_dlm.methods.dlite.building import build_network, choose_taps, draft_vocabulary_size, drafter_window
@@ -224,7 +225,8 @@ class DLiteDrafter(AroundFrozenModel):
             return NextTokenStepper(self.backbone, sampler)
         if not isinstance(sampler, DraftSampler):
             raise UserError(f"A drafter cannot decode with a {type(sampler).__name__}: use DraftSampler.")
-        return DraftStepper(self.backbone, sampler, self.drafter, self.vocabulary, self._frozen_head())
+        frozen_head = self._frozen_head() if self.drafter.head.logit_inputs[1] else torch.empty(0)
+        return DraftStepper(self.backbone, sampler, self.drafter, self.vocabulary, frozen_head)
 
     def shard_plan(self) -> ShardPlan:
         """The target stays whole: it has no gradients, and with a cache of features the ranks run it unequally."""

@@ -1,17 +1,18 @@
 """The student's decoding step: one pass for each segment, and one to read out."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.methods.pdd.heads import ResidualHeads, roll_out
-from lit_dlm.methods.sigma.decoding import WindowStepper
+from lit_dlm.methods.sigma.decoding import Denoised, Read, WindowStepper
 from lit_dlm.methods.sigma.denoiser import Denoiser
 from lit_dlm.methods.sigma.samplers import WindowSampler
 from lit_dlm.methods.sigma.schedule import alpha
-from lit_dlm.methods.sigma.window import Window
+from lit_dlm.methods.sigma.solvers import Noise
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,17 @@ class StudentStepper(WindowStepper):
         super().__init__(backbone, sampler, denoiser, block_size, denoiser.geometry.schedule.grid(segments))
         self.heads, self.score_temperature = heads, score_temperature
         self.interval = (self.grid[0] - self.grid[1]) / nodes
+        self.segments = torch.arange(segments, device=self.grid.device)  # as tensors, one compiled pass serves them all
 
-    def denoise(self, window: Window, steps: int) -> tuple[Tensor, None]:
-        z = window.noise()
-        for segment in range(steps):
-            z = alpha(self.grid[segment + 1]) * self.read(window, z, segment, None, self._cross, torch.tensor(segment))
-            self.show(window, z)
-        return z, None
+    def made_from(self) -> Any:
+        return super().made_from(), self.heads, self.score_temperature
+
+    def denoise(self, read: Read, noise: Noise) -> Denoised:
+        z, shown = noise(), []
+        for segment in range(self.solver_steps):
+            z = alpha(self.grid[segment + 1]) * read(segment, z, None, self._cross, self.segments[segment])
+            shown.append(z)
+        return Denoised(z, None, shown)
 
     def _cross(self, hidden: Tensor, z: Tensor, gamma: Tensor, segment: Tensor) -> Tensor:
         """y at the segment's end."""

@@ -4,33 +4,49 @@ import logging
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lit_dlm.backbone.cache import KVCache, Pass, Segment, lay_out_segments
+from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.losses import map_chunks
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.paged import PagedCache
+from lit_dlm.decoding.choosing import Chooser
+from lit_dlm.decoding.lasting import LastingStepper
 from lit_dlm.decoding.row import Row
-from lit_dlm.decoding.stepper import Stepper
 from lit_dlm.decoding.stopwatch import Stopwatch
 from lit_dlm.decoding.verify import read_verified, verify
 from lit_dlm.errors import require
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence, expected_embedding
 from lit_dlm.methods.sigma.samplers import DiffusionSampler, WindowSampler
 from lit_dlm.methods.sigma.schedule import alpha
-from lit_dlm.methods.sigma.solvers import Point, Solver
+from lit_dlm.methods.sigma.solvers import Noise, Point, count_draws
 from lit_dlm.methods.sigma.steering import guide, sharpen
 from lit_dlm.methods.sigma.window import Window
 
 log = logging.getLogger(__name__)
 
+#: One pass: (level of the grid, z, estimate, finish, *args) → `finish(hidden, z, γ, *args)`
+Read = Callable[..., Tensor]
 
-class WindowStepper(Stepper):
-    """Draw noise, walk it down `grid`, and read the tokens out at its last level."""
+
+class Denoised(NamedTuple):
+    z: Tensor  # [R, B, d]
+    estimate: Tensor | None  # to condition the next pass on
+    shown: list[Tensor]  # [R, B, d] after each pass, for watchers
+
+
+class WindowStepper(LastingStepper):
+    """Draw noise, walk it down `grid`, and read the tokens out at its last level. All of that is one launch."""
 
     sampler: WindowSampler
+    #: For each branch of a denoising pass, whether it sees the text before the block.
+    branches: tuple[bool, ...] = (True,)
+    #: How often a block draws noise.
+    draws = 1
 
     def __init__(
         self, backbone: Backbone, sampler: WindowSampler, denoiser: Denoiser, block_size: int, grid: Tensor
@@ -41,59 +57,72 @@ class WindowStepper(Stepper):
         self.denoiser, self.block_size, self.scratch = denoiser, block_size, 2 * block_size
         self.grid: Tensor = grid
         self.levels: list[float] = grid.tolist()
+        self.solver_steps = len(self.levels) - 1
+
+    def made_from(self) -> Any:
+        return self.denoiser, self.block_size, self.levels
+
+    def use(self, decoder: Decoder, cache: PagedCache) -> None:
+        super().use(decoder, cache)
+        self.denoiser = decoder.speed_up(self.denoiser)
 
     @abstractmethod
-    def denoise(self, window: Window, steps: int) -> tuple[Tensor, Tensor | None]:
-        """z [R, B, d] after this many steps from pure noise, and the estimate to condition the next pass on."""
+    def denoise(self, read: Read, noise: Noise) -> Denoised:
+        """From pure noise, in `solver_steps` passes."""
 
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
-        window, steps = self.open_window(cache, rows), len(self.levels) - 1
-        z, estimate = self.denoise(window, steps)
-        uniform = self.sampler.uniform([row.generator for row in rows], self.commit)
-        tokens = self.read(window, z, steps, estimate, self._tokens, uniform, kind="readout")
+        window, noise = self.open_window(cache, rows, last_pass="readout")
+        chooser = self.chooser(rows)
+        uniform = self.uniform(chooser, rows, self.commit)
+        tokens, _, shown = self.launch.several_passes(self._block, window, noise, self._tokens, chooser, uniform)
+        self.show(rows, shown)
         for row, chosen in zip(rows, tokens.tolist(), strict=True):
             row.extend(chosen)
 
-    def open_window(self, cache: KVCache, rows: Sequence[Row]) -> Window:
-        return Window(cache, rows, self.block_size, self.denoiser.latent_size, self.backbone.device)
+    def open_window(self, cache: KVCache, rows: Sequence[Row], *, last_pass: str) -> tuple[Window, Tensor]:
+        """Plan and count a block's passes, and draw its noise [R, draws, B, d], each row's from its own generator."""
+        window = Window.plan(cache, rows, self.block_size, self.branches, self.solver_steps)
+        for row in rows:
+            for kind in ["decode"] * self.solver_steps + [last_pass]:
+                row.count_pass(kind)
+        shape = self.block_size, self.denoiser.latent_size
+        noise = [torch.randn(shape, generator=row.generator) for row in rows for _ in range(self.draws)]
+        return window, torch.stack(noise).view(len(rows), -1, *shape).to(self.grid.dtype)
 
-    def read(
-        self,
-        window: Window,
-        z: Tensor,
-        level: int,
-        estimate: Tensor | None,
-        finish: Callable[..., Tensor],
-        *args: Any,
-        sees_prefix: tuple[bool, ...] = (True,),
-        kind: str = "decode",
-    ) -> Tensor:
-        """One pass over z at a level of the grid, and `finish(hidden [R, branches, B, H], z, γ, *args)`.
+    def _block(
+        self, window: Window, noise: Tensor, finish: Callable[..., Tensor], *args: Any
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """What `finish` makes of the last pass, the clean stream's last state in the first, and the latents to show."""
+        clean_states = []
 
-        Only the first branch is conditioned on `estimate`.
-        """
-        reading, estimate = window.next_pass(sees_prefix, kind), torch.zeros_like(z) if estimate is None else estimate
-        result, last_clean = self.launch(self._pass, *reading, z, self.grid[level], estimate, finish, *args)
-        if window.last_clean is None:
-            window.last_clean = last_clean
-        return result
+        def read(level: int, z: Tensor, estimate: Tensor | None, finish: Callable[..., Tensor], *args: Any) -> Tensor:
+            reading = window.last if level == self.solver_steps else window.later if level else window.first
+            assert reading is not None
+            inputs = *reading, z, self.grid[level], torch.zeros_like(z) if estimate is None else estimate
+            result, last_clean = self.launch.compiled(self._pass)(*inputs, finish, *args)
+            clean_states.append(last_clean)
+            return result
+
+        z, estimate, shown = self.denoise(read, iter(noise.unbind(1)).__next__)
+        result = read(self.solver_steps, z, estimate, finish, *args)
+        return result, clean_states[0], torch.stack(shown, dim=1) if shown else None
 
     def ahead(self, row: Row) -> Sequence[int | None]:
         return [None] * self.commit
 
-    def show(self, window: Window, latents: Tensor) -> None:
-        """A watcher sees the tokens that lie nearest to the latents [R, B, d]."""
-        for index, row in enumerate(window.rows):
-            if row.watcher:
-                row.show((latents[index, : self.commit].float() @ self.denoiser.geometry.table().T).argmax(-1).tolist())
+    def show(self, rows: Sequence[Row], shown: Tensor | None) -> None:
+        """A watcher sees, for each pass, the tokens that lie nearest to the latents [R, passes, B, d]."""
+        for index, row in enumerate(rows):
+            for latents in shown[index] if shown is not None and row.watcher else ():
+                row.show((latents[: self.commit].float() @ self.denoiser.geometry.table().T).argmax(-1).tolist())
 
     def readout_logits(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
         """[R · commit, V]: conditional and unsteered."""
         states, latent = (x[:, : self.commit].flatten(0, 1) for x in (hidden[:, 0], evidence(z, gamma)))
         return self.denoiser.logits(states, latent, self.denoiser.geometry.table())
 
-    def _tokens(self, hidden: Tensor, z: Tensor, gamma: Tensor, uniform: Tensor) -> Tensor:
-        return self.sampler.choose(self.readout_logits(hidden, z, gamma), uniform.flatten()).view_as(uniform)
+    def _tokens(self, hidden: Tensor, z: Tensor, gamma: Tensor, chooser: Chooser, uniform: Tensor) -> Tensor:
+        return chooser.choose(self.readout_logits(hidden, z, gamma), uniform.flatten()).view_as(uniform)
 
     def _pass(
         self,
@@ -105,44 +134,51 @@ class WindowStepper(Stepper):
         finish: Callable[..., Tensor],
         *args: Any,
     ) -> tuple[Tensor, Tensor]:
+        """`finish(hidden [R, branches, B, H], z, γ, *args)`, and the state [R, H] of each row's last clean token.
+
+        Only the first branch is conditioned on `estimate`.
+        """
         backbone, branches = self.backbone, (outputs.shape[1] - 1) // self.block_size
         noisy = torch.stack([self.denoiser.inputs(z, gamma, given) for given in (estimate, None)[:branches]], dim=1)
         embeddings = inputs.fill(backbone.embed(inputs.token_ids.clamp(min=0)), noisy.flatten(0, 2).to(backbone.dtype))
         hidden = backbone(embeddings, inputs.layout, outputs.flatten()).unflatten(0, outputs.shape)
         return finish(hidden[:, :-1].unflatten(1, (branches, -1)), z, gamma, *args), hidden[:, -1]
 
-    def warn_of_overshoot(self, solver: Solver, score_temperature: float, steps: int) -> None:
-        stride = max((solver.stride((t - s) / 2) for t, s in pairwise(self.levels[: steps + 1])), default=0)
+
+class DiffusionStepper(WindowStepper):
+    sampler: DiffusionSampler
+    #: Whether the last of the sampler's steps is the pass that gives the tokens.
+    skips_readout = False
+
+    def __init__(self, backbone: Backbone, sampler: DiffusionSampler, denoiser: Denoiser, block_size: int) -> None:
+        grid = denoiser.geometry.schedule.grid(sampler.steps, learned=sampler.grid == "learned")
+        super().__init__(backbone, sampler, denoiser, block_size, grid)
+        self.solver_steps -= self.skips_readout
+        if sampler.guidance != 1:
+            self.branches = True, sampler.guide_against == "no_self_conditioning"
+        walked = self.levels[: self.solver_steps + 1]
+        self.draws = 1 + count_draws(sampler.solver, walked, (1, block_size, denoiser.latent_size))
+        self._warn_of_overshoot(walked)
+
+    def denoise(self, read: Read, noise: Noise) -> Denoised:
+        sampler = self.sampler
+        y, estimate, before, shown = noise() / alpha(self.grid[0]), None, None, []
+        for index in range(self.solver_steps):
+            conditional, guided = read(index, alpha(self.grid[index]) * y, estimate, self._means).unbind(2)
+            here = Point(self.levels[index], y, sharpen(guided, y, sampler.score_temperature))
+            y, before = sampler.solver.step(here, self.levels[index + 1], before, noise), here
+            estimate = conditional if sampler.self_conditioning else None
+            shown.append(guided)
+        return Denoised(alpha(self.grid[self.solver_steps]) * y, estimate, shown)
+
+    def _warn_of_overshoot(self, levels: Sequence[float]) -> None:
+        solver, score_temperature = self.sampler.solver, self.sampler.score_temperature
+        stride = max((solver.stride((t - s) / 2) for t, s in pairwise(levels)), default=0)
         if score_temperature < stride:
             log.warning(
                 f"With this grid, {type(solver).__name__} overshoots at a score_temperature below {stride:.2f}, "
                 f"and it is {score_temperature}: raise it, or take more steps."
             )
-
-
-class DiffusionStepper(WindowStepper):
-    sampler: DiffusionSampler
-
-    def __init__(self, backbone: Backbone, sampler: DiffusionSampler, denoiser: Denoiser, block_size: int) -> None:
-        grid = denoiser.geometry.schedule.grid(sampler.steps, learned=sampler.grid == "learned")
-        super().__init__(backbone, sampler, denoiser, block_size, grid)
-        self.warn_of_overshoot(sampler.solver, sampler.score_temperature, self.solver_steps())
-
-    def solver_steps(self) -> int:
-        return self.sampler.steps
-
-    def denoise(self, window: Window, steps: int) -> tuple[Tensor, Tensor | None]:
-        sampler = self.sampler
-        y, estimate, before = window.noise() / alpha(self.grid[0]), None, None
-        sees_prefix = (True,) if sampler.guidance == 1 else (True, sampler.guide_against == "no_self_conditioning")
-        for index in range(steps):
-            z = alpha(self.grid[index]) * y
-            conditional, guided = self.read(window, z, index, estimate, self._means, sees_prefix=sees_prefix).unbind(2)
-            here = Point(self.levels[index], y, sharpen(guided, y, sampler.score_temperature))
-            y, before = sampler.solver.step(here, self.levels[index + 1], before, window.noise), here
-            estimate = conditional if sampler.self_conditioning else None
-            self.show(window, guided)
-        return alpha(self.grid[steps]) * y, estimate
 
     def _means(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
         """[R, B, 2, d]: the conditional mean embedding, and the guided one."""
@@ -173,24 +209,29 @@ class SpeculativeStepper(DiffusionStepper):
     """A round is `steps` passes to draft and one to verify. The first also reads the last final token, so the
     block's first token comes from the causal stream, and the draft is the rest."""
 
-    def prefill_length(self, row: Row) -> int:
-        return row.prompt_length - 1
+    skips_readout = True
 
-    def solver_steps(self) -> int:
-        return self.sampler.steps - 1
+    def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
+        # The prompt's last token too, so that its state has the very bits that plain decoding gives it.
+        for row, state in zip(*self.prefill_prompts(cache, rows, stops, yields_token=False), strict=True):
+            row.state = state
 
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
-        stopwatch = Stopwatch(self.backbone.device)
-        window, steps, size = self.open_window(cache, rows), self.solver_steps(), self.commit
-        z, estimate = self.denoise(window, steps)
-        drafts = self.read(window, z, steps, estimate, self._drafts)
+        stopwatch, size = Stopwatch(self.backbone.device), self.commit
+        window, noise = self.open_window(cache, rows, last_pass="decode")
+        drafts, last_clean, shown = self.launch.several_passes(self._block, window, noise, self._drafts)
+        for index, row in enumerate(rows):
+            if row.state is not None:
+                last_clean[index], row.state = row.state, None
         stopwatch.mark()
+        self.show(rows, shown)
         segments = [
             Segment.block_causal(row.slot, row.cached, Pass.places(i * size, size)) for i, row in enumerate(rows)
         ]
         inputs, outputs = lay_out_segments(cache, segments), torch.arange(drafts.numel()).view_as(drafts)
-        uniform = self.sampler.uniform([row.generator for row in rows], 1 + size)
-        verified = self.launch(self._verify, inputs, outputs, drafts, window.last_clean, uniform)
+        chooser = self.chooser(rows)
+        uniform = self.uniform(chooser, rows, 1 + size)
+        verified = self.launch(self._verify, inputs, outputs, drafts, last_clean, chooser, uniform)
         stopwatch.mark()
         committed, (draft_time, verify_time) = read_verified(verified), stopwatch.laps()
         for row, tokens in zip(rows, committed, strict=True):
@@ -201,9 +242,11 @@ class SpeculativeStepper(DiffusionStepper):
     def _drafts(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
         return self.readout_logits(hidden, z, gamma).argmax(-1).view(len(z), -1)
 
-    def _verify(self, inputs: Pass, outputs: Tensor, drafts: Tensor, last_clean: Tensor, uniform: Tensor) -> Tensor:
+    def _verify(
+        self, inputs: Pass, outputs: Tensor, drafts: Tensor, last_clean: Tensor, chooser: Chooser, uniform: Tensor
+    ) -> Tensor:
         backbone = self.backbone
-        first = self.sampler.choose(backbone.logits(last_clean), uniform[:, 0])[:, None]
+        first = chooser.choose(backbone.logits(last_clean), uniform[:, 0])[:, None]
         token_ids = inputs.fill(inputs.token_ids, torch.cat([first, drafts[:, 1:]], dim=1).flatten())
         logits = backbone.logits(backbone(token_ids, inputs.layout, outputs.flatten())).unflatten(0, outputs.shape)
-        return torch.cat([first, verify(self.sampler, logits, drafts[:, 1:], uniform[:, 1:])], dim=1)
+        return torch.cat([first, verify(chooser, logits, drafts[:, 1:], uniform[:, 1:])], dim=1)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lit_dlm.data.batch import Batch
 from lit_dlm.data.blocks import Blocks
+from lit_dlm.decoding.lasting import NextTokenStepper
 from lit_dlm.decoding.sampler import Sampler
-from lit_dlm.decoding.stepper import NextTokenStepper, Stepper
+from lit_dlm.decoding.stepper import Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.exporting import Export, causal_export

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import CachedLayout, KVCache, Pass
+from lit_dlm.backbone.cache import KVCache, Pass
 from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.transfer import integers
 from lit_dlm.decoding.row import Row
-from lit_dlm.methods.sigma.schedule import precise
 
 
 class Reading(NamedTuple):
@@ -18,48 +16,38 @@ class Reading(NamedTuple):
     outputs: Tensor  # [R, branches · B + 1] a row's noisy queries, and then its last clean one
 
 
-class Window:
-    """The first pass also reads, and so caches, the tokens that the last block committed.
+class Window(NamedTuple):
+    """A block's denoising passes, and the last pass, which has one branch and gives the tokens.
 
-    Noisy keys go to the scratch space after a row's text, one branch after the other, and are never kept.
+    Whichever comes first also reads, and so caches, the tokens that the last block committed. Noisy keys go to the
+    scratch space after a row's text, one branch after the other, and are never kept.
     """
 
-    def __init__(self, cache: KVCache, rows: Sequence[Row], size: int, latent_size: int, device: torch.device) -> None:
-        self.cache, self.rows, self.size, self.latent_size, self.device = cache, rows, size, latent_size, device
-        #: [R, H] after the first pass: the causal stream's state at each row's last token, if that was not cached.
-        self.last_clean: Tensor | None = None
-        self._readings: dict[tuple[bool, ...], Reading] = {}
+    first: Reading | None
+    later: Reading | None
+    last: Reading
 
-    def noise(self) -> Tensor:
-        """[R, B, d], each row's from its own generator."""
-        draws = [torch.randn(self.size, self.latent_size, generator=row.generator) for row in self.rows]
-        return precise(torch.stack(draws), self.device)
+    @classmethod
+    def plan(cls, cache: KVCache, rows: Sequence[Row], size: int, branches: tuple[bool, ...], steps: int) -> "Window":
+        """For `steps` denoising passes. `branches` says for each whether it sees the text before the block."""
+        first, later = (plan_pass(cache, rows, size, branches) if steps > index else None for index in (0, 1))
+        return cls(first, later, plan_pass(cache, rows, size, (True,)))
 
-    def next_pass(self, sees_prefix: tuple[bool, ...], kind: str) -> Reading:
-        """Plan and count one packed pass, with a branch for each entry of `sees_prefix`."""
-        reading = self._readings.get(sees_prefix) or self._plan(sees_prefix)
-        if all(row.cached == len(row.tokens) for row in self.rows):
-            self._readings[sees_prefix] = reading
-        for row in self.rows:
-            row.cached = len(row.tokens)
-            row.count_pass(kind)
-        return reading
 
-    def _plan(self, sees_prefix: tuple[bool, ...]) -> Reading:
-        queries: list[tuple[int, ...]] = []  # token, write index, position, second position, the two ranges
-        outputs, widths = [], []
-        for index, row in enumerate(self.rows):
-            end, first = len(row.tokens), len(queries)
-            queries += [(row.tokens[at], at, at, 0, 0, at + 1, 0, 0) for at in range(row.cached, end)]
-            noisy = len(queries)
-            for branch, conditional in enumerate(sees_prefix):
-                own = end + branch * self.size
-                places = Pass.places((index * len(sees_prefix) + branch) * self.size, self.size)
-                ranges = (0, end * conditional, own, own + self.size)
-                queries += [(place, own + i, end + i, end, *ranges) for i, place in enumerate(places)]
-            outputs.append([*range(noisy, len(queries)), max(first, noisy - 1)])
-            widths.append(len(queries) - first)
-        table = torch.from_numpy(np.array(queries, dtype=np.int64))
-        slots, layout = [row.slot for row in self.rows], Layout(table[:, 2], table[:, 4:], table[:, 3])
-        inputs = Pass(table[:, 0], CachedLayout.over(self.cache, layout, table[:, 1], slots, widths))
-        return Reading(inputs, torch.tensor(outputs))
+def plan_pass(cache: KVCache, rows: Sequence[Row], size: int, branches: tuple[bool, ...]) -> Reading:
+    queries: list[tuple[int, ...]] = []  # token, write index, position, second position, the two ranges
+    outputs, widths = [], []
+    for index, row in enumerate(rows):
+        end, first = len(row.tokens), len(queries)
+        queries += [(row.tokens[at], at, at, 0, 0, at + 1, 0, 0) for at in range(row.cached, end)]
+        row.cached, noisy = end, len(queries)
+        for branch, sees_prefix in enumerate(branches):
+            own = end + branch * size
+            places = Pass.places((index * len(branches) + branch) * size, size)
+            ranges = (0, end * sees_prefix, own, own + size)
+            queries += [(place, own + i, end + i, end, *ranges) for i, place in enumerate(places)]
+        outputs.append([*range(noisy, len(queries)), max(first, noisy - 1)])
+        widths.append(len(queries) - first)
+    table = integers(queries)
+    layout = cache.lay_out(Layout(table[:, 2], table[:, 4:], table[:, 3]), table[:, 1], [x.slot for x in rows], widths)
+    return Reading(Pass(table[:, 0], layout), integers(outputs))

@@ -5,7 +5,8 @@ import torch
 
 from lit_dlm import BlockDLM
 from lit_dlm.backbone.cache import KVCache
-from lit_dlm.decoding import loop
+from lit_dlm.backbone.pages import PAGE, PagePool
+from lit_dlm.decoding import groups
 from lit_dlm.methods.block_dlm import Bidirectional, FixedCountSampler, ThresholdSampler
 from tests.tiny import masked_logits, random_tokens, stock, tiny
 
@@ -51,14 +52,16 @@ def answers(results):
 
 @pytest.fixture
 def garbage_in_cache(monkeypatch):
-    write = KVCache.write
+    """Every page that a row is given is full of another row's keys."""
+    take = PagePool.take
 
-    def write_into_garbage(cache, layer, slots, index, k, v):
-        if layer not in cache.layers:
-            cache.layers[layer] = tuple(1e8 * torch.randn(2, cache.slots, k.shape[1], cache.capacity, k.shape[2]))
-        return write(cache, layer, slots, index, k, v)
+    def take_garbage(pool):
+        page = take(pool)
+        for whole in pool._tensors():
+            whole[:, page * PAGE : (page + 1) * PAGE].normal_(std=1e8)
+        return page
 
-    monkeypatch.setattr(KVCache, "write", write_into_garbage)
+    monkeypatch.setattr(PagePool, "take", take_garbage)
 
 
 CASES = {
@@ -77,7 +80,7 @@ CASES = {
 @pytest.mark.usefixtures("garbage_in_cache")
 @pytest.mark.parametrize(("settings", "sampler"), CASES.values(), ids=CASES)
 def test_batched_equals_alone_equals_uncached(settings, sampler, monkeypatch):
-    monkeypatch.setattr(loop, "PREFILL_CHUNK", 7)
+    monkeypatch.setattr(groups, "PREFILL_CHUNK", 7)
     model = model_of(**settings, sampler=type(sampler)(**{**vars(sampler), "max_new_tokens": 11}))
     expected = [uncached(model, prompt, model.sampler) for prompt in PROMPTS]
     for batch_size in (1, 2, 3):
@@ -106,6 +109,7 @@ def test_with_sampling_batched_equals_alone_equals_uncached_whatever_the_pad_id(
         cached_step(fresh, rows)
 
     stepper.step, model.stepper = step_from_an_empty_cache, lambda _: stepper
+    model.free_engine()
     assert answers(model.generate(PROMPTS)) == batched
 
 

@@ -7,7 +7,8 @@ from scipy.stats import chisquare
 from torch.testing import assert_close
 
 from lit_dlm.data.batch import Documents
-from lit_dlm.decoding import loop
+from lit_dlm.decoding import groups
+from lit_dlm.decoding.session import Session
 from lit_dlm.methods.dlite import DraftSampler
 from lit_dlm.methods.dlite.draft_length import AdaptiveLength
 from lit_dlm.methods.dlite.prompt_match import MatchIndex
@@ -96,7 +97,7 @@ def test_samples_have_the_targets_law_with_a_bad_drafter(tmp_path, sampling, opt
 def test_training_logits_equal_decoding_logits_after_any_round_and_a_prompt_longer_than_the_window(
     tmp_path, settings, monkeypatch
 ):
-    monkeypatch.setattr(loop, "PREFILL_CHUNK", 4)
+    monkeypatch.setattr(groups, "PREFILL_CHUNK", 4)
     model, plain = drafter_for(tmp_path, **settings)
     prompt, hidden = random_tokens(13), []
     text = prompt + greedy(plain, prompt, 24)
@@ -140,12 +141,13 @@ def test_a_session_equals_fresh_decoding_after_an_edited_a_repeated_and_an_inter
         result = session.generate(prompt)
         in_session = hidden[0]
         hidden.clear()
-        assert result.token_ids == model.generate([prompt], max_new_tokens=15)[0].token_ids == greedy(plain, prompt, 15)
+        fresh = Session(model.loop(DraftSampler(max_new_tokens=15), batch_size=1)).generate(prompt)
+        assert (result.token_ids, fresh.token_ids, fresh.stats.reused_tokens) == (*[greedy(plain, prompt, 15)] * 2, 0)
         assert_close(in_session, hidden[0], atol=2e-4, rtol=1e-3)
         return result.stats.reused_tokens
 
     reused = [check(prompt) for prompt in (second, second, edited)]
-    assert reused == ([26, 24, 5] if history == 5 else [26, 28, 9])
+    assert reused == [26, 28, 9]
 
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -169,11 +171,11 @@ def test_without_a_window_the_drafters_work_and_memory_do_not_depend_on_the_cont
 
         stepper.draft, model.stepper = profiled, lambda _: stepper
         model.generate([random_tokens(length)], max_new_tokens=2)
-        kept = 0 if stepper.history is None else sum(keys.numel() for keys, _ in stepper.history.cache.layers.values())
+        kept = sum(isinstance(layer, tuple) for layer in stepper.cache.layers)
         return [(event.name, event.input_shapes) for event in profiler.events()], kept
 
     assert cost(0, 10) == cost(0, 300)
-    assert cost(5, 20)[1] == cost(5, 300)[1]
+    assert (cost(0, 10)[1], cost(5, 10)[1]) == (0, 2)
     assert cost("all", 10)[0] != cost("all", 300)[0]
 
 

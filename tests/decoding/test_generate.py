@@ -1,4 +1,4 @@
-"""The loop, under autoregressive decoding, against `transformers.generate`."""
+"""`generate`, under autoregressive decoding, against `transformers.generate`."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lit_dlm
 from lit_dlm import Autoregressive, UserError
-from lit_dlm.decoding import loop
+from lit_dlm.decoding import groups, scheduler
 from tests.tiny import SMOL, random_tokens, stock, tiny
 
 PROMPTS = [random_tokens(length) for length in (3, 21, 8, 1, 13, 5)]
@@ -27,8 +27,8 @@ def with_stop_tokens(model, tokens):
 @pytest.mark.parametrize("config", [{}, {"sliding_window": 6}])
 @pytest.mark.parametrize("batch_size", [1, 4, 16])
 def test_rows_that_end_at_different_times_get_the_tokens_of_transformers(batch_size, config, monkeypatch):
-    monkeypatch.setattr(loop, "PREFILL_CHUNK", 5)
-    monkeypatch.setattr(loop, "PREFILL_PASS", 12)
+    monkeypatch.setattr(groups, "PREFILL_CHUNK", 5)
+    monkeypatch.setattr(scheduler, "PREFILL_BUDGET", 12)
     model = tiny(Autoregressive, "mistral", config)
     plain = stock(model)
     stops = [greedy(plain, PROMPTS[0], 5)[-1], greedy(plain, PROMPTS[2], 1)[0]]
@@ -41,7 +41,7 @@ def test_rows_that_end_at_different_times_get_the_tokens_of_transformers(batch_s
 
 
 def test_the_counters_are_the_passes_that_ran(monkeypatch):
-    monkeypatch.setattr(loop, "PREFILL_CHUNK", 40)
+    monkeypatch.setattr(groups, "PREFILL_CHUNK", 40)
     model, widths = tiny(Autoregressive), []
     model.backbone.register_forward_pre_hook(lambda _, args: widths.append(len(args[0])))
     stats = model.generate([random_tokens(100)], max_new_tokens=4)[0].stats
@@ -69,12 +69,6 @@ def test_a_row_ends_with_length_at_the_end_of_the_context():
     assert (len(long.token_ids), long.finish_reason, len(short.token_ids)) == (3, "length", 8)
     with pytest.raises(UserError, match=r"Prompt 1 has 16 tokens.*context of 16"):
         model.generate([random_tokens(3), random_tokens(16)])
-
-
-def test_the_cache_is_sized_by_the_request_and_not_by_the_context():
-    session = tiny(Autoregressive).session(max_new_tokens=5)
-    session.generate(random_tokens(7))
-    assert session._loop.cache.layers[0][0].shape[2] == 12
 
 
 @pytest.mark.parametrize(("stop", "tokens"), [("\n\n", 8), ("<|user|>", 7)])
@@ -109,9 +103,10 @@ def test_strings_messages_and_ids_are_the_same_prompt():
 
 
 def test_running_out_of_memory_names_the_settings_to_lower():
-    model = tiny(Autoregressive, config={"max_position_embeddings": 2**50})
+    model = tiny(Autoregressive)
+    model.backbone.logits = lambda hidden: torch.empty(2**50)
     with pytest.raises(UserError, match=r"out of memory.*batch_size or max_new_tokens"):
-        model.generate("hi", max_new_tokens=2**45)
+        model.generate("hi")
 
 
 def test_an_unknown_setting_lists_the_known_ones():
