@@ -35,4 +35,5 @@ def test_the_wheel_trains_from_its_bundled_configs_in_a_new_environment(tmp_path
     assert "TPF" in output(command, "generate", "runs/tiny-block_dlm", "Ann has 7 pens", "--max_new_tokens", "4")
     bundled = {path.relative_to(packages / "lit_dlm") for path in packages.glob("lit_dlm/configs/**/*.yaml")}
     assert bundled == {path.relative_to(ROOT) for path in ROOT.glob("configs/**/*.yaml")}
-    assert (packages / "lit_dlm_kernels/few_rows.c").is_file()
+    sources = {path.name for path in ROOT.glob("kernels/lit_dlm_kernels/cpu/*.[ch]")}
+    assert {path.name for path in packages.glob("lit_dlm_kernels/cpu/*.[ch]")} == sources

@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from itertools import chain
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import nn
 
 Value = TypeVar("Value")
@@ -12,8 +12,16 @@ Value = TypeVar("Value")
 
 def weights_version(module: nn.Module, *, buffers: bool = False) -> int:
     """Changes when a parameter is written to, replaced or moved. Fused optimisers and `.data` go unnoticed."""
-    tensors = chain(module.parameters(), module.buffers() if buffers else ())
-    return hash(tuple((x.data_ptr(), 0 if x.is_inference() else x._version) for x in tensors))
+    # `module.parameters()` builds every name on its way, which takes several times as long.
+    modules: list[Any] = [module]
+    tensors: list[Any] = []
+    for part in modules:
+        if part is not None:
+            modules += part._modules.values()
+            tensors += part._parameters.values()
+            tensors += part._buffers.values() if buffers else ()
+    with torch._C.DisableTorchFunctionSubclass():  # A compact parameter stays so.
+        return hash(tuple((x.data_ptr(), 0 if x.is_inference() else x._version) for x in tensors if x is not None))
 
 
 class Derived(Generic[Value]):

@@ -1,4 +1,4 @@
-"""Faster fp32 matrix products on the CPU. Without oneDNN and a C compiler, this is `nn.Linear`."""
+"""Faster fp32 matmuls on the CPU. Without oneDNN and a C compiler, this is `nn.Linear`."""
 
 import functools
 import logging
@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_dlm_kernels.few_rows import build_failure, few_rows_product, few_rows_supports
+from lit_dlm.backbone.compact import widen
+from lit_dlm_kernels import cpu
 
 log = logging.getLogger(__name__)
 
 SMALLEST_STREAMED = 2**16  # weights. Smaller ones are quickest through `F.linear`
-# With more rows oneDNN is faster: sooner on weights that were packed for it than on those it has to pack in the call.
-FEW_ROWS, FEW_ROWS_UNPACKED = 32, 64
+FEW_ROWS = 64  # more go the way that they do in training
 SMALLEST_PRODUCT = 2**23  # multiplications. Below this, a call into oneDNN costs more than it saves
 
 
@@ -33,16 +34,10 @@ def is_intel() -> bool:
     return "GenuineIntel" in (listing.read_text() if listing.is_file() else platform.processor())
 
 
-def has_few_rows(x: Tensor, weight: Tensor, most: int = FEW_ROWS) -> bool:
-    """Whether `few_rows_product` is the way to multiply these."""
-    is_worth_it = x.shape[0] <= most and weight.numel() >= SMALLEST_STREAMED
-    return is_worth_it and few_rows_supports(x, weight) and _has_kernel()
-
-
 @functools.cache
-def _has_kernel() -> bool:
-    if cause := build_failure():
-        log.info(f"Passes of a few tokens will be slower, as their CPU kernel could not be built: {cause}")
+def has_kernels() -> bool:
+    if cause := cpu.build_failure():
+        log.info(f"Decoding on the CPU will be slower, as its kernels could not be built: {cause}")
     return cause is None
 
 
@@ -50,15 +45,24 @@ class Linear(nn.Linear):
     """torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors. On Intel's it beats oneDNN."""
 
     def forward(self, x: Tensor) -> Tensor:
-        plain_fp32 = x.is_cpu and x.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        weight, bias = self.weight, self.bias
+        plain_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if torch.compiler.is_compiling() or not plain_fp32 or x.ndim < 2:
-            return super().forward(x)
-        rows = x.flatten(0, -2)
-        if not torch.is_grad_enabled() and self.bias is None and has_few_rows(rows, self.weight, FEW_ROWS_UNPACKED):
-            return few_rows_product(rows, self.weight).view(*x.shape[:-1], self.out_features)
+            return F.linear(x, weight, bias)
+        if not torch.is_grad_enabled() and bias is None and _has_few_rows(x, weight):
+            return cpu.matmul(x, cpu.Matrix(weight))
         if x.numel() * self.out_features < SMALLEST_PRODUCT or is_intel() or not has_one_dnn():
-            return super().forward(x)
-        return _Product.apply(rows, self.weight, self.bias).unflatten(0, x.shape[:-1])
+            return F.linear(x, weight, bias)
+        # An autograd function notes its inputs' dtypes before it uses them.
+        return _Product.apply(x.flatten(0, -2), widen(weight), bias).unflatten(0, x.shape[:-1])
+
+
+def _has_few_rows(x: Tensor, weight: Tensor) -> bool:
+    if weight.numel() < SMALLEST_STREAMED:
+        return False
+    inputs = x.shape[-1]
+    is_readable = weight.is_cpu and weight.is_contiguous() and weight.shape[1] == inputs
+    return x.numel() <= FEW_ROWS * inputs and is_readable and has_kernels()
 
 
 def speed_up_linear_layers(model: nn.Module) -> None:

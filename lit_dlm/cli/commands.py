@@ -18,6 +18,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lit_dlm.backbone.decoders.cpu import compact_for_decoding
 from lit_dlm.callbacks.progress import Progress
 from lit_dlm.callbacks.study import check_studies
 from lit_dlm.cli import program
@@ -243,7 +244,10 @@ class CLI(LightningCLI):
         self.model.backbone.cast_weights(dtypes[bits])
         # Every rank decodes with a whole model of its own, whatever training used.
         settings = {"precision": "32-true", "devices": self._devices(), "strategy": "auto"}
-        return self.make_trainer(callbacks, logger=False, **settings)
+        trainer = self.make_trainer(callbacks, logger=False, **settings)
+        if trainer.strategy.root_device.type == "cpu":
+            compact_for_decoding(self.model.backbone.transformer)
+        return trainer
 
     def _chosen_logger(self) -> Any:
         return self.config_init[self.subcommand].trainer.logger or False

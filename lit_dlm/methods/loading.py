@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lit_dlm.backbone.decoders.cpu import compact_for_decoding
 from lit_dlm.errors import require
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.exporting import PLAIN_MODEL
@@ -41,7 +42,8 @@ def load(
     model = method(**from_json(saved, trust_classes=trust_classes), **settings)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     model.backbone.cast_weights(dtype or (torch.bfloat16 if is_fast_in_bf16(device.type) else torch.float32))
-    return model.to(device).eval()
+    compact_for_decoding(model.to(device).backbone.transformer)
+    return model.eval()
 
 
 def stored_config(name: str | Path) -> dict[str, Any]:

@@ -5,9 +5,11 @@ import torch
 from torch.testing import assert_close
 
 from lit_dlm import Autoregressive, LoRA
-from lit_dlm.backbone import frozen_linear, linear
+from lit_dlm.backbone import linear
 from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
 from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.paged import PagedCache
+from lit_dlm.backbone.pages import PagePool
 from tests.tiny import random_tokens, stock, tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 8}
@@ -46,13 +48,11 @@ def separate_logits(plain, texts):
 
 @pytest.fixture(params=["oneDNN", "no oneDNN"])
 def products(request, monkeypatch):
-    monkeypatch.setattr(frozen_linear, "SMALLEST_PACKED", 0)
     monkeypatch.setattr(linear, "SMALLEST_PRODUCT", 1)
     monkeypatch.setattr(linear, "is_intel", lambda: False)
     if request.param == "no oneDNN":
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
         monkeypatch.setattr(linear, "product", None)
-        monkeypatch.setattr(frozen_linear, "product", None)
 
 
 @pytest.mark.usefixtures("products")
@@ -66,10 +66,12 @@ def test_packed_documents_get_the_logits_and_gradients_of_transformers(model):
         assert_close(mine.grad, expected.grad, **CLOSE)
 
 
-@pytest.mark.usefixtures("products")
-def test_fused_cached_ragged_passes_get_the_logits_of_transformers(model):
+@pytest.mark.parametrize(("paged", "has_compiler"), [(True, True), (False, True), (True, False)])
+def test_fused_cached_ragged_passes_get_the_logits_of_transformers(model, paged, has_compiler, monkeypatch):
+    if not has_compiler:
+        monkeypatch.setattr("lit_dlm.backbone.decoders.cpu.has_kernels", lambda: False)
     first, second = random_tokens(20), random_tokens(9)
-    backbone, cache, seen = model.backbone, KVCache(3, 20), []
+    backbone, cache, seen = model.backbone, PagedCache(PagePool(2), 3) if paged else KVCache(3, 20), []
     with backbone.inference():
         assert not backbone.decoder().runs_modules
         for (a, b), (c, d) in [((0, 11), (0, 3)), ((11, 12), (3, 4)), ((12, 20), (4, 9))]:

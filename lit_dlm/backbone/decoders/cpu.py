@@ -1,29 +1,35 @@
-"""The tested families' forward pass, rewritten for decoding on the CPU.
+"""The tested families' pass on the CPU, in C. Activations, sums and the cache are fp32, whatever the weights are."""
 
-Adapters and norm weights are folded into the projections, Q, K and V are one matrix, and gate and up another.
-This takes copies of the weights. Tests hold it equal to the plain model.
-"""
-
-from collections.abc import Mapping, Sequence
-from typing import Any
+import threading
+from collections.abc import Sequence
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lit_dlm.backbone.compact import compact
 from lit_dlm.backbone.decoders.base import Decoder
+from lit_dlm.backbone.decoders.cpu_torch import TorchDecoder
+from lit_dlm.backbone.decoders.cpu_weights import CpuWeights
 from lit_dlm.backbone.families import TESTED_FAMILIES
-from lit_dlm.backbone.frozen_linear import FrozenLinear, Int8Linear
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.lora import merge_adapters
+from lit_dlm.backbone.linear import has_kernels
+from lit_dlm.backbone.paged import PagedLayout
+from lit_dlm_kernels import cpu
+
+# Dynamic RoPE changes its module's frequencies with the length of a pass.
+_rotary_lock = threading.Lock()
 
 
 def cpu_decoder(transformer: PreTrainedModel, *, lora_scale: float, int8: bool) -> Decoder | None:
     if not can_fuse(transformer) or torch.is_autocast_enabled("cpu"):
         return None
-    weights = merge_adapters(transformer.state_dict(), lora_scale)
-    return FusedDecoder(transformer, weights, Int8Linear if int8 else FrozenLinear)
+    if has_kernels():
+        return CpuDecoder(transformer, CpuWeights(transformer, lora_scale=lora_scale, int8=int8, narrow=True))
+    if transformer.dtype != torch.float32:
+        return None
+    return TorchDecoder(transformer, CpuWeights(transformer, lora_scale=lora_scale, int8=int8, narrow=False))
 
 
 def can_fuse(transformer: PreTrainedModel) -> bool:
@@ -31,113 +37,74 @@ def can_fuse(transformer: PreTrainedModel) -> bool:
         transformer.config.model_type in TESTED_FAMILIES
         and transformer.config.hidden_act == "silu"
         and transformer.device.type == "cpu"
-        and transformer.dtype == torch.float32
+        and transformer.dtype in (torch.float32, torch.bfloat16)
     )
 
 
-class FusedDecoder(Decoder):
-    """A snapshot of `weights`, a plain state dict, in the architecture of `transformer`."""
+def compact_for_decoding(transformer: PreTrainedModel) -> None:
+    """Halve the memory of a model that was just loaded from bf16 into fp32, if `CpuDecoder` will run it."""
+    if can_fuse(transformer) and has_kernels():
+        compact(transformer)
+
+
+class CpuDecoder(Decoder):
+    """A pass over pages is one call into C. Any other layout does its own attention, between calls."""
 
     runs_modules = False
+    reads_pages_in_place = True
 
-    def __init__(self, transformer: PreTrainedModel, weights: Mapping[str, Tensor], linear: type[FrozenLinear]) -> None:
+    def __init__(self, transformer: PreTrainedModel, weights: CpuWeights) -> None:
         super().__init__(transformer)
-        self.config = transformer.config
-        self.rotary = transformer.model.rotary_emb
-        self.layers = [
-            _Layer(layer.self_attn, _below(weights, f"model.layers.{index}."), linear)
-            for index, layer in enumerate(transformer.model.layers)
-        ]
-        self.norm_weight = weights["model.norm.weight"]
-        self.head = linear(weights["lm_head.weight"])
+        self._weights, self._dtype = weights, transformer.dtype
+        self._run = cpu.Transformer(weights.architecture, weights.layers, weights.final_norm)
+        self._key_like = weights.final_norm.new_empty(0, weights.architecture.kv_heads, weights.architecture.head_dim)
+        rope_type = transformer.model.rotary_emb.rope_type
+        self._fixed_rotary = None if "dynamic" in rope_type or rope_type == "longrope" else self._present_rotary()
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return _cast(torch.embedding(self._weights.embeddings, token_ids), self._dtype)
 
     def __call__(self, hidden: Tensor, layout: Layout, outputs: Tensor | None, layers: Sequence[int] | None) -> Tensor:
-        """As `Backbone.forward`, from embeddings."""
-        cos, sin = (table[0, :, None] for table in self.rotary(hidden, layout.positions[None]))
-        half = sin.shape[-1] // 2
-        signed_sin = torch.cat([-sin[..., :half], sin[..., half:]], dim=-1)
-        query_scale = self._query_scale(layout.positions)
-        tapped, inner = [], (layers or ())[:-1]
-        for layer in self.layers:
-            attended = layer.attend(hidden, layout, cos, signed_sin, query_scale)
-            if layer is self.layers[-1] and outputs is not None:
-                # The other rows were needed only for their keys.
-                hidden, attended = hidden[outputs], attended[outputs]
-            hidden = layer.finish(hidden, attended)
-            if layer.index in inner:
-                tapped.append(hidden if outputs is None else hidden[outputs])
-        hidden = _normalise(hidden, self.config.rms_norm_eps) * self.norm_weight
-        return hidden if layers is None else torch.stack([*tapped, hidden], dim=1)
+        if outputs is not None and outputs.dtype != torch.int64:
+            outputs = torch.arange(len(hidden))[outputs]
+        states = self._run(
+            _cast(hidden, torch.float32).contiguous(),
+            layout.positions.contiguous(),
+            self._fixed_rotary or self._rotary_for(hidden, layout.positions),
+            self._pages(layout) if isinstance(layout, PagedLayout) else partial(self._attend, layout),
+            None if outputs is None else outputs.contiguous(),
+            None if layers is None else layers[:-1],
+        )
+        return _cast(states, self._dtype)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+        return cpu.matmul(_cast(hidden, torch.float32), self._weights.head)
 
-    def _query_scale(self, positions: Tensor) -> Tensor | None:
-        """Ministral 3 sharpens attention beyond the length it was first trained at."""
-        if self.config.model_type != "ministral3":
-            return None
-        rope = self.config.rope_parameters
-        lengths = positions // rope["original_max_position_embeddings"]
-        return (1 + rope["llama_4_scaling_beta"] * lengths.log1p())[:, None, None]
+    def most_likely(self, logits: Tensor, banned: int) -> tuple[Tensor, Tensor]:
+        if logits.dtype != torch.float32 or banned < 0:
+            return super().most_likely(logits, banned)
+        return cpu.most_likely(logits.contiguous(), banned)
 
+    def _pages(self, layout: PagedLayout) -> cpu.Pages:
+        storage = [x for layer in range(len(self._weights.layers)) for x in layout.pool.storage(layer, self._key_like)]
+        return cpu.Pages(
+            layout.ranges, layout.second_positions, layout.places, layout.table, layout.row_starts, storage
+        )
 
-class _Layer:
-    def __init__(self, attention: Any, weights: Mapping[str, Tensor], linear: type[FrozenLinear]) -> None:
-        config = attention.config
-        self.index, self.scale, self.eps = attention.layer_idx, attention.scaling, config.rms_norm_eps
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.head_dim = attention.head_dim
-        self.least_norm = torch.tensor(config.hidden_size * self.eps).sqrt()
-        # Qwen sets the window by layer, Mistral for the whole model, and Llama has none.
-        whole_model = None if config.model_type == "llama" else config.sliding_window
-        self.window = getattr(attention, "sliding_window", whole_model)
-        projections = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
-        self.qkv = linear(*_merge(weights, projections, "input_layernorm"))
-        self.out = linear(*_merge(weights, ["self_attn.o_proj"]))
-        self.gate_up = linear(*_merge(weights, ["mlp.gate_proj", "mlp.up_proj"], "post_attention_layernorm"))
-        self.down = linear(*_merge(weights, ["mlp.down_proj"]))
-        self.qk_norm = None
-        if "self_attn.q_norm.weight" in weights:
-            q_norm, k_norm = weights["self_attn.q_norm.weight"], weights["self_attn.k_norm.weight"]
-            self.qk_norm = torch.stack([q_norm] * self.heads + [k_norm] * self.kv_heads)
+    def _attend(self, layout: Layout, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # A layout may keep the keys and values, and the next layer writes over these.
+        return layout.attend(q, k.clone(), v.clone(), layer=layer, scale=1.0, window=self._weights.layers[layer].window)
 
-    def attend(
-        self, hidden: Tensor, layout: Layout, cos: Tensor, signed_sin: Tensor, query_scale: Tensor | None
-    ) -> Tensor:
-        qkv = self.qkv(self._unit(hidden)).view(len(hidden), -1, self.head_dim)
-        qk, v = qkv.split_with_sizes([self.heads + self.kv_heads, self.kv_heads], dim=1)
-        if self.qk_norm is not None:
-            qk = _normalise(qk, self.eps) * self.qk_norm
-        qk = torch.addcmul(qk * cos, qk.roll(self.head_dim // 2, dims=-1), signed_sin)
-        q, k = qk.split_with_sizes([self.heads, self.kv_heads], dim=1)
-        if query_scale is not None:
-            q = q * query_scale
-        return layout.attend(q, k, v, layer=self.index, scale=self.scale, window=self.window).flatten(1)
+    def _rotary_for(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, float]:
+        with _rotary_lock:
+            self.transformer.model.rotary_emb(hidden, positions[None])
+            return self._present_rotary()
 
-    def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
-        hidden = self.out(attended).add_(hidden)
-        gate, up = self.gate_up(self._unit(hidden)).chunk(2, dim=-1)
-        return self.down(F.silu(gate).mul_(up)).add_(hidden)
-
-    def _unit(self, hidden: Tensor) -> Tensor:
-        """RMSNorm / √H, in three operations where torch takes eight. √H is in the next weights."""
-        return hidden / torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).hypot_(self.least_norm)
+    def _present_rotary(self) -> tuple[Tensor, float]:
+        rotary = self.transformer.model.rotary_emb
+        return rotary.inv_freq.to(torch.float32, copy=True), float(rotary.attention_scaling)
 
 
-def _normalise(x: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], eps=eps)
-
-
-def _below(weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
-
-
-def _merge(
-    weights: Mapping[str, Tensor], projections: list[str], norm: str | None = None
-) -> tuple[Tensor, Tensor | None]:
-    parts = [weights[f"{name}.weight"] for name in projections]
-    weight = parts[0] if len(parts) == 1 else torch.cat(parts)
-    if norm is not None:
-        weight = weight * (weights[f"{norm}.weight"] * weight.shape[1] ** 0.5)
-    has_bias = f"{projections[0]}.bias" in weights
-    return weight, torch.cat([weights[f"{name}.bias"] for name in projections]) if has_bias else None
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, without its microseconds when there is nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
