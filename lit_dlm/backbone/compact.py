@@ -8,8 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+
+from lit_dlm_kernels import cpu
 
 SMALLEST_COMPACT = 2**16  # weights. Smaller matrices stay in the processor's cache, and gain nothing
 
@@ -27,7 +30,7 @@ _METADATA = {
 
 
 class CompactParameter(nn.Parameter):
-    """Says that it is fp32, and holds bf16. Any use of its values turns it into an ordinary parameter, for good."""
+    """Says that it is fp32, and holds bf16. Using its values, except to decode, makes it an ordinary parameter."""
 
     @classmethod
     def __torch_function__(  # type: ignore[override]
@@ -47,8 +50,11 @@ class CompactParameter(nn.Parameter):
                 return args[0]
         if func == Tensor.data.__set__ and args[0] is args[1]:  # type: ignore[attr-defined]
             return None
+        # A drafter decodes with the target's head, or with some of its rows.
         if func is Tensor.__getitem__ and _is_a_copy_of_rows(*args):
             return stored(args[0])[args[1]].float()
+        if func is F.linear and len(args) == 2 and not kwargs and _is_a_decoding_matmul(*args):
+            return cpu.matmul(args[0], cpu.Matrix(stored(args[1])))
         for argument in tree_leaves((args, kwargs)):
             widen(argument)
         return func(*args, **kwargs)
@@ -102,6 +108,11 @@ def widen(weight: Any) -> Any:
 def _is_a_copy_of_rows(table: Tensor, index: Any) -> bool:
     needs_gradient = table.requires_grad and torch.is_grad_enabled()
     return type(index) is Tensor and index.ndim > 0 and not needs_gradient
+
+
+def _is_a_decoding_matmul(x: Tensor, weight: Tensor) -> bool:
+    is_plain = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and x.shape[-1:] == weight.shape[1:]
+    return is_plain and torch.is_inference_mode_enabled() and not torch.is_autocast_enabled("cpu")
 
 
 def _return_freed_memory() -> None:

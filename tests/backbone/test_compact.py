@@ -16,6 +16,7 @@ from lit_dlm.backbone.layout import Layout
 from lit_dlm.cli import main
 from tests.cpu_kernels import needs_kernels
 from tests.methods.dlite.drafters import greedy
+from tests.methods.every_method import DECODERS, decoder
 from tests.tiny import random_tokens, stock, tiny
 
 pytestmark = needs_kernels
@@ -68,6 +69,17 @@ def test_decoding_and_looking_at_a_model_leave_one_copy_in_bf16(model, ordinary)
     assert (
         model.backbone.decoder()._weights.head.weight.data_ptr() == stored(model.backbone.token_embeddings).data_ptr()
     )
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_no_method_widens_a_weight_by_decoding(name, tmp_path):
+    model = decoder(name, tmp_path)
+    for dtype in (torch.bfloat16, torch.float32):
+        model.backbone.cast_weights(dtype)
+    expected = answer(model, seed=0)
+    compact.compact(model.backbone)
+    assert answer(model, seed=0) == expected
+    assert held_in(model) == {torch.bfloat16}
 
 
 def test_a_decoding_command_leaves_one_copy_in_bf16(folder, monkeypatch):

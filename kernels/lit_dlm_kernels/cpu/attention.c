@@ -44,7 +44,8 @@ static Spans spans_of(const Attention *a, const int64_t *tokens, int count) {
     for (int lane = 0; lane < count; lane++)
         for (int64_t i = 0, token = tokens[lane]; i < 2; i++) {
             int64_t start = pages->ranges[4 * token + 2 * i], end = pages->ranges[4 * token + 2 * i + 1];
-            if (a->window) start += max(0, a->positions[token] - a->window + 1 - (i ? pages->second_positions[token] : 0));
+            int64_t first_position = i ? pages->second_positions[token] : 0;
+            if (a->window) start += max(0, a->positions[token] - a->window + 1 - first_position);
             start = max(start, 0), end = min(end, pages->table_width * PAGE);
             if (start >= end) continue;
             spans.starts[i][lane] = start, spans.ends[i][lane] = end;
@@ -79,7 +80,8 @@ INLINE void read_block(const Attention *a, const Vector *queries, const Spans *s
             UNROLLED (int j = 0; j < SUMS; j++) sums[j] += queries[d + 1] * k[j * dim + d + 1];
         }
         UNROLLED (int j = 0; j < SUMS; j++) {
-            scores[key + j] = where(overlaps(spans, first + key + j, first + key + j + 1), sums[j], splat(-__builtin_inff()));
+            Integers is_seen = overlaps(spans, first + key + j, first + key + j + 1);
+            scores[key + j] = where(is_seen, sums[j], splat(-__builtin_inff()));
             largest = larger(scores[key + j], largest);
         }
     }
@@ -159,8 +161,12 @@ void attend(const Attention *a, float *scratch, Thread thread) {
 
     for (Tile tile = before_first; advance(a, &tile); index++) {
         Partial *partial = (Partial *)slot(scratch, dim, thread, splits_keys ? 1 + index : 1);
-        if (splits_keys) read_keys(a, tile, thread, queries, partial);
-        else if (index % thread.count == thread.index) read_keys(a, tile, (Thread){0, 1}, queries, partial), write_out(a, tile, partial);
+        if (splits_keys) {
+            read_keys(a, tile, thread, queries, partial);
+        } else if (index % thread.count == thread.index) {
+            read_keys(a, tile, (Thread){0, 1}, queries, partial);
+            write_out(a, tile, partial);
+        }
     }
     if (!splits_keys) return;
     wait_for_team(thread);

@@ -22,32 +22,18 @@ enum {
 // Outputs from `first` on, of which y holds row 0. A strip that overhangs the matrix repeats its last output.
 typedef struct { const Matrix *matrix; int64_t first, count; float *y; int64_t y_stride; } Strip;
 
-INLINE int64_t size_of(Format format) { return format == FP32 ? 4 : format == BF16 ? 2 : 1; }
-
 INLINE const char *weights_of(const Strip *s, int output, Format format) {
     return s->matrix->weights + (s->first + min(output, s->count - 1)) * s->matrix->inputs * size_of(format);
 }
 
-INLINE float one_weight(const char *row, int64_t k, Format format) {
-    if (format != BF16) return format == FP32 ? ((const float *)row)[k] : ((const int8_t *)row)[k];
-    union { uint32_t bits; float value; } widened = {(uint32_t)((const uint16_t *)row)[k] << 16};
-    return widened.value;
-}
-
-INLINE Vector load_weights(const char *row, int64_t k, Format format) {
-    typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-    typedef int8_t Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
-    if (format == FP32) return load((const float *)row + k);
-    Integers wide;
-#if defined(__AVX2__)  // gcc would widen each half of the vector on its own
-    if (format == BF16) __asm__("vpmovzxwd %1, %0" : "=v"(wide) : "m"(*(const Halves *)(row + 2 * k)));
-    else __asm__("vpmovsxbd %1, %0" : "=v"(wide) : "m"(*(const Bytes *)(row + k)));
+// sum + a · b. Left to itself, gcc loads a and b again for each use, and moves the sums between registers.
+INLINE Vector add_product(Vector sum, Vector a, Vector b) {
+#if defined(__AVX2__) && defined(__FMA__)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
 #else
-    const uint16_t *h = (const uint16_t *)row + k;
-    const int8_t *b = (const int8_t *)row + k;
-    wide = format == BF16 ? (Integers){h[0], h[1], h[2], h[3]} : (Integers){b[0], b[1], b[2], b[3]};
+    return sum + a * b;
 #endif
-    return format == BF16 ? (Vector)((Bits)wide << 16) : __builtin_convertvector(wide, Vector);
 }
 
 // Scales sums [STRIP][width], and puts them into `rows` rows of y. A matmul's first block of inputs brings the bias.
@@ -90,13 +76,20 @@ INLINE const char *dot_tile(const Strip *s, const float *x, float found[STRIP][D
             UNROLLED (int i = 0; i < DOT_ROWS; i++) sums[j][i] = splat(0);
         }
         for (int64_t k = 0; k < whole; k += LANES, ahead += pace) {
-            UNROLLED (int at = 0; at < outputs * LANES * size_of(format); at += LINE) __builtin_prefetch(ahead + at, 0, 2);
-            UNROLLED (int j = 0; j < outputs; j++) {
-                Vector weights = load_weights(w[j], k, format);
-#if defined(__AVX2__)
-                __asm__("" : "+v"(weights));  // or gcc loads it again for each row
-#endif
-                UNROLLED (int i = 0; i < rows; i++) sums[j][i] += load(x + i * inputs + k) * weights;
+            UNROLLED (int at = 0; at < outputs * LANES * size_of(format); at += LINE)
+                __builtin_prefetch(ahead + at, 0, 2);
+            if (rows < outputs || format == INT8) {
+                UNROLLED (int j = 0; j < outputs; j++) {
+                    Vector weights = load_weights(w[j], k, format);
+                    UNROLLED (int i = 0; i < rows; i++) sums[j][i] += load(x + i * inputs + k) * weights;
+                }
+            } else {  // x does not fit into the registers, but the weights just do. With int8, gcc would spill a sum.
+                Vector held[DOT_ROWS];
+                UNROLLED (int j = 0; j < outputs; j++) held[j] = load_weights(w[j], k, format);
+                UNROLLED (int i = 0; i < rows; i++) {
+                    Vector some = load(x + i * inputs + k);
+                    UNROLLED (int j = 0; j < outputs; j++) sums[j][i] = add_product(sums[j][i], some, held[j]);
+                }
             }
         }
         UNROLLED (int j = 0; j < outputs; j++)
@@ -104,7 +97,8 @@ INLINE const char *dot_tile(const Strip *s, const float *x, float found[STRIP][D
     }
     for (int64_t k = whole; k < inputs; k++)
         for (int j = 0; j < STRIP; j++)
-            for (int i = 0; i < rows; i++) found[j][i] += x[i * inputs + k] * one_weight(weights_of(s, j, format), k, format);
+            for (int i = 0; i < rows; i++)
+                found[j][i] += x[i * inputs + k] * one_weight(weights_of(s, j, format), k, format);
     return ahead;
 }
 
@@ -148,7 +142,8 @@ INLINE void widen_strip(const Strip *s, int64_t start, int64_t depth, float *to,
     for (int j = 0; j < STRIP; j++, to += WIDENED_STRIDE) {
         const char *row = weights_of(s, j, format) + start * size_of(format);
         int64_t k = 0;
-        _Pragma("GCC unroll 4") for (; k < depth - depth % LANES; k += LANES) store(to + k, load_weights(row, k, format));
+        _Pragma("GCC unroll 4")
+        for (; k < depth - depth % LANES; k += LANES) store(to + k, load_weights(row, k, format));
         for (; k < depth; k++) to[k] = one_weight(row, k, format);
     }
 }
@@ -169,7 +164,8 @@ INLINE void panel_tile(const float *panel, const float *w, int64_t depth, float 
             }
         }
     }
-    UNROLLED (int j = 0; j < SUMS / 2; j++) store(found + j * PANEL, sums[j][0]), store(found + j * PANEL + LANES, sums[j][1]);
+    UNROLLED (int j = 0; j < SUMS / 2; j++)
+        store(found + j * PANEL, sums[j][0]), store(found + j * PANEL + LANES, sums[j][1]);
 }
 
 static void multiply_panels(const Strip *s, const float *panels, Range rows, Range inputs, int adds, float *widened) {

@@ -1,9 +1,8 @@
 // y = x Wᵀ + b, summed in fp32, with W as torch stores it.
 
 #pragma once
+#include "formats.h"
 #include "team.h"
-
-typedef enum { FP32, BF16, INT8 } Format;
 
 typedef struct {
     const char *weights;         // [outputs, inputs]

@@ -41,7 +41,8 @@ typedef struct {
 static int64_t lay_out(Work *w, const Model *m, int64_t tokens, float *memory) {
     w->width = m->layers->out.outputs, w->mlp_width = m->layers->down.inputs;
     w->query_width = m->heads * m->head_dim, w->qkv_width = w->query_width + 2 * m->kv_heads * m->head_dim;
-    float **parts[] = {&w->qkv, &w->attended, &w->hidden, &w->kept, &w->normed, &w->rotation, &w->gate_up, &w->activated};
+    float **parts[] = {&w->qkv, &w->attended, &w->hidden, &w->kept, &w->normed, &w->rotation,
+                       &w->gate_up, &w->activated};
     int64_t widths[] = {w->qkv_width, w->query_width, w->width, w->width, w->width, m->head_dim, 2 * w->mlp_width,
                         max(w->mlp_width, w->query_width)}, size = 0;
     for (int i = 0; i < 8; size += whole_lines(tokens * widths[i++])) *parts[i] = memory ? memory + size : NULL;
@@ -76,11 +77,13 @@ static void start_pass(const Work *w, Thread thread) {
     const Pass *p = w->pass;
     int64_t half = w->model->head_dim / 2;
     Range own = share(p->tokens, thread);
-    memcpy(w->hidden + own.start * w->width, p->embeddings + own.start * w->width, 4 * (own.stop - own.start) * w->width);
+    int64_t offset = own.start * w->width;
+    memcpy(w->hidden + offset, p->embeddings + offset, 4 * (own.stop - own.start) * w->width);
     for (int64_t token = own.start; token < own.stop; token++)
         for (int64_t i = 0; i < half; i++) {
             float angle = (float)p->positions[token] * p->frequencies[i], *rotation = w->rotation + 2 * half * token;
-            rotation[i] = cosf(angle) * (float)p->rotary_scale, rotation[half + i] = sinf(angle) * (float)p->rotary_scale;
+            rotation[i] = cosf(angle) * (float)p->rotary_scale;
+            rotation[half + i] = sinf(angle) * (float)p->rotary_scale;
         }
 }
 
@@ -110,9 +113,11 @@ static void before_attention(const Work *w, int64_t index, Thread thread) {
         }
         if (!p->pages.storage) continue;
         head = w->qkv + token * w->qkv_width + w->query_width;
-        for (int i = 0; i < 2; i++)
+        for (int i = 0; i < 2; i++) {
+            float *place = p->pages.storage[2 * index + i] + p->pages.places[token] * dim;
             for (int64_t h = 0; h < m->kv_heads; h++, head += dim)
-                memcpy(p->pages.storage[2 * index + i] + (h * p->pages.place_count + p->pages.places[token]) * dim, head, 4 * dim);
+                memcpy(place + h * p->pages.place_count * dim, head, 4 * dim);
+        }
     }
     wait_for_team(thread);
 }
@@ -130,11 +135,11 @@ static void attend_to_pages(const Work *w, int64_t index, Thread thread) {
     wait_for_team(thread);
 }
 
-// Copies the rows `outputs` of x.
+// Copies the rows `outputs` of x. A negative one counts from the end.
 static void gather(const Pass *p, const float *x, int64_t width, float *to, int64_t stride, Thread thread) {
     Range own = share(p->output_count, thread);
     for (int64_t i = own.start; i < own.stop; i++) {
-        int64_t token = p->outputs ? (p->outputs[i] + p->tokens) % p->tokens : i;  // A negative one counts from the end.
+        int64_t token = p->outputs ? (p->outputs[i] + p->tokens) % p->tokens : i;
         memcpy(to + i * stride, x + token * width, 4 * width);
     }
 }
@@ -147,7 +152,8 @@ static void activate(const Work *w, int64_t rows, Thread thread) {
             const float *at = w->gate_up + 2 * row * width + i;
             Vector gate = load_some(at, width - i, 0), up = load_some(at + width, width - i, 0);
             Vector small = exponential(where(gate < 0, gate, -gate));
-            store_some(w->activated + row * width + i, where(gate < 0, gate * small, gate) / (1 + small) * up, width - i);
+            Vector silu = where(gate < 0, gate * small, gate) / (1 + small);
+            store_some(w->activated + row * width + i, silu * up, width - i);
         }
     wait_for_team(thread);
 }
@@ -172,8 +178,10 @@ static void after_attention(const Work *w, int64_t index, Thread thread) {
     for (int64_t tap = 0; tap < p->tap_count; tap++)
         if (p->taps[tap] == index) gather(p, hidden, w->width, p->states + tap * w->width, stride, thread);
     Range own = share(is_last ? rows : 0, thread);
-    for (int64_t i = own.start; i < own.stop; i++)
-        rms_norm(hidden + i * w->width, w->model->final_norm, p->states + (i + 1) * stride - w->width, w->width, w->model->eps);
+    for (int64_t i = own.start; i < own.stop; i++) {
+        float *state = p->states + i * stride + p->tap_count * w->width;
+        rms_norm(hidden + i * w->width, w->model->final_norm, state, w->width, w->model->eps);
+    }
 }
 
 static void run_stages(void *argument) {

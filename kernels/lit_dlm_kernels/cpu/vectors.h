@@ -28,7 +28,7 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE Vector load(const float *from) { return *(const Vector *)from; }
 INLINE void store(float *to, Vector v) { *(Vector *)to = v; }
 INLINE Vector splat(float x) { return x - (Vector){0}; }
-INLINE Vector where(Integers mask, Vector a, Vector b) { return (Vector)((mask & (Integers)a) | (~mask & (Integers)b)); }
+INLINE Vector where(Integers is, Vector a, Vector b) { return (Vector)((is & (Integers)a) | (~is & (Integers)b)); }
 INLINE Vector larger(Vector a, Vector b) { return where(a > b, a, b); }
 
 // The first `count` floats, or LANES if there are more. The other lanes get `fill`.
@@ -60,20 +60,22 @@ INLINE Quad totals(Vector a, Vector b, Vector c, Vector d) {
 
 INLINE float total(Vector v) { return totals(v, v, v, v)[0]; }
 
+// Lanes of a and then b, by number. gcc wants the numbers as an integer vector of the type `Mask`.
 #if defined(__clang__)
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define SHUFFLE(Mask, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(16)))){__VA_ARGS__})
+#define SHUFFLE(Mask, a, b, ...) __builtin_shuffle(a, b, (Mask){__VA_ARGS__})
 #endif
 
 // The columns of the 4 × 4 block at `from`, whose rows are `stride` apart.
 INLINE void load_transposed(const float *from, int64_t stride, Quad columns[4]) {
+    typedef int32_t Mask __attribute__((vector_size(16), unused));
     Quad rows[4];
     UNROLLED (int i = 0; i < 4; i++) rows[i] = *(const Quad *)(from + i * stride);
-    Quad a = SHUFFLE(rows[0], rows[1], 0, 4, 1, 5), b = SHUFFLE(rows[2], rows[3], 0, 4, 1, 5);
-    Quad c = SHUFFLE(rows[0], rows[1], 2, 6, 3, 7), d = SHUFFLE(rows[2], rows[3], 2, 6, 3, 7);
-    columns[0] = SHUFFLE(a, b, 0, 1, 4, 5), columns[1] = SHUFFLE(a, b, 2, 3, 6, 7);
-    columns[2] = SHUFFLE(c, d, 0, 1, 4, 5), columns[3] = SHUFFLE(c, d, 2, 3, 6, 7);
+    Quad a = SHUFFLE(Mask, rows[0], rows[1], 0, 4, 1, 5), b = SHUFFLE(Mask, rows[2], rows[3], 0, 4, 1, 5);
+    Quad c = SHUFFLE(Mask, rows[0], rows[1], 2, 6, 3, 7), d = SHUFFLE(Mask, rows[2], rows[3], 2, 6, 3, 7);
+    columns[0] = SHUFFLE(Mask, a, b, 0, 1, 4, 5), columns[1] = SHUFFLE(Mask, a, b, 2, 3, 6, 7);
+    columns[2] = SHUFFLE(Mask, c, d, 0, 1, 4, 5), columns[3] = SHUFFLE(Mask, c, d, 2, 3, 6, 7);
 }
 
 // eˣ for x ≤ 0, as 2ⁿ times the Taylor series of the remainder. It is 0 below e⁻⁶⁰: subnormal products are slow.
