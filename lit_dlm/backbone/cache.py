@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.transfer import integers
 from lit_dlm_kernels import Spans, span_attention
 
 
@@ -141,15 +142,15 @@ class Segment(NamedTuple):
 
 def lay_out_segments(cache: KVCache, segments: Sequence[Segment]) -> Pass:
     """One pass over segments in rising order of slot."""
-    table = [
-        (token, position, 0, end, 0, 0)
-        for segment in segments
-        for position, (token, end) in enumerate(zip(segment.token_ids, segment.ends, strict=True), segment.start)
-    ]
-    columns = torch.from_numpy(np.array(table, dtype=np.int64))
-    layout = Layout(columns[:, 1], columns[:, 2:], columns[:, 2])
+    tokens, positions, ranges = [], list[int](), list[int]()
+    for segment in segments:
+        positions += range(segment.start, segment.start + len(segment.ends))
+        for token, end in zip(segment.token_ids, segment.ends, strict=True):
+            tokens.append(token)
+            ranges += 0, end, 0, 0
+    layout = Layout(integers(positions), integers(ranges, (-1, 4)), integers([0] * len(tokens)))
     slots, widths = [segment.slot for segment in segments], [len(segment.ends) for segment in segments]
-    return Pass(columns[:, 0], cache.lay_out(layout, layout.positions, slots, widths))
+    return Pass(integers(tokens), cache.lay_out(layout, layout.positions, slots, widths))
 
 
 def power_of_two(count: int) -> int:

@@ -85,7 +85,8 @@ class Backbone(nn.Module):
         )
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self._decoder().embed(token_ids if token_ids.is_cuda else upload(token_ids, self.device))
+        decoder = self._decoder()
+        return decoder.embed(upload(token_ids, decoder.device))
 
     def forward(
         self, inputs: Tensor, layout: Layout, outputs: Tensor | None = None, *, layers: Sequence[int] | None = None

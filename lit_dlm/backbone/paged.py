@@ -7,13 +7,12 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lit_dlm.backbone.cache import KVCache
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.pages import BLANK_PAGE, PAGE, SCRAP_PAGE, PagePool, gather_pages, pages_for
-from lit_dlm.backbone.transfer import integers
+from lit_dlm.backbone.transfer import integers, pad_rows
 from lit_dlm_kernels import Spans, span_attention
 
 
@@ -42,7 +41,7 @@ class PagedCache(KVCache):
         index, starts, places = write_index.tolist(), [0, *accumulate(widths)], []
         for slot, (start, stop) in zip(slots, pairwise(starts), strict=True):
             places += self.claim(slot, index[start:stop])
-        key_length = int(layout.ranges.max())
+        key_length = int(layout.ranges.numpy().max())
         return PagedLayout(
             layout.positions.contiguous(),
             layout.ranges.contiguous(),
@@ -70,11 +69,8 @@ class PagedCache(KVCache):
 
     def table(self, slots: Sequence[int], length: int) -> Tensor:
         """[R, P]: each slot's pages for `length` keys, with the blank page where it has none."""
-        table = np.full((len(slots), max(1, pages_for(length))), BLANK_PAGE, dtype=np.int64)
-        for row, slot in zip(table, slots, strict=True):
-            pages = self.pages[slot][: len(row)]
-            row[: len(pages)] = pages
-        return torch.from_numpy(table)
+        count = max(1, pages_for(length))
+        return integers([(self.pages[slot] + [BLANK_PAGE] * count)[:count] for slot in slots])
 
     def release(self, slot: int) -> None:
         # The last page first, so that a prefix is evicted from its end.
@@ -99,15 +95,16 @@ class PagedLayout(Layout):
     _grid: list[Tensor] = field(default_factory=list, init=False, repr=False)
 
     def padded(self, tokens: int, rows: int, width: int, pages: int) -> "PagedLayout":
-        idle, empty_rows = tokens - len(self.places), rows - len(self.table)
+        table = np.full((rows, pages), BLANK_PAGE, dtype=np.int64)
+        table[: self.table.shape[0], : self.table.shape[1]] = self.table.numpy()
         return PagedLayout(
-            F.pad(self.positions, (0, idle)),
-            F.pad(self.ranges, (0, 0, 0, idle)),
-            F.pad(self.second_positions, (0, idle)),
+            pad_rows(self.positions, tokens, 0),
+            pad_rows(self.ranges, tokens, 0),
+            pad_rows(self.second_positions, tokens, 0),
             pool=self.pool,
-            places=F.pad(self.places, (0, idle), value=SCRAP_PAGE * PAGE),
-            table=F.pad(self.table, (0, pages - self.table.shape[1], 0, empty_rows), value=BLANK_PAGE),
-            row_starts=F.pad(self.row_starts, (0, empty_rows), value=len(self.places)),
+            places=pad_rows(self.places, tokens, SCRAP_PAGE * PAGE),
+            table=torch.from_numpy(table),
+            row_starts=pad_rows(self.row_starts, rows + 1),
             width=width,
             key_length=None,
         )

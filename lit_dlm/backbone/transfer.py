@@ -1,7 +1,7 @@
 """Taking what the host has planned to the device."""
 
 from collections.abc import Callable
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,25 @@ import torch
 from torch import Tensor
 
 
-def integers(values: Any) -> Tensor:
+def integers(values: Any, shape: tuple[int, ...] | None = None) -> Tensor:
     """`torch.tensor` for lists of ints, in a third of its time."""
-    return torch.from_numpy(np.array(values, dtype=np.int64))
+    array = np.array(values, dtype=np.int64)
+    return torch.from_numpy(array if shape is None else array.reshape(shape))
+
+
+def pad_rows(tensor: Tensor, length: int, value: int | None = None) -> Tensor:
+    """Up to `length` rows, with `value` or else with copies of the last."""
+    rows, *others = tensor.shape
+    if rows == length:
+        return tensor
+    shape = length - rows, *others
+    return torch.cat([tensor, tensor[-1:].expand(shape) if value is None else tensor.new_full(shape, value)])
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`, without waiting for the work that a GPU still has queued."""
+    if tensor.device == device:
+        return tensor
     if not tensor.is_cpu or device.type in ("cpu", "mps") or torch.compiler.is_compiling():
         return tensor.to(device)
     return (tensor.contiguous().pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
@@ -35,12 +47,16 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 def tensors_in(value: Any) -> list[Tensor]:
     """Those that `map_tensors` visits, in its order."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [x for x in vars(value).values() if isinstance(x, Tensor)] if _has_fields(value) else []
+    found = []
+    for item in value if isinstance(value, tuple) else (value,):
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, tuple):
+            found += tensors_in(item)
+        elif _has_fields(item):
+            found += [x for x in vars(item).values() if isinstance(x, Tensor)]
+    return found
 
 
 def _has_fields(value: Any) -> bool:
-    return is_dataclass(value) and not isinstance(value, type)
+    return hasattr(type(value), "__dataclass_fields__")

@@ -55,7 +55,7 @@ class Graph:
     def _fill(self, given: list[Tensor]) -> None:
         """All that comes from the host goes up in one copy."""
         # A new buffer each time, as the last copy may still be waiting. torch keeps pinned memory for reuse.
-        staged = torch.empty(len(self._uploaded), dtype=torch.uint8, pin_memory=self._uploaded.is_cuda)
+        staged = torch.empty(self._uploaded.shape, dtype=torch.uint8, pin_memory=self._uploaded.is_cuda)
         staged_bytes = staged.numpy()
         for tensor, place, at in zip(given, self._inputs, self._offsets, strict=True):
             if not tensor.is_cpu:

@@ -3,6 +3,8 @@
 import heapq
 from collections.abc import Sequence
 
+import torch
+
 from lit_dlm.backbone.paged import PagedCache
 from lit_dlm.backbone.pages import PagePool, pages_for
 from lit_dlm.decoding.lasting import LastingStepper
@@ -46,10 +48,15 @@ class Group:
         self.cache.release(row.slot)
         heapq.heappush(self._free_slots, row.slot)
 
+    def forget_prefixes(self) -> None:
+        """Their pages stay idle until they are evicted."""
+        self._prefixes = PrefixCache(self.cache.pool, self.stepper.granularity)
+
     def pages_needed(self, length: int, limit: int) -> int:
         """By a row of `length` tokens until its next step has ended. One more is for a copy of a shared page."""
         return 1 + pages_for((length if self._is_lasting else limit) + self.stepper.scratch)
 
+    @torch.inference_mode()
     def prefill(self, rows: Sequence[Row], budget: int) -> int:
         """Read chunks of these prompts, the oldest first, until about `budget` tokens are spent. Returns the rest."""
         while budget > 0 and (stops := self._next_chunks(rows, budget)):

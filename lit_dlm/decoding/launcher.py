@@ -13,7 +13,7 @@ from lit_dlm.backbone.compiling import call_compiled, may_vary
 from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.paged import PagedCache, PagedLayout
 from lit_dlm.backbone.pages import PagePool
-from lit_dlm.backbone.transfer import map_tensors, upload
+from lit_dlm.backbone.transfer import map_tensors, pad_rows, upload
 from lit_dlm.decoding import graphs
 from lit_dlm.decoding.sampler import Sampler
 
@@ -74,7 +74,7 @@ class Launcher:
             results = self._replay(_signature((method, *padded)), runnable, padded)
         else:
             results = runnable(*self._upload(padded))
-        return map_tensors(lambda result: result[:rows], results)
+        return map_tensors(lambda result: result if result.shape[0] == rows else result[:rows], results)
 
     def _replay(self, key: Hashable, runnable: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if self._pool.size != self._pool_size:  # it has moved
@@ -90,16 +90,18 @@ class Launcher:
 
     def _pad(self, arg: Any) -> Any:
         """Recording a graph is fast and `torch.compile` is slow, so compiled code gets fewer, larger shapes."""
+        if isinstance(arg, Tensor):
+            return pad_rows(arg, self._padded_rows(arg.shape[0])) if arg.ndim else arg
         if isinstance(arg, Pass) and isinstance(layout := arg.layout, PagedLayout):
             (rows, pages), width = layout.table.shape, power_of_two(layout.width)
             rows = self._padded_rows(rows)
-            tokens = rows * width if self._compile else round_up(len(arg.token_ids))
+            tokens = rows * width if self._compile else round_up(arg.token_ids.shape[0])
             layout = layout.padded(tokens, rows, width, max(self._least_pages, power_of_two(pages)))
-            return Pass(_repeat_last(arg.token_ids, tokens), layout)
+            return Pass(pad_rows(arg.token_ids, tokens), layout)
         if isinstance(arg, tuple):
             items = [self._pad(item) for item in arg]
             return type(arg)(*items) if hasattr(arg, "_fields") else tuple(items)
-        return _repeat_last(arg, self._padded_rows(len(arg))) if isinstance(arg, Tensor) and arg.ndim else arg
+        return arg
 
     def _padded_rows(self, rows: int) -> int:
         if rows > self.batch_size:
@@ -120,20 +122,14 @@ def _call_compiled(method: Callable[..., Any], *args: Any) -> Any:
 
 
 def _count_rows(args: tuple[Any, ...]) -> int:
-    return next(len(arg) for arg in args if isinstance(arg, Tensor) and arg.ndim)
-
-
-def _repeat_last(tensor: Tensor, length: int) -> Tensor:
-    if length == len(tensor):
-        return tensor
-    return torch.cat([tensor, tensor[-1:].expand(length - len(tensor), *tensor.shape[1:])])
+    return next(arg.shape[0] for arg in args if isinstance(arg, Tensor) and arg.ndim)
 
 
 def _signature(arg: Any) -> Hashable:
     if isinstance(arg, Tensor):
         return arg.shape, arg.dtype, arg.is_cpu
     if isinstance(arg, Pass) and isinstance(arg.layout, PagedLayout):
-        return len(arg.token_ids), arg.layout.width, arg.layout.table.shape
+        return arg.token_ids.shape, arg.layout.width, arg.layout.table.shape
     if isinstance(arg, tuple):
         return tuple(map(_signature, arg))
     if isinstance(arg, Sampler):

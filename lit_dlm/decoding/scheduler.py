@@ -1,9 +1,8 @@
 """One step of all the requests that a model has: admit, make room, prefill, decode, hand back."""
 
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import deque
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -28,7 +27,7 @@ class Scheduler:
         self.groups = Groups(self.pool)
         #: What each engine keeps here, so that it ends with the engine or with this, whichever is first.
         self.callers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-        self.steps = 0
+        self.steps = self._budget = 0
         #: Why it is of no more use. An interrupt may land anywhere, and leave the pages' books wrong.
         self.fault: Exception | None = None
         self._device, self._autocast = backbone.device, autocast_dtype(backbone.device)
@@ -94,39 +93,43 @@ class Scheduler:
                 self._turn.notify_all()
 
     def _step(self) -> None:
+        # The thread whose turn it is may have other settings than the one that made the request.
+        if autocast_dtype(self._device) != self._autocast:
+            with torch.autocast(self._device.type, self._autocast, enabled=self._autocast is not None):
+                return self._step()
+        if self._device.type == "cuda" and torch.cuda.current_device() != self._device.index:
+            with torch.cuda.device(self._device):
+                return self._step()
         self.steps += 1
-        with ExitStack() as settings:
-            # The thread whose turn it is may have other settings than the one that made the request.
-            if autocast_dtype(self._device) != self._autocast:
-                settings.enter_context(torch.autocast(self._device.type, self._autocast, bool(self._autocast)))
-            if self._device.type == "cuda":
-                settings.enter_context(torch.cuda.device(self._device))
-            settings.enter_context(torch.inference_mode())
-            jobs, budget = self._make_room_and_admit(), PREFILL_BUDGET
-            for group, own in _by_group(job for job in jobs if not job.is_prefilled):
-                with self._working_on(own):
-                    budget = group.prefill([job.row for job in own], budget)
-                    for job in own:
-                        job.is_prefilled = group.is_prefilled(job.row)
-            for group, own in _by_group(job for job in jobs if job.is_prefilled and job.outcome is None):
-                with self._working_on(own):
-                    group.step([job.row for job in own], max(job.queue.batch_size for job in own))
+        jobs, self._budget = self._make_room_and_admit(), PREFILL_BUDGET
+        self._run(self._prefill, [job for job in jobs if not job.is_prefilled])
+        return self._run(self._decode, [job for job in jobs if job.is_prefilled and job.outcome is None])
 
-    @contextmanager
-    def _working_on(self, jobs: Sequence[Job]) -> Iterator[None]:
-        """An error ends the jobs of this pass, and no others."""
-        try:
-            with explain_out_of_memory("decoding", "batch_size or max_new_tokens"):
-                yield
-        except Exception as error:
-            if not self.pool.is_whole:
-                raise
-            for job in jobs:
-                self._finish(job, error)
-            return
+    def _run(self, work: Callable[[Group, list[Job]], None], jobs: list[Job]) -> None:
+        """For each group in turn. An error ends that group's jobs, and no others."""
+        by_group: dict[Group, list[Job]] = {}
         for job in jobs:
-            if job.is_prefilled:
-                self._report(job)
+            by_group.setdefault(job.group, []).append(job)
+        for group, own in by_group.items():
+            try:
+                with explain_out_of_memory("decoding", "batch_size or max_new_tokens"):
+                    work(group, own)
+            except Exception as error:
+                if not self.pool.is_whole:
+                    raise
+                for job in own:
+                    self._finish(job, error)
+            for job in own:
+                if job.is_prefilled and job.outcome is None:
+                    self._report(job)
+
+    def _prefill(self, group: Group, jobs: list[Job]) -> None:
+        self._budget = group.prefill([job.row for job in jobs], self._budget)
+        for job in jobs:
+            job.is_prefilled = group.is_prefilled(job.row)
+
+    def _decode(self, group: Group, jobs: list[Job]) -> None:
+        group.step([job.row for job in jobs], max(job.queue.batch_size for job in jobs))
 
     def _report(self, job: Job) -> None:
         row = job.row
@@ -192,13 +195,6 @@ class Scheduler:
         return job
 
 
-def _by_group(jobs: Iterable[Job]) -> Iterable[tuple[Group, list[Job]]]:
-    found = defaultdict(list)
-    for job in jobs:
-        found[job.group].append(job)
-    return found.items()
-
-
 def _pages_wanted(job: Job) -> int:
     """Beyond those that it holds."""
     row, group = job.row, job.group
@@ -212,6 +208,7 @@ def _swap_out(job: Job) -> None:
     cache.release(slot)
 
 
+@torch.inference_mode()
 def _swap_in(job: Job) -> None:
     assert job.swapped is not None
     (pages, keys), cache, job.swapped = job.swapped, job.group.cache, None

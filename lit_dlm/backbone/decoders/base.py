@@ -26,6 +26,7 @@ class Decoder:
 
     def __init__(self, transformer: PreTrainedModel) -> None:
         self.transformer = transformer
+        self.device: torch.device = transformer.get_input_embeddings().weight.device
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """[N] → [N, H], in the backbone's dtype."""

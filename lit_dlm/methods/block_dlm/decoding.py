@@ -1,11 +1,10 @@
 """One denoising step over each row's current block."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +29,8 @@ class Denoiser(NamedTuple):
 class OpenBlock:
     start: int
     tokens: list[int | None]  # None is a mask. The mask's id will not do: it can occur in a prompt
-    masked_for: Counter[int] = field(default_factory=Counter)  # steps, by position
+    filled_at: dict[int, int] = field(default_factory=dict)  # the step, from 1, by position
+    steps: int = 0
 
 
 class BlockStepper(LastingStepper):
@@ -44,14 +44,14 @@ class BlockStepper(LastingStepper):
         self.block_size = self.granularity = self.scratch = sampler.block_size or denoiser.block_size
         self.mask_token_id = denoiser.mask_token_id
         self.shift = int(denoiser.token_shift)
-        self._steps, self._tokens = Counter[int](), Counter[int]()
+        self._steps, self._tokens = [0] * self.block_size, [0] * self.block_size
 
     def made_from(self) -> Any:
         return self.block_size, self.mask_token_id, self.shift
 
     def steps_by_position(self) -> dict[int, tuple[int, int]]:
         """Over the answers so far: the sum of the steps, from 1, at which a position was filled in, and its tokens."""
-        return {position: (self._steps[position], count) for position, count in self._tokens.items()}
+        return {position: (self._steps[position], count) for position, count in enumerate(self._tokens) if count}
 
     def prefill_length(self, row: Row) -> int:
         return self._first_block_start(row)
@@ -73,20 +73,24 @@ class BlockStepper(LastingStepper):
 
         inputs, chooser = lay_out_segments(cache, segments), self.chooser(rows)
         rules = chooser, self.uniform(chooser, rows, self.block_size), self._thresholds(rows)
-        accepted = self.launch(self._denoise, inputs, integers(outputs), torch.tensor(masked), *rules)
+        accepted = self.launch(self._denoise, inputs, integers(outputs), torch.from_numpy(np.array(masked)), *rules)
         for row, tokens in zip(rows, accepted.tolist(), strict=True):
-            row.state.masked_for.update(column for column, token in enumerate(row.state.tokens) if token is None)
-            row.state.tokens = [old if new < 0 else new for old, new in zip(row.state.tokens, tokens, strict=False)]
             row.count_pass("decode")
-            # A token is final, and may end the row, once no mask remains to its left.
-            row.extend(
-                list(takewhile(lambda token: token is not None, row.state.tokens[len(row.tokens) - row.state.start :]))
-            )
-            # A block that begins in the prompt would make its later positions look early.
-            if row.state.start >= row.prompt_length and (row.finish_reason or None not in row.state.tokens):
-                kept = range(len(row.tokens) - row.state.start)
-                self._steps.update({column: row.state.masked_for[column] for column in kept})
-                self._tokens.update(kept)
+            self._fill_in(row, row.state, tokens)
+
+    def _fill_in(self, row: Row, block: OpenBlock, tokens: list[int]) -> None:
+        block.steps += 1
+        for column, token in enumerate(tokens):
+            if token >= 0:
+                block.tokens[column], block.filled_at[column] = token, block.steps
+        # A token is final, and may end the row, once no mask remains to its left.
+        first_mask = [*block.tokens, None].index(None)
+        row.extend(cast(list[int], block.tokens[len(row.tokens) - block.start : first_mask]))
+        # A block that begins in the prompt would make its later positions look early.
+        if block.start >= row.prompt_length and (row.finish_reason or first_mask == len(block.tokens)):
+            for column in range(len(row.tokens) - block.start):
+                self._steps[column] += block.filled_at.get(column, 0)
+                self._tokens[column] += 1
 
     def ahead(self, row: Row) -> Sequence[int | None]:
         block = row.state
@@ -98,7 +102,7 @@ class BlockStepper(LastingStepper):
         """[R, 1], or None for a rule that is the same for all rows."""
         if type(self.sampler) is not ThresholdSampler:
             return None
-        return torch.tensor([[cast(ThresholdSampler, row.sampler).threshold] for row in rows], dtype=torch.float32)
+        return torch.from_numpy(np.array([[cast(ThresholdSampler, row.sampler).threshold] for row in rows], np.float32))
 
     def _denoise(
         self,
