@@ -36,12 +36,6 @@ benchmark: $(READY)
 
 # On a machine that has its own packages and no network: make gpu-check GPU_PYTHON=python3
 GPU_PYTHON ?= $(BIN)/python
-GPU_RUN := PYTHONPATH=kernels $(GPU_PYTHON)
-GPU_TESTS := tests/kernels tests/decoding/test_launcher.py tests/methods/test_compiling.py
 
-# The benchmarks run even if a test fails: time on a GPU is scarce.
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(READY))
-	@$(GPU_RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs a CUDA device")'
-	OMP_NUM_THREADS=1 $(GPU_RUN) -m pytest -q $$($(GPU_RUN) -c 'import xdist; print("-n 8")' 2>/dev/null) $(GPU_TESTS) \
-		-k 'not within_shared_memory' --junitxml runs/benchmarks/gpu-tests.xml; \
-	tests=$$?; $(GPU_RUN) -m benchmarks gpu $(FLAGS) && exit $$tests
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(FLAGS)

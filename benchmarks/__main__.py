@@ -6,16 +6,16 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 
 import lit_dlm
-from benchmarks import attention, generation, passes, training
+from benchmarks import attention, generation, host, passes, steps, training, tuning
 from benchmarks.measuring import Comparison
 from benchmarks.report import HEADER, table_row, write_report
-from benchmarks.subjects import Subject
+from benchmarks.subjects import SHAPES, Subject
 from lit_dlm.cli.console import set_up_console
 from lit_dlm.data.codec import Codec
 
@@ -38,35 +38,46 @@ def cpu_suite(model: str, source: str, small: bool) -> Suite:
         "pass": lambda: passes.block_pass(subject(), 16, 5 * rounds, at_least=1.8),
         "guidance-16": lambda: passes.guided_pass(subject(), 16, 5 * rounds),
         "guidance-32": lambda: passes.guided_pass(subject(), 32, 5 * rounds),
+        "host": lambda: host.steps(3 * rounds),
         "attention": lambda: attention.training(2 * length, (8, 8, 64), cpu, rounds),
         "training": lambda: training.against_transformers(model, length, min(rounds, 3)),
         "memory": lambda: training.memory_by_length(length // 2),
     }
 
 
-def gpu_suite(device: torch.device, small: bool) -> Suite:
-    length, heads, tokens, rounds = (128, (2, 1, 16), 16, 1) if small else (4096, (32, 8, 128), 128, 5)
-    subject = lru_cache(maxsize=1)(partial(Subject.random, device=device))
-    suite: Suite = {
-        "attention": lambda: attention.training(length, heads, device, 4 * rounds, flex=True),
-        "split-kv": lambda: attention.decoding(2 * length, heads, device, 4 * rounds),
+def gpu_suite(device: torch.device, *, small: bool, compile_only: bool, tune: bool) -> Suite:
+    length, heads, tokens, rounds = (128, (2, 1, 16), 16, 1) if small else (4096, (32, 8, 128), 64, 3)
+    # Two layers need the same kernels as all.
+    changes, rounds = ({"num_hidden_layers": 2}, 1) if compile_only else ({}, rounds)
+    name = "small" if small else "Qwen3-8B"
+    subject = cache(partial(Subject.random, name, device, **changes))
+    shapes, compiled = (steps.SMALL_SHAPES, steps.SMALL_SHAPES[:1]) if small else (steps.SHAPES, steps.COMPILED_SHAPES)
+    per_model: dict[str, Callable[[Subject], Iterator[Comparison]]] = {
+        "steps": partial(steps.against_plain, shapes=shapes, rounds=3 * rounds),
+        "guidance": partial(passes.guided_pass, size=32, rounds=6 * rounds, against_unguided=True),
+        "generation": partial(generation.one_prompt, count=tokens, rounds=rounds, cpu_targets=False),
     }
-    per_model = {
-        "pass": partial(passes.block_pass, size=32, rounds=4 * rounds),
-        "guidance": partial(passes.guided_pass, size=32, rounds=4 * rounds, against_unguided=True),
-        "generation": partial(
-            generation.one_prompt, count=tokens, rounds=rounds, cpu_targets=False, cache_implementation="static"
-        ),
-    }
+    for context in dict.fromkeys(shape.context for shape in compiled):
+        own = [shape for shape in compiled if shape.context == context]
+        per_model[f"compiled-{context}"] = partial(steps.against_compiled, shapes=own, rounds=3 * rounds)
 
-    def of_shape(shape: str, measure: Callable[[Subject], Iterator[Comparison]]) -> Iterator[Comparison]:
-        return (replace(row, work=f"{shape}: {row.work}") for row in measure(subject(shape)))
+    def of_model(measure: Callable[[Subject], Iterator[Comparison]]) -> Iterator[Comparison]:
+        return (replace(row, work=f"{name}: {row.work}") for row in measure(subject()))
 
-    # The parts with a target come first. Compiling takes long, so ours is compiled for one shape alone.
-    first, *others = ["small"] if small else ["Qwen3-8B", "Qwen3-4B"]
-    suite[f"{first}-compiled"] = partial(of_shape, first, partial(per_model["pass"], compile=True))
-    for shape in (first, *others):
-        suite |= {f"{shape}-{name}": partial(of_shape, shape, measure) for name, measure in per_model.items()}
+    def tuned() -> Iterator[Comparison]:
+        for shape, found in tuning.tune(SHAPES[name], device).items():
+            times = [found.microseconds], [found.default_microseconds]
+            yield Comparison(f"Matmul {shape}", "untuned", "µs", *times, note=str(found.tiles))
+
+    # The most telling parts come first, in case time runs out.
+    suite: Suite = {f"{name}-{part}": partial(of_model, measure) for part, measure in per_model.items()}
+    if tune:
+        return {"tune": tuned, f"{name}-steps": suite[f"{name}-steps"]}
+    suite["attention"] = lambda: attention.training(length, heads, device, 6 * rounds, flex=True)
+    suite["split-kv"] = lambda: attention.decoding(2 * length, heads, device, 6 * rounds)
+    if device.type == "cuda":
+        variants = partial(steps.variants, shape=steps.Shape(1, 32, 128), rounds=20 * rounds)
+        suite[f"{name}-variants"] = partial(of_model, variants)
     return suite
 
 
@@ -77,17 +88,29 @@ def main() -> None:
     parser.add_argument("--prompts", default="hub:openai/gsm8k:main:test", help="Of the cpu suite: a data source.")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="Run these parts alone.")
     parser.add_argument("--small", action="store_true", help="Small shapes, to see that it runs. Needs no GPU.")
+    parser.add_argument("--tune", action="store_true", help="Of the gpu suite: write the table of tiles, and time it.")
+    parser.add_argument("--compile-only", action="store_true", help="Of the gpu suite: fill the compilers' caches.")
     parser.add_argument("--output", type=Path, help="Gets .json and .md. By default runs/benchmarks/SUITE.")
     args = parser.parse_args()
     device = torch.device("cuda" if args.suite == "gpu" and torch.cuda.is_available() else "cpu")
     if args.suite == "gpu" and device.type == "cpu" and not args.small:
         parser.error("there is no CUDA device. With --small the gpu suite runs on the CPU.")
-    suite = gpu_suite(device, args.small) if args.suite == "gpu" else cpu_suite(args.model, args.prompts, args.small)
+    if args.tune and device.type == "cpu":
+        parser.error("--tune is for the gpu suite on a CUDA device.")
+    if args.suite == "gpu":
+        suite = gpu_suite(device, small=args.small, compile_only=args.compile_only, tune=args.tune)
+    else:
+        suite = cpu_suite(args.model, args.prompts, args.small)
     if unknown := set(args.only or ()) - set(suite):
         parser.error(f"unknown part {', '.join(unknown)}: choose from {', '.join(suite)}.")
 
     set_up_console()
     stem, rows, failures = args.output or Path("runs/benchmarks", args.suite), [], {}
+
+    def report() -> None:
+        if not args.compile_only:
+            write_report(stem, rows, failures, device)
+
     print(HEADER)
     for name in args.only or suite:
         torch.manual_seed(0)
@@ -95,11 +118,13 @@ def main() -> None:
             for row in suite[name]():
                 rows.append(row)
                 print(table_row(row), flush=True)
+                report()
         except Exception as error:  # one part's fault should not cost the others' time on a GPU
             failures[name] = f"{type(error).__name__}: {error}"
             print(error if isinstance(error, lit_dlm.UserError) else traceback.format_exc(), file=sys.stderr)
         gc.collect()
-        write_report(stem, rows, failures, device)
+        torch.cuda.empty_cache()
+        report()
     print(f"\nThe table is in {stem}.md, and the samples in {stem}.json.")
     sys.exit(f"Failed: {', '.join(failures)}." if failures else 0)
 

@@ -25,7 +25,7 @@ DRAFTERS = {
 
 def allocated_bytes(session: Session, prompt: list[int]) -> int:
     """All that the first draft after this prompt allocates."""
-    stepper, sizes = session._loop.stepper, []
+    stepper, sizes = session._engine.stepper, []
     draft = stepper.draft
 
     def profiled(*args: Any) -> Any:
@@ -52,8 +52,9 @@ def main() -> None:
             times[name, context].append(1000 * record.draft_time / record.rounds)
     print(f"{'':<14}{'context':>8}{'ms per draft':>14}{'allocated by a draft, MB':>26}{'draft cache, MB':>17}")
     for (name, context), session in sessions.items():
-        history = session._loop.stepper.history
-        kept = 0 if history is None else sum(2 * keys.nbytes for keys, _ in history.cache.layers.values())
+        layers = session._engine.stepper.cache.layers
+        # The history's layers have tuples for names.
+        kept = context * sum(2 * keys[:, 0].nbytes for layer, (keys, _) in layers.items() if isinstance(layer, tuple))
         milliseconds, allocated = (
             statistics.median(times[name, context][1:]),
             allocated_bytes(session, prompts[context]),

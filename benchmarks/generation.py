@@ -29,10 +29,10 @@ class Answerer:
 
     def __call__(self) -> float:
         if self.prefill:
-            self.prompt = [*self.prompt[1:], self.prompt[0]]  # so that none of it is in the cache
+            self.prompt = [*self.prompt[1:], self.prompt[0]]  # so that its beginning is not in the cache
         started = now()
         stats = self.session.generate(self.prompt).stats
-        check_graphs(self.stepper)
+        check_graphs(self.stepper.launch)
         self.decode_times.append(1000 * stats.decode_time / (stats.new_tokens - 1))
         return (now() - started) / stats.new_tokens
 
@@ -65,14 +65,9 @@ def one_prompt(subject: Subject, count: int, rounds: int, *, cpu_targets: bool, 
     backbone, denoiser = subject.backbone, Denoiser(BLOCK, mask_token_id=0, token_shift=False)
     plain = Answerer(subject, NextTokenStepper(backbone, Sampler(max_new_tokens=count)), prefill=True)
     blocks = BlockStepper(backbone, FixedCountSampler(max_new_tokens=count, tokens_per_step=4), denoiser)
-    stream = torch.ones(subject.weight_bytes // 4, device=backbone.device)
-
-    def read_memory() -> None:
-        stream.sum()
-
     contenders = {
         "AR": plain,
-        "memory": read_memory,
+        "memory": subject.weight_reader(),
         "stock": stock_answerer(subject, count, prefill=True, **stock),
         "blocks": Answerer(subject, blocks, prefill=False),
         "stock, decoding": stock_answerer(subject, count, prefill=False, **stock),
@@ -126,7 +121,7 @@ def many_prompts(subject: Subject, prompts: list[list[int]], count: int, rounds:
     found = take_turns(rounds, {"ours": ours, "theirs": theirs}, warm_up=0)
     same = sum(a == b for a, b in zip(answers["ours"], answers["theirs"], strict=True))
     work = f"AR, {len(prompts)} prompts of unequal length, batch {size}, up to {count} new tokens"
-    note = f"{same} identical answers. Ours reads the chat template's common prefix once in each slot"
+    note = f"{same} identical answers. Ours reads the chat template's common prefix once"
     yield Comparison(work, STOCK, "ms/token", *found.values(), at_least=2, note=note)
 
 

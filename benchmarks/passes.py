@@ -1,7 +1,6 @@
 """Single decoding passes over a cached prompt, with their logits."""
 
 import inspect
-import statistics
 from collections.abc import Iterator
 
 import torch
@@ -9,8 +8,9 @@ from transformers import DynamicCache
 
 from benchmarks.measuring import Comparison, Contender, take_turns
 from benchmarks.subjects import Subject, check_graphs
-from lit_dlm.backbone.cache import KVCache
+from lit_dlm.backbone.pages import PagePool, pages_for
 from lit_dlm.data.codec import Codec
+from lit_dlm.decoding.groups import Group
 from lit_dlm.decoding.row import Request, Row
 from lit_dlm.decoding.stepper import Stepper
 from lit_dlm.methods.block_dlm import ThresholdSampler
@@ -19,26 +19,24 @@ from lit_dlm.methods.block_dlm.decoding import Denoiser as Masked
 from lit_dlm.methods.sigma import DiffusionSampler
 from lit_dlm.methods.sigma.decoding import DiffusionStepper
 from lit_dlm.methods.sigma.denoiser import Denoiser
+from lit_dlm.methods.sigma.window import plan_pass
 
 PROMPT = 128
 
 
-def prefilled(subject: Subject, stepper: Stepper) -> tuple[KVCache, Row]:
-    cache, codec = KVCache(1, 0), Codec(subject.tokenizer, stop_token_ids=[])
+def prefilled(subject: Subject, stepper: Stepper) -> tuple[Group, Row]:
+    group, codec = Group(stepper, PagePool(pages_for(2 * PROMPT))), Codec(subject.tokenizer, stop_token_ids=[])
     request = Request(subject.tokens(PROMPT), seed=0)
     row = Row(request, slot=0, reused=0, limit=2 * PROMPT, sampler=stepper.sampler, codec=codec)
-    stepper.launch.bind(cache, 2 * PROMPT + stepper.scratch)
-    stepper.prefill(cache, [row], [PROMPT])
-    return cache, row
+    group.prefill([row], PROMPT)
+    return group, row
 
 
-def block_pass(
-    subject: Subject, size: int, rounds: int, *, at_least: float | None = None, compile: bool = False
-) -> Iterator[Comparison]:
+def block_pass(subject: Subject, size: int, rounds: int, *, at_least: float) -> Iterator[Comparison]:
     """A whole step of ours, on a block that is all masks."""
-    stepper = BlockStepper(subject.backbone, ThresholdSampler(compile=compile), Masked(size, 0, token_shift=False))
-    with subject.backbone.inference("plain" if compile else "packed"):
-        cache, row = prefilled(subject, stepper)
+    stepper = BlockStepper(subject.backbone, ThresholdSampler(), Masked(size, 0, token_shift=False))
+    with torch.inference_mode():
+        group, row = prefilled(subject, stepper)
         token_ids = torch.tensor([subject.tokens(PROMPT + size)], device=subject.stock.device)
         past = DynamicCache(config=subject.stock.config)
         # transformers renamed this within the versions that we support.
@@ -49,18 +47,15 @@ def block_pass(
 
         def ours() -> None:
             row.tokens, row.state = row.tokens[:PROMPT], None
-            stepper.step(cache, [row])
+            group.step([row], batch_size=1)
 
         def theirs() -> None:
             subject.stock(token_ids[:, PROMPT:], **cached)
             past.crop(-size)
 
         found = take_turns(rounds, {"ours": ours, "theirs": theirs}, warm_up=2)
-    check_graphs(stepper)
-    work, note = f"One BlockDLM pass of {size} tokens" + ", compiled" * compile, ""
-    if (subject.name, size) == ("Qwen3-8B", 32):
-        note = "The H100 target is 8 ms" + ", missed" * (statistics.median(found["ours"]) > 8)
-    yield Comparison(work, "a cached transformers forward", "ms", *found.values(), at_least=at_least, note=note)
+    work = f"One BlockDLM pass of {size} tokens"
+    yield Comparison(work, "a cached transformers forward", "ms", *found.values(), at_least=at_least)
 
 
 def guided_pass(subject: Subject, size: int, rounds: int, *, against_unguided: bool = False) -> Iterator[Comparison]:
@@ -69,14 +64,14 @@ def guided_pass(subject: Subject, size: int, rounds: int, *, against_unguided: b
 
     def passes(guidance: float, *branches: tuple[bool, ...]) -> Contender:
         stepper = DiffusionStepper(backbone, DiffusionSampler(guidance=guidance), denoiser, size)
-        cache, row = prefilled(subject, stepper)
-        window = stepper.open_window(cache, [row])
-        z = window.noise()
+        group, row = prefilled(subject, stepper)
+        readings = [plan_pass(group.cache, [row], size, sees_prefix) for sees_prefix in branches]
+        z = torch.randn(1, size, denoiser.latent_size, dtype=torch.float64, device=backbone.device)
 
         def run() -> None:
-            for sees_prefix in branches:
-                stepper.read(window, z, 0, None, stepper._means, sees_prefix=sees_prefix)
-            check_graphs(stepper)
+            for reading in readings:
+                stepper.launch(stepper._pass, *reading, z, stepper.grid[0], z, stepper._means)
+            check_graphs(stepper.launch)
 
         return run
 

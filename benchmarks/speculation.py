@@ -54,7 +54,7 @@ def main() -> None:
 
         def answer(prompt: list[int]) -> tuple[list[int], lit_dlm.Generation]:
             # The session keeps what adaptive drafting has learnt, but may not keep a prefix: transformers cannot.
-            session._loop._held = [[]]
+            session._engine._route(session._engine.sampler).group.forget_prefixes()
             result = session.generate(prompt)
             return result.token_ids, result
 

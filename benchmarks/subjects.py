@@ -1,6 +1,7 @@
 """The models that are measured: each once as transformers has it, and once as our backbone."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
+from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.data.codec import Codec
 from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.decoding.engine import Engine
+from lit_dlm.decoding.launcher import Launcher
 from lit_dlm.decoding.scheduler import Scheduler
 from lit_dlm.decoding.session import Session
 from lit_dlm.decoding.stepper import Stepper
@@ -33,7 +36,7 @@ class Subject:
     tokenizer: Any
 
     def __post_init__(self) -> None:
-        self.backbone = Backbone(copy.deepcopy(self.stock)).eval()
+        self.backbone = Backbone(sharing_weights(self.stock)).eval()
         self.stock.eval()
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
 
@@ -43,10 +46,10 @@ class Subject:
         return cls(name, source.transformer({}), source.tokenizer())
 
     @classmethod
-    def random(cls, shape: str, device: torch.device) -> "Subject":
+    def random(cls, shape: str, device: torch.device, **changes: Any) -> "Subject":
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         with device:
-            stock = AutoModelForCausalLM.from_config(Qwen3Config(**SHAPES[shape]), dtype=dtype)
+            stock = AutoModelForCausalLM.from_config(Qwen3Config(**SHAPES[shape] | changes), dtype=dtype)
         return cls(shape, stock, build_tokenizer())
 
     @property
@@ -54,6 +57,21 @@ class Subject:
         """What a pass has to read: of the input embeddings, only a few rows."""
         layers = sum(weight.nbytes for weight in self.stock.model.layers.parameters())
         return layers + self.stock.get_output_embeddings().weight.nbytes
+
+    def weight_reader(self) -> Callable[[], None]:
+        """Reads as many bytes as a pass has to."""
+        stream = torch.ones(self.weight_bytes // 4, device=self.backbone.device)
+
+        def read() -> None:
+            stream.sum()
+
+        return read
+
+    def fused_decoder(self) -> Decoder:
+        decoder = self.backbone.decoder()
+        if decoder.runs_modules:
+            raise RuntimeError("The fused decoder is not in use, so the time is not that of the default path.")
+        return decoder
 
     def tokens(self, count: int) -> list[int]:
         return torch.randint(len(self.tokenizer), (count,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -67,6 +85,11 @@ class Subject:
         return Session(Engine(model, lambda: scheduler, stepper.sampler, batch_size))
 
 
-def check_graphs(stepper: Stepper) -> None:
-    if stepper.backbone.device.type == "cuda" and not stepper.launch.records:
+def sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
+    """A copy of the modules alone."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def check_graphs(launch: Launcher) -> None:
+    if launch.device.type == "cuda" and not launch.records:
         raise RuntimeError("The CUDA graphs were not recorded, so the time is not that of the default path.")

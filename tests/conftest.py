@@ -5,6 +5,10 @@ import torch
 from tensorboard.summary.writer import event_file_writer
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu-check", action="store_true", help="Run the GPU's tests even if there is none.")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_fixture_setup(fixturedef):
     """A fixture of a wider scope is made before `isolated`, and its weights would depend on the order of the tests."""
