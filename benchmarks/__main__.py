@@ -7,12 +7,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 import lit_dlm
-from benchmarks import attention, generation, host, passes, steps, training, tuning
+from benchmarks import attention, generation, host, llama_cpp_peer, passes, steps, training, tuning
 from benchmarks.measuring import Comparison
 from benchmarks.report import HEADER, table_row, write_report
 from benchmarks.subjects import SHAPES, Subject
@@ -32,6 +33,7 @@ def cpu_suite(model: str, source: str, small: bool) -> Suite:
         return [question.token_ids for question in data.prompts("test")]
 
     return {
+        "llama.cpp": lambda: llama_cpp_peer.against_llama_cpp(subject(), tokens, 2 * rounds),
         "generation": lambda: generation.one_prompt(subject(), tokens, rounds, cpu_targets=True),
         "batch": lambda: generation.many_prompts(subject(), prompts(64), tokens, min(rounds, 3)),
         "int8": lambda: generation.int8(subject(), prompts(8), tokens, rounds),
@@ -103,6 +105,10 @@ def main() -> None:
         suite = cpu_suite(args.model, args.prompts, args.small)
     if unknown := set(args.only or ()) - set(suite):
         parser.error(f"unknown part {', '.join(unknown)}: choose from {', '.join(suite)}.")
+
+    if "llama.cpp" in suite and not args.only and (args.small or not find_spec("llama_cpp")):
+        del suite["llama.cpp"]
+        print("Left out: llama.cpp, which needs a real model and `pip install '.[benchmarks]'`.", file=sys.stderr)
 
     set_up_console()
     stem, rows, failures = args.output or Path("runs/benchmarks", args.suite), [], {}

@@ -52,7 +52,7 @@ def main() -> None:
             times[name, context].append(1000 * record.draft_time / record.rounds)
     print(f"{'':<14}{'context':>8}{'ms per draft':>14}{'allocated by a draft, MB':>26}{'draft cache, MB':>17}")
     for (name, context), session in sessions.items():
-        layers = session._engine.stepper.cache.layers
+        layers = session._engine.cache.pool.layers
         # The history's layers have tuples for names.
         kept = context * sum(2 * keys[:, 0].nbytes for layer, (keys, _) in layers.items() if isinstance(layer, tuple))
         milliseconds, allocated = (

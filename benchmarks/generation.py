@@ -140,7 +140,7 @@ def int8(subject: Subject, prompts: list[list[int]], count: int, rounds: int) ->
                 seen.append(backbone.logits(hidden).log_softmax(-1))
     p, q = map(torch.cat, laws.values())
     note = (
-        f"On fp32's answers, KL {(p.exp() * (p - q)).sum(-1).mean():.4f} nats and the same argmax at "
+        f"On the unrounded answers, KL {(p.exp() * (p - q)).sum(-1).mean():.4f} nats and the same argmax at "
         f"{(p.argmax(-1) == q.argmax(-1)).float().mean():.1%} of tokens; {same} of {len(prompts)} answers identical"
     )
-    yield Comparison("AR with int8 weights, batch 1", "ours in fp32", "ms/token", *found.values(), note=note)
+    yield Comparison("AR with int8 weights, batch 1", "ours unrounded", "ms/token", *found.values(), note=note)

@@ -110,6 +110,7 @@ def main() -> None:
     if not args.tune:
         workers = max(1, min(12, (os.cpu_count() or 1) - len(COMPILING_PARTS)))
         pytest = ["-m", "pytest", "-v", "--tb=short", f"--numprocesses={workers}", "--gpu-check", *LEFT_OUT]
+        pytest += ["--rootdir", str(ROOT), "--config-file", str(ROOT / "pyproject.toml")]
         parts.append(Part(folder / "tests.log", [*pytest, *args.tests]))
         compiling = [
             Part(folder / f"compiling-{i}.log", [*suite, "--compile-only", "--only", *names])

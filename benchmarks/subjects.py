@@ -82,7 +82,7 @@ class Subject:
         if not stops:
             codec.stop_token_ids = ()
         model, scheduler = SimpleNamespace(codec=codec, stepper=lambda _: stepper), Scheduler(self.backbone)
-        return Session(Engine(model, lambda: scheduler, stepper.sampler, batch_size))
+        return Session(Engine(model, lambda _: scheduler, stepper.sampler, batch_size))
 
 
 def sharing_weights(model: PreTrainedModel) -> PreTrainedModel:

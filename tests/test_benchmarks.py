@@ -1,12 +1,14 @@
 """The benchmarks still run, on small shapes. No time is judged here."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from benchmarks import gpu_check
 from benchmarks.measuring import Comparison, peak_megabytes, take_turns
 from tests.tiny import ROOT
 
@@ -33,15 +35,34 @@ def test_the_peak_counts_what_is_alive_together():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("flags", "rows"), [("cpu --model builtin:llama --prompts builtin:word_problems:test", 11), ("gpu", 8)]
-)
-def test_a_suite_writes_its_report(flags, rows, tmp_path):
-    # The GPU suite has to run where only torch, transformers and Lightning are installed.
-    absent = "sys.modules.update(datasets=None, jsonargparse=None); " if flags == "gpu" else ""
-    program = f"import sys; {absent}from benchmarks.__main__ import main; main()"
-    command = [sys.executable, "-c", program, *flags.split(), "--small", "--output", tmp_path / "report"]
-    subprocess.run(command, cwd=ROOT, check=True)
+def test_the_cpu_suite_writes_its_report(tmp_path):
+    flags = ["--model", "builtin:llama", "--prompts", "builtin:word_problems:test", "--output", tmp_path / "report"]
+    subprocess.run([sys.executable, "-m", "benchmarks", "cpu", "--small", *flags], cwd=ROOT, check=True)
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (len(report["comparisons"]), report["environment"]["torch"]) == (rows, torch.__version__)
-    assert (tmp_path / "report.md").read_text().count("×") == rows
+    assert (len(report["comparisons"]), report["environment"]["torch"]) == (15, torch.__version__)
+    assert (tmp_path / "report.md").read_text().count("×") == 15
+
+
+@pytest.mark.slow
+def test_gpu_check_names_a_failed_test_and_still_measures(tmp_path):
+    # It has to run where these are not installed.
+    for name in ("datasets", "jsonargparse"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    (tmp_path / "test_bad.py").write_text("def test_bad():\n    assert False\n")
+    tests = [
+        tmp_path / "test_bad.py",
+        "tests/gpu/test_training.py::test_losses_and_gradients_are_the_cpus[plain-dlite]",
+    ]
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--small", "--minutes", "20", "--output", tmp_path / "out"]
+    done = subprocess.run([*command, "--tests", *tests], cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    report = (tmp_path / "out/report.md").read_text()
+    assert done.returncode == 1
+    assert all(text in report for text in ("1 failed", "1 passed", "test_bad`", "tests.log: ended with status 1"))
+    assert (report.count("×"), "benchmarks.log" in report) == (9, False)
+
+
+def test_a_part_that_outlasts_its_time_is_stopped_and_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "GRACE", 0)
+    part = gpu_check.Part(tmp_path / "slow.log", ["-c", "import time; time.sleep(600)"])
+    gpu_check.wait([part], deadline=0, report=lambda: None)
+    assert "slow.log: ran out of time" in gpu_check.describe([part], tmp_path / "none.md")

@@ -17,27 +17,50 @@ from lit_dlm_kernels import Spans, span_attention
 
 
 class PagedCache(KVCache):
-    """A slot gets a page when a pass first writes there, and a copy of its own when it writes to a shared one."""
+    """A slot gets a page when a pass first writes there, and a copy of its own when it writes to a shared one.
 
-    def __init__(self, pool: PagePool, slots: int) -> None:
-        super().__init__(slots, capacity=0)
-        self.pool, self.layers = pool, pool.layers
+    `clears_pages` is for attention that multiplies unseen keys by zero, and so must not meet another row's NaN.
+    """
+
+    def __init__(self, pool: PagePool, slots: int, *, clears_pages: bool = True) -> None:
+        self.pool, self.slots, self.capacity, self.clears_pages = pool, slots, 0, clears_pages
         self.pages: dict[int, list[int]] = defaultdict(list)  # by slot
+        self._dense: dict[Hashable, tuple[Tensor, ...]] | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        return self._dense is not None
+
+    @property
+    def layers(self) -> dict[Hashable, tuple[Tensor, ...]]:  # type: ignore[override]
+        """A stepper that asks for the dense tensors gets them. From then on this cache does without pages."""
+        if self._dense is None:
+            has_keys = any(self.pages.values())
+            self._dense = {
+                layer: tuple(x.clone() for x in self._gather(layer))
+                for layer in self.pool.layers
+                if has_keys and isinstance(layer, int)
+            }
+            for slot in list(self.pages):
+                self.release(slot)
+        return self._dense
 
     def reserve(self, capacity: int) -> None:
+        if self.is_dense:
+            super().reserve(capacity)
         self.capacity = max(self.capacity, capacity)
 
     def write(self, layer: Hashable, slots: Tensor, index: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """What it returns is a copy."""
+        """From pages, what it returns is a copy."""
+        if self.is_dense:
+            return super().write(layer, slots, index, k, v)
         places = [self.claim(slot, [at])[0] for slot, at in zip(slots.tolist(), index.tolist(), strict=True)]
-        stored = self.pool.write(layer, integers(places), k, v)
-        table = self.table(range(self.slots), self.capacity).to(k.device)
-        keys, values = (gather_pages(whole, table, None)[:, :, : self.capacity] for whole in stored)
-        return keys, values
+        self.pool.write(layer, integers(places), k, v)
+        return self._gather(layer)
 
-    def lay_out(
-        self, layout: Layout, write_index: Tensor, slots: Sequence[int], widths: Sequence[int]
-    ) -> "PagedLayout":
+    def lay_out(self, layout: Layout, write_index: Tensor, slots: Sequence[int], widths: Sequence[int]) -> Layout:
+        if self.is_dense:
+            return super().lay_out(layout, write_index, slots, widths)
         index, starts, places = write_index.tolist(), [0, *accumulate(widths)], []
         for slot, (start, stop) in zip(slots, pairwise(starts), strict=True):
             places += self.claim(slot, index[start:stop])
@@ -64,7 +87,7 @@ class PagedCache(KVCache):
                 pool.release(shared)  # first, so that a full pool can evict it and hand it back
                 pages[number] = pool.copy(shared)
         while len(pages) <= last // PAGE:
-            pages.append(pool.take())
+            pages.append(pool.take(clear=self.clears_pages))
         return [pages[at // PAGE] * PAGE + at % PAGE for at in index]
 
     def table(self, slots: Sequence[int], length: int) -> Tensor:
@@ -76,6 +99,13 @@ class PagedCache(KVCache):
         # The last page first, so that a prefix is evicted from its end.
         for page in reversed(self.pages.pop(slot, [])):
             self.pool.release(page)
+
+    def _gather(self, layer: Hashable) -> tuple[Tensor, Tensor]:
+        table = self.table(range(self.slots), self.capacity)
+        keys, values = (
+            gather_pages(x, table.to(x.device), None)[:, :, : self.capacity] for x in self.pool.layers[layer]
+        )
+        return keys, values
 
 
 @dataclass

@@ -70,29 +70,32 @@ class PagePool:
             whole[:, places] = new.transpose(0, 1)
         return stored
 
-    def take(self) -> int:
-        """A page for one row alone. It holds finite numbers, as attention may multiply them by zero."""
+    def take(self, *, clear: bool = False) -> int:
+        """A page for one row alone. Unless it is cleared, it has zeros or another row's keys."""
         if not self.available and not self.grow(1):
             raise MemoryError("The cache has no page left.")
-        if self._free:
-            page = heapq.heappop(self._free)
-        elif self._untouched < FIRST_PAGE + self.size:
+        is_new = not self._free and self._untouched < FIRST_PAGE + self.size
+        if is_new:
             page, self._untouched = self._untouched, self._untouched + 1
-            for whole in self._tensors():
-                if whole.is_cpu:
-                    _page_of(whole, page).zero_()
+        elif self._free:
+            page = heapq.heappop(self._free)
         else:
             page, _ = self._idle.popitem(last=False)
             self._seals.pop(page)[1]()
         self._holders[page] = 1
+        for whole in self._tensors() if is_new or clear else ():
+            if whole.is_cpu or not is_new:  # a device's pool starts as zeros
+                _page_of(whole, page).zero_()
         return page
 
-    def copy(self, source: int) -> int:
-        """A page for one row alone, with the keys of `source`."""
+    def copy(self, source: int, count: int = PAGE) -> int:
+        """A page for one row alone, with the first `count` keys of `source`, and then zeros."""
         page = self.take()
-        if page != source:  # an idle source may just have been evicted
-            for whole in self._tensors():
+        for whole in self._tensors():
+            if page != source:  # an idle source may just have been evicted
                 _page_of(whole, page).copy_(_page_of(whole, source))
+            if count < PAGE:
+                _page_of(whole, page)[:, count:] = 0
         return page
 
     def hold(self, page: int) -> None:

@@ -32,7 +32,7 @@ class RowChooser(NamedTuple):
             last = top_k.where(top_k > 0, logits.shape[-1]).clamp(max=logits.shape[-1]).long() - 1
             beyond = ranked < ranked.gather(-1, last)
             kept = ranked.masked_fill(beyond, -torch.inf).softmax(-1)
-            beyond |= (kept.cumsum(-1) - kept >= top_p) & (top_p < 1)
+            beyond |= (kept.cumsum(-1) - kept >= top_p.clamp(min=1e-30)) & (top_p < 1)
             scaled = scaled.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
         return scaled.softmax(-1)
 

@@ -2,12 +2,14 @@
 
 import threading
 import time
+import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple, Protocol
 
+from lit_dlm.backbone.cache import KVCache
 from lit_dlm.backbone.pages import PAGE
 from lit_dlm.data.codec import Codec, Prompt
 from lit_dlm.decoding.groups import Group, Groups
@@ -64,7 +66,7 @@ class Engine:
     def __init__(
         self,
         model: Model,
-        scheduler: Callable[[], Scheduler],
+        scheduler: Callable[[Sampler], Scheduler],
         sampler: Sampler,
         batch_size: int,
         *,
@@ -76,12 +78,18 @@ class Engine:
         self._lock, self._ids, self._news = threading.RLock(), count(), deque[Job]()
         self._open: OrderedDict[Job, _Open] = OrderedDict()
         self._jobs: dict[int, Job] = {}
+        weakref.finalize(self, _abort_all, self._open).atexit = False
         self._route(sampler)  # so that settings which do not fit the model are refused now
 
     @property
     def stepper(self) -> Stepper:
         """Of the engine's own settings."""
         return self._route(self.sampler).group.stepper
+
+    @property
+    def cache(self) -> KVCache:
+        """Of the engine's own settings."""
+        return self._route(self.sampler).group.cache
 
     @property
     def is_busy(self) -> bool:
@@ -141,7 +149,7 @@ class Engine:
             route.scheduler.abort(jobs)
 
     def _route(self, sampler: Sampler) -> Route:
-        scheduler = self._scheduler()
+        scheduler = self._scheduler(sampler)
         with self._lock:
             kept = scheduler.callers.get(self)
             if kept is None:
@@ -151,6 +159,7 @@ class Engine:
                 return Route(scheduler, kept.queue, *kept.own)
             stepper = self._model.stepper(sampler)
             found = kept.groups.of(stepper), stepper.sampler
+            found[0].cache.slots = found[0].cache.slots or self.batch_size
             kept.own = found if sampler is self.sampler else kept.own
             return Route(scheduler, kept.queue, *found)
 
@@ -182,8 +191,14 @@ def _job(route: Route, request: Request, name: str) -> Job:
         f"{name} and its answer may need a cache of {needed} tokens, and there is room for {most}: lower "
         "max_new_tokens, or give the cache more memory.",
     )
-    group.cache.reserve(limit + group.stepper.scratch)
+    group.longest = max(group.longest, limit)
     return Job(request, route.sampler, limit, group, route.queue)
+
+
+def _abort_all(requests: Mapping[Job, _Open]) -> None:
+    for job, entry in list(requests.items()):
+        job.news = None  # or the two would keep each other, and the pages, until the next garbage collection
+        entry.scheduler.abort([job])
 
 
 def _wait_for(

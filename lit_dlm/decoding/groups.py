@@ -21,16 +21,19 @@ class Group:
     """Keys are shared only within a group: another stepper or decoder may have written others for the same tokens."""
 
     def __init__(self, stepper: Stepper, pool: PagePool) -> None:
-        self.stepper, self.cache = stepper, PagedCache(pool, slots=0)
-        sampler = stepper.sampler
+        self.stepper, sampler = stepper, stepper.sampler
         self.decoder = stepper.backbone.decoder("plain" if sampler.compile else "int8" if sampler.int8 else "packed")
         self.prefill_decoder = self.decoder.for_prefill()
+        self.cache = PagedCache(pool, slots=0, clears_pages=not self.decoder.reads_pages_in_place)
         self._prefixes = PrefixCache(pool, stepper.granularity)
         self._free_slots, self._slots_used = list[int](), 0
         self._started: set[Row] = set()  # those that have taken what the prefix cache had for them
         self._is_lasting = isinstance(stepper, LastingStepper)
-        # A stepper with a `reuse` of its own may keep state by slot, and so can only reuse what that slot last held.
-        self._held: dict[int, list[int]] | None = None if type(stepper).reuse is Stepper.reuse else {}
+        # Any other stepper may keep state by slot, and so can only reuse what that slot last held. A cache that turns
+        # dense loses those keys, so the entries are by slot and by whether it is.
+        self._held: dict[tuple[int, bool], list[int]] = {}
+        #: The highest limit of any row so far.
+        self.longest = 0
         stepper.launch.bind(self.cache, self.decoder)
         if isinstance(stepper, LastingStepper):
             stepper.use(self.decoder, self.cache)
@@ -100,18 +103,21 @@ class Group:
         return stops
 
     def _start(self, row: Row, common: int, pages: list[int]) -> None:
-        if self._held is not None:
-            common = min(common, common_length(self._held.pop(row.slot, []), row.tokens))
+        cache = self.cache
+        cache.reserve(self.longest + self.stepper.scratch)
+        if not self._is_lasting:
+            held = common_length(self._held.pop((row.slot, cache.is_dense), []), row.tokens[:-1])
+            common = held if cache.is_dense else min(common, held)
         row.reuse(self.stepper.reuse(row.slot, common, row.prompt_length))
-        self.cache.pages[row.slot] = self._prefixes.share(pages, row.cached)
+        cache.pages[row.slot] = [] if cache.is_dense else self._prefixes.share(pages, row.cached)
         self._started.add(row)
 
     def _offer_keys(self, row: Row) -> None:
         length = self.stepper.reusable_length(row)
         tokens = row.tokens[: min(length, row.cached) if self._is_lasting else length]
         self._prefixes.add(tokens, self.cache.pages[row.slot])
-        if self._held is not None:
-            self._held[row.slot] = tokens
+        if not self._is_lasting:
+            self._held[row.slot, self.cache.is_dense] = tokens
 
 
 class Groups:

@@ -41,5 +41,5 @@ class Job:
     outcome: Generation | Exception | None = None
 
     def tell(self) -> None:
-        if self.news is not None:
-            self.news.append(self)
+        if (news := self.news) is not None:
+            news.append(self)

@@ -19,6 +19,11 @@ from lit_dlm.decoding.sampler import Sampler
 from lit_dlm.decoding.stepper import Stepper
 
 
+def is_known(setting: object) -> bool:
+    """Whether its class is Python's or this package's, and not a user's own."""
+    return type(setting).__module__.partition(".")[0] in ("builtins", "lit_dlm")
+
+
 class LastingStepper(Stepper):
     """It keeps what belongs to a request in the row or its pages, and takes the `row_settings` from `row.sampler`.
 
@@ -31,13 +36,13 @@ class LastingStepper(Stepper):
         super().__init__(backbone, sampler)
         self.decoder = Decoder(backbone.transformer)
         # A sampler from outside the package may override how a token is chosen, by any of its settings.
-        self.mixes_settings = type(sampler).__module__.startswith("lit_dlm.")
+        self.mixes_settings = is_known(sampler)
 
     def signature(self) -> tuple[Any, ...] | None:
         """Steppers of one model with equal signatures can stand in for each other. With None, no other can."""
-        if not self.mixes_settings:
-            return None
         shared = [getattr(self.sampler, one.name) for one in fields(self.sampler) if one.name not in self.row_settings]
+        if not all(map(is_known, [self.sampler, *shared])):  # two such objects may be equal, and yet differ
+            return None
         return type(self), type(self.sampler), shared, self.made_from()
 
     def made_from(self) -> Any:

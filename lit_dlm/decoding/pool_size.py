@@ -32,4 +32,5 @@ def _bytes_per_token(backbone: Backbone) -> int:
     config = backbone.transformer.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return 2 * config.num_hidden_layers * heads * head_size * backbone.dtype.itemsize
+    dtype = torch.float32 if backbone.device.type == "cpu" else backbone.dtype  # as the CPU decoder keeps them
+    return 2 * config.num_hidden_layers * heads * head_size * dtype.itemsize

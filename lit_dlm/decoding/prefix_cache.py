@@ -49,7 +49,7 @@ class PrefixCache:
             self._pool.hold(page)
         if length % PAGE:
             self._pool.touch(pages[len(own)])
-            own.append(self._pool.copy(pages[len(own)]))
+            own.append(self._pool.copy(pages[len(own)], length % PAGE))
         return own
 
     def add(self, tokens: Sequence[int], pages: Sequence[int]) -> None:

@@ -61,7 +61,7 @@ class Sampler:
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
         if self.top_p < 1:
             ranked, order = logits.softmax(-1).sort(descending=True)
-            beyond = ranked.cumsum(-1) - ranked >= self.top_p
+            beyond = ranked.cumsum(-1) - ranked >= max(self.top_p, 1e-30)
             logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
         return logits.softmax(-1)
 
@@ -92,4 +92,5 @@ def draw(weights: Tensor, uniform: Tensor) -> Tensor:
     # A parallel sum in fp32 is not exactly flat over weights of 0.
     cumulative = weights.cumsum(-1, dtype=torch.float32 if weights.is_mps else torch.float64)
     # 1 − u is in (0, 1], so the first sum to reach it is never that of an impossible token.
-    return torch.searchsorted(cumulative, (1 - uniform[:, None]) * cumulative[:, -1:])[:, 0]
+    found = torch.searchsorted(cumulative, (1 - uniform[:, None]) * cumulative[:, -1:])[:, 0]
+    return found.clamp(max=weights.shape[-1] - 1)  # with NaN it is past the end, which would stop the whole device

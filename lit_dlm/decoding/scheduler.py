@@ -17,6 +17,7 @@ from lit_dlm.decoding.row import Row
 from lit_dlm.errors import explain_out_of_memory
 
 PREFILL_BUDGET = 2048  # tokens of all prompts in a step
+INTERRUPTED = "Decoding was interrupted."
 
 
 class Scheduler:
@@ -52,7 +53,7 @@ class Scheduler:
         """Their pages are released now, or at the end of the step that is under way."""
         for job in jobs:
             if job.outcome is None:
-                job.is_aborted = True
+                job.is_aborted, job.news = True, None
                 self._aborted.append(job)
         if self._aborted:
             self._in_turn(lambda: None, unless=lambda: self._stepping_thread is not None)
@@ -74,23 +75,26 @@ class Scheduler:
                 work()
         except BaseException as error:
             if is_my_turn:
-                self.fault = error if isinstance(error, Exception) else RuntimeError("Decoding was interrupted.")
+                self.fault = error if isinstance(error, Exception) else RuntimeError(INTERRUPTED)
             raise
         finally:
             if is_my_turn:
-                self._end_turn()
+                try:
+                    self._end_turn()
+                finally:
+                    if self.is_stepping_here:  # an interrupt has landed in that very call
+                        self.fault = self.fault or RuntimeError(INTERRUPTED)
+                        self._end_turn()
 
     def _end_turn(self) -> None:
         with self._turn:
-            try:
-                if self.fault is not None:
-                    self._fail_all(self.fault)
-                while self._aborted:
-                    if (job := self._aborted.popleft()) in self._running:
-                        self._finish(job, None)
-            finally:
-                self._stepping_thread = None
-                self._turn.notify_all()
+            if self.fault is not None:
+                self._fail_all(self.fault)
+            while self._aborted:
+                if (job := self._aborted.popleft()) in self._running:
+                    self._finish(job, None)
+            self._turn.notify_all()
+            self._stepping_thread = None
 
     def _step(self) -> None:
         # The thread whose turn it is may have other settings than the one that made the request.

@@ -40,10 +40,7 @@ class Stepper(ABC):
         return min(row.cached, len(row.tokens))
 
     def reuse(self, slot: int, common: int, prompt_length: int) -> int:
-        """How many of the `common` tokens that are cached already a prompt can skip.
-
-        A stepper that overrides this is offered only tokens that the slot's last row had too.
-        """
+        """How many of the `common` tokens that are cached for a slot its next prompt can skip."""
         return common - common % self.granularity
 
     def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:

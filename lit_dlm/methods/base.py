@@ -3,25 +3,24 @@
 import inspect
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.derived import Derived, weights_version
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.lora import LoRA
-from lit_dlm.backbone.model import Backbone, autocast_dtype
+from lit_dlm.backbone.model import Backbone
 from lit_dlm.costs.method import Costs
 from lit_dlm.data.batch import Documents
 from lit_dlm.data.codec import Codec, Prompt
 from lit_dlm.decoding.engine import Engine
 from lit_dlm.decoding.results import Generation
 from lit_dlm.decoding.sampler import Sampler, with_settings
-from lit_dlm.decoding.scheduler import Scheduler
+from lit_dlm.decoding.schedulers import Schedulers
 from lit_dlm.decoding.session import Session
 from lit_dlm.decoding.stepper import Stepper
 from lit_dlm.errors import UserError, require
@@ -83,7 +82,7 @@ class Method(TrainerHooks):
             attention_backend: `auto` is Triton on CUDA and PyTorch elsewhere.
         """
         super().__init__()
-        self._schedulers = Derived[Scheduler]()
+        self._schedulers = Schedulers()
         require(
             attention_backend != "triton" or torch.cuda.is_available(),
             "attention_backend triton needs a CUDA device: use auto.",
@@ -162,11 +161,11 @@ class Method(TrainerHooks):
         """
         listed = _as_list(prompts)
         sampler, batch_size = self._sampler_with(sampler, settings), min(batch_size, max(1, len(listed)))
-        return Session(Engine(self, self._scheduler, sampler, batch_size)).generate_all(listed)
+        return Session(self._lasting_engine(sampler, batch_size)).generate_all(listed)
 
     def session(self, *, sampler: Sampler | None = None, **settings: Any) -> Session:
         """For a conversation: `session.generate(prompt)` reuses the cache as far as the prompt repeats it."""
-        return Session(Engine(self, self._scheduler, self._sampler_with(sampler, settings), batch_size=1))
+        return Session(self._lasting_engine(self._sampler_with(sampler, settings), batch_size=1))
 
     def engine(
         self, *, batch_size: int = 16, cache_tokens: int | None = None, sampler: Sampler | None = None, **settings: Any
@@ -175,12 +174,13 @@ class Method(TrainerHooks):
 
         Args:
             batch_size: How many of its requests are decoded at once.
-            cache_tokens: A fixed size for the cache. By default it grows with the requests in progress.
+            cache_tokens: Gives it a cache of its own, of this fixed size. By default it shares the model's.
             sampler: In place of the model's own.
             settings: Changes to the sampler. Each request may change it further.
         """
         require(cache_tokens is None or cache_tokens >= 1, f"cache_tokens must be at least 1, not {cache_tokens}.")
-        return Engine(self, partial(self._scheduler, cache_tokens), self._sampler_with(sampler, settings), batch_size)
+        schedulers = self._schedulers.source(self, self.backbone, cache_tokens)
+        return Engine(self, schedulers, self._sampler_with(sampler, settings), batch_size)
 
     def free_engine(self) -> None:
         """Give back the memory of the cache, the CUDA graphs and the decoders. The next call makes them anew."""
@@ -263,7 +263,7 @@ class Method(TrainerHooks):
 
     def loop(self, sampler: Sampler, batch_size: int) -> Engine:
         """An engine for measuring: it has a stepper of its own, and finds no prefix that earlier calls have left."""
-        return Engine(self, self._scheduler, sampler, batch_size, isolated=True)
+        return Engine(self, self._schedulers.source(self, self.backbone), sampler, batch_size, isolated=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[formats.CHECKPOINT_KEY] = formats.checkpoint_entry(
@@ -295,16 +295,18 @@ class Method(TrainerHooks):
     def _sampler_with(self, sampler: Sampler | None, settings: Mapping[str, Any]) -> Sampler:
         return with_settings(sampler or self.sampler, settings)
 
-    def _scheduler(self, cache_tokens: int | None = None) -> Scheduler:
-        """The one that this model keeps, as long as its weights stay the same."""
-        backbone = self.backbone
-        version = weights_version(self, buffers=True), backbone.updates, backbone.attention_backend, backbone.may_fuse
-        make = partial(Scheduler, backbone, cache_tokens)
-        scheduler = self._schedulers.get(version, (cache_tokens, autocast_dtype(backbone.device)), make)
-        if scheduler.fault is not None:
-            self._schedulers.clear()
-            return self._scheduler(cache_tokens)
-        return make() if scheduler.is_stepping_here else scheduler  # a stepper that generates would wait for itself
+    def _lasting_engine(self, sampler: Sampler, batch_size: int) -> Engine:
+        if type(self).loop is not Method.loop:  # a subclass has its own way to decode
+            return self.loop(sampler, batch_size)
+        return Engine(self, self._schedulers.source(self, self.backbone), sampler, batch_size)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A model that leaves a device leaves nothing behind on it."""
+        before = self.backbone.device
+        super()._apply(fn, recurse)
+        if self.backbone.device != before:
+            self.free_engine()
+        return self
 
     def _encode(self, text: Prompt, name: str, *, special_tokens: bool = True) -> list[int]:
         if isinstance(text, str):

@@ -13,7 +13,6 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from lit_dlm.backbone.compiling import call_compiled, may_vary
-from lit_dlm.backbone.derived import Derived
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.plain import separate_layers
 from lit_dlm.backbone.transfer import map_tensors, upload
@@ -22,7 +21,7 @@ from lit_dlm.data.module import DataModule
 from lit_dlm.data.questions import Question
 from lit_dlm.decoding.engine import Engine
 from lit_dlm.decoding.sampler import Sampler
-from lit_dlm.decoding.scheduler import Scheduler
+from lit_dlm.decoding.schedulers import Schedulers
 from lit_dlm.evaluation.answering import answer
 from lit_dlm.evaluation.metrics import Fraction, Ratios, add_up
 from lit_dlm.evaluation.outcomes import Answer, Outcome, figures
@@ -41,7 +40,7 @@ class TrainerHooks(LightningModule, ABC):
     optimizer: AdamW
     sampler: Sampler
     torch_compile: bool
-    _schedulers: Derived[Scheduler]
+    _schedulers: Schedulers
     gradient_norm: Tensor  # of the last step, before clipping
     #: Whether a plain `Sampler` decodes the model, one token at a time.
     has_autoregressive_mode = True

@@ -83,6 +83,7 @@ def counted_flops(model, whole, monkeypatch):
 
     monkeypatch.setattr(attention, "torch_attention", counting)
     monkeypatch.setattr(Linear, "forward", torch.nn.Linear.forward)  # torch does not count our faster products
+    monkeypatch.setattr("lit_dlm.backbone.decoders.cpu.has_kernels", lambda: False)
     with FlopCounterMode(display=False) as counter:
         model(whole_batch(whole))["loss"].backward()
     products = counter.get_flop_counts()["Global"]

@@ -15,6 +15,7 @@ from lit_dlm.backbone.pages import PagePool
 from lit_dlm.decoding import groups, pool_size, scheduler
 from lit_dlm.decoding.session import Session
 from lit_dlm.methods.block_dlm import BlockSampler
+from lit_dlm.methods.sigma import DDIM
 from tests.methods.dlite.drafters import greedy
 from tests.methods.every_method import DECODERS, METHODS, decoder
 from tests.released.two_ahead import TwoAhead
@@ -82,7 +83,7 @@ def test_mixed_settings_shared_prefixes_aborts_and_a_small_cache_change_no_answe
         found, expected = ends[number].result, alone(model, prompt, **settings)
         assert (found.token_ids, found.text, found.stats.tpf) == (expected.token_ids, expected.text, expected.stats.tpf)
     assert any(end.result.stats.reused_tokens for end in ends.values())
-    assert model._scheduler(9 * 64).pool.held == 0
+    assert engine.cache.pool.held == 0
 
 
 @pytest.mark.parametrize("name", [*DECODERS, "outside"])
@@ -126,7 +127,7 @@ def test_requests_start_in_order_of_arrival_and_an_abort_frees_its_place_at_once
     engine.abort(dropped)
     assert [progress.request_id for progress in engine.step()] == [first]
     engine.abort(first)
-    assert model._scheduler().pool.held == 0
+    assert model.engine().cache.pool.held == 0
     assert list(drain(engine)) == [second, third]
     engine.abort(second)  # it has ended
 
@@ -167,7 +168,7 @@ def test_a_fault_in_a_pass_ends_only_the_requests_in_it(tmp_path):
     ends = drain(engine)
     assert isinstance(ends[bad].error, ZeroDivisionError)
     assert ends[good].result.token_ids == alone(model, [1, 2]).token_ids
-    assert model._scheduler().pool.held == 0
+    assert model.engine().cache.pool.held == 0
 
 
 def test_a_sampler_of_ones_own_chooses_the_tokens(tmp_path):
@@ -198,7 +199,7 @@ def test_an_interrupt_in_the_bookkeeping_leaves_the_model_sound(monkeypatch):
         model.generate([prompt], max_new_tokens=2)
     assert "interrupted" in str(drain(waiting)[number].error)
     assert model.generate([prompt], max_new_tokens=5)[0].token_ids == greedy(stock(model), prompt, 5)
-    assert model._scheduler().pool.held == 0
+    assert model.engine().cache.pool.held == 0
 
 
 def test_memory_follows_the_tokens_in_use_and_not_the_limit():
@@ -207,7 +208,7 @@ def test_memory_follows_the_tokens_in_use_and_not_the_limit():
     for token in range(16):
         engine.add([token])
     engine.step()
-    pool = model._scheduler().pool
+    pool = model.engine().cache.pool
     assert (pool.held, pool._untouched, pool.size) == (16, 2 + 16, pool_size.MOST_TOKENS // 64)
 
 
@@ -229,7 +230,7 @@ def test_the_cache_ends_when_any_weight_changes_or_it_is_freed(name, change, tmp
     session = model.session(max_new_tokens=5, seed=0)
     session.generate(prompt)
     assert session.generate(prompt).stats.reused_tokens == 29
-    pool = weakref.ref(model._scheduler().pool)
+    pool = weakref.ref(model.engine().cache.pool)
     change(model)
     again = session.generate(prompt)
     assert (again.token_ids, again.stats.reused_tokens) == (alone(model, prompt, max_new_tokens=5, seed=0).token_ids, 0)
@@ -242,7 +243,7 @@ def test_a_model_that_has_decoded_can_be_copied_and_is_freed_without_the_garbage
     [expected] = model.generate([[1, 2]], **settings)
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert other.generate([[1, 2]], **settings)[0].token_ids == expected.token_ids
-    pool = weakref.ref(model._scheduler().pool)
+    pool = weakref.ref(model.engine().cache.pool)
     gc.disable()
     try:
         del model
@@ -264,3 +265,67 @@ def test_a_stream_callback_may_itself_generate():
     session = model.session(sampler=Sampler(max_new_tokens=3))
     outer = session.generate([1, 2], stream=lambda _: inner.append(session.generate([3]).token_ids))
     assert (outer.token_ids, inner) == (greedy(stock(model), [1, 2], 3), [greedy(stock(model), [3], 3)] * 3)
+
+
+class Noisy(DDIM):
+    """No dataclass of its own, so all its instances are equal. How often it draws depends on the data."""
+
+    def __init__(self, size):
+        object.__setattr__(self, "size", size)
+
+    def step(self, here, gamma, before, noise):
+        return super().step(here, gamma, before, noise) + (self.size * noise() if here.y.min() < 0 else 0)
+
+
+def test_solvers_of_ones_own_are_not_taken_for_each_other_and_draw_as_they_like(tmp_path):
+    model = decoder("sigma", tmp_path)
+    solvers = DDIM(), Noisy(0), Noisy(9)
+    plain, quiet, loud = (model.generate([[1]], solver=x, seed=0, max_new_tokens=4)[0].token_ids for x in solvers)
+    assert plain == quiet != loud
+
+
+def test_another_rows_nan_does_not_stay_in_the_pages():
+    model, prompts = tiny(Autoregressive, config={"hidden_act": "gelu"}), [random_tokens(70), [1]]
+    engine = model.engine(cache_tokens=5 * 64, max_new_tokens=4)
+    engine.add(random_tokens(200)), drain(engine)
+    with torch.inference_mode():
+        for stored in engine.cache.pool._tensors():
+            stored[:, 2 * 64 :] = torch.nan
+    for prompt in prompts:
+        engine.add(prompt)
+    assert [end.result.token_ids for end in drain(engine).values()] == [greedy(stock(model), x, 4) for x in prompts]
+
+
+def test_a_top_p_below_fp32s_least_is_greedy_alone_and_in_company():
+    model = tiny(Autoregressive)
+    engine, expected = model.engine(max_new_tokens=4), greedy(stock(model), [1], 4)
+    engine.add([1], temperature=1, top_p=1e-50), engine.add([1])
+    assert [end.result.token_ids for end in drain(engine).values()] == [expected] * 2
+    assert alone(model, [1], temperature=1, top_p=1e-50, max_new_tokens=4).token_ids == expected
+
+
+def test_the_plain_and_the_fused_decoder_take_turns_on_a_bf16_model(monkeypatch):
+    monkeypatch.setattr("lit_dlm.decoding.launcher.call_compiled", lambda method, *args: method(*args))
+    model = tiny(Autoregressive)
+    model.backbone.cast_weights(torch.bfloat16)
+    first, _, again = (model.generate([[1, 2]], compile=on, max_new_tokens=3)[0] for on in (False, True, False))
+    assert first.token_ids == again.token_ids
+
+
+def test_what_nobody_can_use_any_more_is_freed():
+    model = tiny(Autoregressive)
+    shared, own = model.engine(), model.engine(cache_tokens=1000)
+    shared.add([1]), shared.step()
+    pools = [weakref.ref(engine.cache.pool) for engine in (shared, own)]
+    del shared, own
+    assert (pools[0]().held, pools[1]()) == (0, None)
+    model.to("meta")
+    assert pools[0]() is None
+
+
+def test_a_method_with_a_loop_of_its_own_generates_through_it():
+    class Brief(Autoregressive):
+        def loop(self, sampler, batch_size):
+            return super().loop(replace(sampler, max_new_tokens=2), batch_size)
+
+    assert len(tiny(Brief).generate([[1]])[0].token_ids) == 2

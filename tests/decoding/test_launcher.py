@@ -93,7 +93,7 @@ def test_graphs_decode_in_bf16_and_are_freed_with_their_model(name, autocast, re
     model.backbone.cast_weights(torch.float32 if autocast else torch.bfloat16)
     session = model.session(max_new_tokens=9)
     with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
-        result, cache = session.generate(PROMPTS[0]), weakref.ref(model._scheduler().pool)
+        result, cache = session.generate(PROMPTS[0]), weakref.ref(model.engine().cache.pool)
     assert recordings
     assert len(result.token_ids) == 9 or result.finish_reason == "stop"
     del session, model

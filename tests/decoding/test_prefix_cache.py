@@ -3,8 +3,10 @@
 import random
 
 import pytest
+import torch
 
 from lit_dlm import Autoregressive
+from lit_dlm.backbone.paged import PagedCache
 from lit_dlm.backbone.pages import PAGE, PagePool, pages_for
 from lit_dlm.decoding.prefix_cache import PrefixCache
 from lit_dlm.methods.block_dlm import FixedCountSampler
@@ -61,31 +63,40 @@ def test_a_block_that_crosses_a_pages_end_is_not_taken_from_another_text(tmp_pat
     assert [result.token_ids for result in results] == [alone(model, x).token_ids for x in (A, other, other, A)]
 
 
-def test_a_stepper_that_rewrites_a_shared_page_gets_a_copy():
-    class Scribbling(TwoAheadStepper):
-        def step(self, cache, rows):
-            super().step(cache, rows)
-            for row in rows:
-                if row.finish_reason and row.tokens[-3] == 251:
-                    row.tokens[:2], row.cached = [0, 0], 0
-                    self.prefill(cache, [row], [2])
-
-    model = tiny(TwoAhead)
-    model.stepper = lambda sampler: Scribbling(model, sampler)
-    session = model.session(max_new_tokens=2)
-    results = [session.generate(prompt) for prompt in (A, [*A, 251], A)]
-    assert (reused(results), results[2].token_ids) == ([0, 100, 99], greedy(stock(model), A, 2))
+def test_a_row_that_rewrites_a_shared_page_gets_a_copy():
+    pool, ones = PagePool(6), torch.ones(100, 1, 1)
+    cache, prefixes = PagedCache(pool, slots=2), PrefixCache(pool, granularity=1)
+    cache.reserve(100)
+    cache.write(0, torch.zeros(100, dtype=int), torch.arange(100), ones, ones)
+    prefixes.add(A, cache.pages[0])
+    cache.pages[1] = prefixes.share(prefixes.match(A)[1], 80)
+    assert cache.pages[1][0] == cache.pages[0][0]
+    keys, _ = cache.write(0, torch.tensor([1]), torch.tensor([5]), 7 * ones[:1], ones[:1])
+    assert keys.flatten(1).tolist() == [[1] * 100, [1] * 5 + [7] + [1] * 74 + [0] * 20]
 
 
-def test_a_stepper_that_keeps_state_by_slot_is_offered_only_what_its_slot_last_held():
-    class BySlot(TwoAheadStepper):
-        def reuse(self, slot, common, prompt_length):
-            return common
-
-    model = tiny(TwoAhead)
-    model.stepper = lambda sampler: BySlot(model, sampler)
-    session = model.session(max_new_tokens=2)
+def test_a_stepper_from_outside_may_keep_state_by_slot_so_it_reuses_only_what_its_slot_last_held():
+    session = tiny(TwoAhead).session(max_new_tokens=2)
     assert reused([session.generate(prompt) for prompt in (A, A, A[:9] + B, A)]) == [0, 99, 9, 9]
+
+
+def test_a_stepper_that_works_on_the_caches_tensors_finds_them_by_slot():
+    class Moving(TwoAheadStepper):
+        """Writes each row's newest key again, or spoils it if the row begins with 251."""
+
+        def step(self, cache, rows):
+            for row in rows:
+                for keys, _ in cache.layers.values():
+                    assert keys.shape[::2] == (cache.slots, cache.capacity)
+                    keys[row.slot, :, cache.capacity - 1] = keys[row.slot, :, row.cached - 1]
+                    keys[row.slot, :, row.cached - 1] = 9 if row.tokens[0] == 251 else keys[row.slot, :, -1]
+            super().step(cache, rows)
+
+    model, prompts = tiny(TwoAhead), [A, B[:70], A + B, [251, *B]]
+    model.stepper = lambda sampler: Moving(model, sampler)
+    results = model.generate(prompts, max_new_tokens=6, batch_size=2)
+    same = [x.token_ids == greedy(stock(model), prompt, 6) for x, prompt in zip(results, prompts, strict=True)]
+    assert (same, reused(results)[2]) == ([True, True, True, False], 100)
 
 
 @pytest.mark.parametrize("granularity", [1, 5, 16, 100])
@@ -94,7 +105,7 @@ def test_a_match_has_the_right_keys_and_without_eviction_is_the_longest(granular
     """A key is modelled by all the tokens that it depends on."""
     rng, pool, keys, texts = random.Random(0), PagePool(size), {}, [[]]
     prefixes = PrefixCache(pool, granularity)
-    pool.copy = lambda source: (page := pool.take(), keys.update({page: dict(keys[source])}))[0]
+    pool.copy = lambda source, count: (page := pool.take(), keys.update({page: dict(keys[source])}))[0]
 
     def key(text, at):
         return tuple(text[: (at // granularity + 1) * granularity])

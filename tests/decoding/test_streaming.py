@@ -97,9 +97,15 @@ def test_a_block_is_seen_to_fill_in_one_mask_at_a_time(tmp_path):
 
 @pytest.mark.parametrize(("name", "passes"), [("sigma", 2), ("pdd", 2)])
 def test_latents_are_seen_after_every_denoising_pass(name, passes, tmp_path):
-    model, updates = decoder(name, tmp_path), []
-    model.session(max_new_tokens=model.block_size).generate(random_tokens(8), stream=updates.append)
-    assert sum(len(update.ahead) == model.block_size and None not in update.ahead for update in updates) == passes
+    model, events = decoder(name, tmp_path), []
+    model.backbone.register_forward_pre_hook(lambda *_: events.append("pass"))
+
+    def watch(update):
+        if len(update.ahead) == model.block_size and None not in update.ahead:
+            events.append("seen")
+
+    model.session(max_new_tokens=model.block_size).generate(random_tokens(8), stream=watch)
+    assert events == ["pass", *["pass", "seen"] * passes, "pass"]
 
 
 def test_accepted_drafts_are_marked(tmp_path):

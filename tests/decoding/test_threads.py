@@ -70,4 +70,4 @@ def test_one_thread_steps_while_others_add_and_abort():
         while not all(future.done() for future in asked) or engine.is_busy:
             ends |= {progress.request_id: progress.result for progress in engine.step() if progress.result}
     assert [ends[future.result()].token_ids for future in asked] == [greedy(stock(model), x, 12) for x in PROMPTS]
-    assert model._scheduler().pool.held == 0
+    assert model.engine().cache.pool.held == 0

@@ -104,7 +104,7 @@ class DraftStepper(LastingStepper):
         super().use(decoder, cache)
         self.network, self.cache = decoder.speed_up(self.network), cache
         if self.history:
-            self.history.network = self.network
+            self.history.network, cache.clears_pages = self.network, True
 
     def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
         ends = list(accumulate(stop - row.cached for row, stop in zip(rows, stops, strict=True)))

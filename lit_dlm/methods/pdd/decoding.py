@@ -8,11 +8,11 @@ from torch import Tensor
 
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.methods.pdd.heads import ResidualHeads, roll_out
-from lit_dlm.methods.sigma.decoding import Denoised, Read, WindowStepper
 from lit_dlm.methods.sigma.denoiser import Denoiser
 from lit_dlm.methods.sigma.samplers import WindowSampler
 from lit_dlm.methods.sigma.schedule import alpha
 from lit_dlm.methods.sigma.solvers import Noise
+from lit_dlm.methods.sigma.window_stepper import Read, Walk, WindowStepper
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class StudentStepper(WindowStepper):
     def made_from(self) -> Any:
         return super().made_from(), self.heads, self.score_temperature
 
-    def denoise(self, read: Read, noise: Noise) -> Denoised:
-        z, shown = noise(), []
+    def denoise(self, read: Read, noise: Noise) -> Walk[tuple[Tensor, None]]:
+        z = noise()
         for segment in range(self.solver_steps):
             z = alpha(self.grid[segment + 1]) * read(segment, z, None, self._cross, self.segments[segment])
-            shown.append(z)
-        return Denoised(z, None, shown)
+            yield z
+        return z, None
 
     def _cross(self, hidden: Tensor, z: Tensor, gamma: Tensor, segment: Tensor) -> Tensor:
         """y at the segment's end."""

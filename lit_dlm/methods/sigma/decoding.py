@@ -1,148 +1,28 @@
-"""Sigma's decoding steps. Every block takes the same number of passes, so a step is a whole block."""
+"""Sigma's decoding steps: diffusion, and self-speculation."""
 
 import logging
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lit_dlm.backbone.cache import KVCache, Pass, Segment, lay_out_segments
-from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.losses import map_chunks
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.backbone.paged import PagedCache
 from lit_dlm.decoding.choosing import Chooser
-from lit_dlm.decoding.lasting import LastingStepper
+from lit_dlm.decoding.lasting import is_known
 from lit_dlm.decoding.row import Row
 from lit_dlm.decoding.stopwatch import Stopwatch
 from lit_dlm.decoding.verify import read_verified, verify
-from lit_dlm.errors import require
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence, expected_embedding
-from lit_dlm.methods.sigma.samplers import DiffusionSampler, WindowSampler
+from lit_dlm.methods.sigma.samplers import DiffusionSampler
 from lit_dlm.methods.sigma.schedule import alpha
-from lit_dlm.methods.sigma.solvers import Noise, Point, count_draws
+from lit_dlm.methods.sigma.solvers import DDPM, Noise, Point
 from lit_dlm.methods.sigma.steering import guide, sharpen
-from lit_dlm.methods.sigma.window import Window
+from lit_dlm.methods.sigma.window_stepper import Read, Walk, WindowStepper
 
 log = logging.getLogger(__name__)
-
-#: One pass: (level of the grid, z, estimate, finish, *args) → `finish(hidden, z, γ, *args)`
-Read = Callable[..., Tensor]
-
-
-class Denoised(NamedTuple):
-    z: Tensor  # [R, B, d]
-    estimate: Tensor | None  # to condition the next pass on
-    shown: list[Tensor]  # [R, B, d] after each pass, for watchers
-
-
-class WindowStepper(LastingStepper):
-    """Draw noise, walk it down `grid`, and read the tokens out at its last level. All of that is one launch."""
-
-    sampler: WindowSampler
-    #: For each branch of a denoising pass, whether it sees the text before the block.
-    branches: tuple[bool, ...] = (True,)
-    #: How often a block draws noise.
-    draws = 1
-
-    def __init__(
-        self, backbone: Backbone, sampler: WindowSampler, denoiser: Denoiser, block_size: int, grid: Tensor
-    ) -> None:
-        super().__init__(backbone, sampler)
-        self.commit = sampler.commit or block_size
-        require(self.commit <= block_size, f"commit ({self.commit}) is more than the block size ({block_size}).")
-        self.denoiser, self.block_size, self.scratch = denoiser, block_size, 2 * block_size
-        self.grid: Tensor = grid
-        self.levels: list[float] = grid.tolist()
-        self.solver_steps = len(self.levels) - 1
-
-    def made_from(self) -> Any:
-        return self.denoiser, self.block_size, self.levels
-
-    def use(self, decoder: Decoder, cache: PagedCache) -> None:
-        super().use(decoder, cache)
-        self.denoiser = decoder.speed_up(self.denoiser)
-
-    @abstractmethod
-    def denoise(self, read: Read, noise: Noise) -> Denoised:
-        """From pure noise, in `solver_steps` passes."""
-
-    def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
-        window, noise = self.open_window(cache, rows, last_pass="readout")
-        chooser = self.chooser(rows)
-        uniform = self.uniform(chooser, rows, self.commit)
-        tokens, _, shown = self.launch.several_passes(self._block, window, noise, self._tokens, chooser, uniform)
-        self.show(rows, shown)
-        for row, chosen in zip(rows, tokens.tolist(), strict=True):
-            row.extend(chosen)
-
-    def open_window(self, cache: KVCache, rows: Sequence[Row], *, last_pass: str) -> tuple[Window, Tensor]:
-        """Plan and count a block's passes, and draw its noise [R, draws, B, d], each row's from its own generator."""
-        window = Window.plan(cache, rows, self.block_size, self.branches, self.solver_steps)
-        for row in rows:
-            for kind in ["decode"] * self.solver_steps + [last_pass]:
-                row.count_pass(kind)
-        shape = self.block_size, self.denoiser.latent_size
-        noise = [torch.randn(shape, generator=row.generator) for row in rows for _ in range(self.draws)]
-        return window, torch.stack(noise).view(len(rows), -1, *shape).to(self.grid.dtype)
-
-    def _block(
-        self, window: Window, noise: Tensor, finish: Callable[..., Tensor], *args: Any
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """What `finish` makes of the last pass, the clean stream's last state in the first, and the latents to show."""
-        clean_states = []
-
-        def read(level: int, z: Tensor, estimate: Tensor | None, finish: Callable[..., Tensor], *args: Any) -> Tensor:
-            reading = window.last if level == self.solver_steps else window.later if level else window.first
-            assert reading is not None
-            inputs = *reading, z, self.grid[level], torch.zeros_like(z) if estimate is None else estimate
-            result, last_clean = self.launch.compiled(self._pass)(*inputs, finish, *args)
-            clean_states.append(last_clean)
-            return result
-
-        z, estimate, shown = self.denoise(read, iter(noise.unbind(1)).__next__)
-        result = read(self.solver_steps, z, estimate, finish, *args)
-        return result, clean_states[0], torch.stack(shown, dim=1) if shown else None
-
-    def ahead(self, row: Row) -> Sequence[int | None]:
-        return [None] * self.commit
-
-    def show(self, rows: Sequence[Row], shown: Tensor | None) -> None:
-        """A watcher sees, for each pass, the tokens that lie nearest to the latents [R, passes, B, d]."""
-        for index, row in enumerate(rows):
-            for latents in shown[index] if shown is not None and row.watcher else ():
-                row.show((latents[: self.commit].float() @ self.denoiser.geometry.table().T).argmax(-1).tolist())
-
-    def readout_logits(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
-        """[R · commit, V]: conditional and unsteered."""
-        states, latent = (x[:, : self.commit].flatten(0, 1) for x in (hidden[:, 0], evidence(z, gamma)))
-        return self.denoiser.logits(states, latent, self.denoiser.geometry.table())
-
-    def _tokens(self, hidden: Tensor, z: Tensor, gamma: Tensor, chooser: Chooser, uniform: Tensor) -> Tensor:
-        return chooser.choose(self.readout_logits(hidden, z, gamma), uniform.flatten()).view_as(uniform)
-
-    def _pass(
-        self,
-        inputs: Pass,
-        outputs: Tensor,
-        z: Tensor,
-        gamma: Tensor,
-        estimate: Tensor,
-        finish: Callable[..., Tensor],
-        *args: Any,
-    ) -> tuple[Tensor, Tensor]:
-        """`finish(hidden [R, branches, B, H], z, γ, *args)`, and the state [R, H] of each row's last clean token.
-
-        Only the first branch is conditioned on `estimate`.
-        """
-        backbone, branches = self.backbone, (outputs.shape[1] - 1) // self.block_size
-        noisy = torch.stack([self.denoiser.inputs(z, gamma, given) for given in (estimate, None)[:branches]], dim=1)
-        embeddings = inputs.fill(backbone.embed(inputs.token_ids.clamp(min=0)), noisy.flatten(0, 2).to(backbone.dtype))
-        hidden = backbone(embeddings, inputs.layout, outputs.flatten()).unflatten(0, outputs.shape)
-        return finish(hidden[:, :-1].unflatten(1, (branches, -1)), z, gamma, *args), hidden[:, -1]
 
 
 class DiffusionStepper(WindowStepper):
@@ -156,20 +36,20 @@ class DiffusionStepper(WindowStepper):
         self.solver_steps -= self.skips_readout
         if sampler.guidance != 1:
             self.branches = True, sampler.guide_against == "no_self_conditioning"
-        walked = self.levels[: self.solver_steps + 1]
-        self.draws = 1 + count_draws(sampler.solver, walked, (1, block_size, denoiser.latent_size))
-        self._warn_of_overshoot(walked)
+        # A solver from outside may draw as it likes, or keep state on the host, so it runs between the launches.
+        self.draws = 1 + self.solver_steps * isinstance(sampler.solver, DDPM) if is_known(sampler.solver) else None
+        self._warn_of_overshoot(self.levels[: self.solver_steps + 1])
 
-    def denoise(self, read: Read, noise: Noise) -> Denoised:
+    def denoise(self, read: Read, noise: Noise) -> Walk[tuple[Tensor, Tensor | None]]:
         sampler = self.sampler
-        y, estimate, before, shown = noise() / alpha(self.grid[0]), None, None, []
+        y, estimate, before = noise() / alpha(self.grid[0]), None, None
         for index in range(self.solver_steps):
             conditional, guided = read(index, alpha(self.grid[index]) * y, estimate, self._means).unbind(2)
             here = Point(self.levels[index], y, sharpen(guided, y, sampler.score_temperature))
             y, before = sampler.solver.step(here, self.levels[index + 1], before, noise), here
             estimate = conditional if sampler.self_conditioning else None
-            shown.append(guided)
-        return Denoised(alpha(self.grid[self.solver_steps]) * y, estimate, shown)
+            yield guided
+        return alpha(self.grid[self.solver_steps]) * y, estimate
 
     def _warn_of_overshoot(self, levels: Sequence[float]) -> None:
         solver, score_temperature = self.sampler.solver, self.sampler.score_temperature
@@ -216,15 +96,13 @@ class SpeculativeStepper(DiffusionStepper):
         for row, state in zip(*self.prefill_prompts(cache, rows, stops, yields_token=False), strict=True):
             row.state = state
 
-    def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
-        stopwatch, size = Stopwatch(self.backbone.device), self.commit
-        window, noise = self.open_window(cache, rows, last_pass="decode")
-        drafts, last_clean, shown = self.launch.several_passes(self._block, window, noise, self._drafts)
-        for index, row in enumerate(rows):
-            if row.state is not None:
-                last_clean[index], row.state = row.state, None
+    def round(self, cache: KVCache, rows: Sequence[Row], *, at_once: bool) -> Walk[None]:
+        stopwatch, size, prefilled = Stopwatch(self.backbone.device), self.commit, [row.state for row in rows]
+        drafts, last_clean = yield from self.block(cache, rows, "decode", lambda: (self._drafts,), at_once=at_once)
+        for index, (row, state) in enumerate(zip(rows, prefilled, strict=True)):
+            if state is not None:
+                last_clean[index], row.state = state, None
         stopwatch.mark()
-        self.show(rows, shown)
         segments = [
             Segment.block_causal(row.slot, row.cached, Pass.places(i * size, size)) for i, row in enumerate(rows)
         ]

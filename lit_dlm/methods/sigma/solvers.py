@@ -5,12 +5,10 @@ With h = (γ_t − γ_s)/2 and r = exp(−h) = ρ_s/ρ_t.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 Noise = Callable[[], Tensor]  # standard normal, in the shape of y
@@ -77,20 +75,6 @@ class DEIS(Solver):
         epsilon, epsilon_before = (here.y - here.e) / rho, (before.y - before.e) / rho_before
         distance = rho_next - rho
         return here.y + distance * (epsilon + distance * (epsilon - epsilon_before) / (2 * (rho - rho_before)))
-
-
-def count_draws(solver: Solver, levels: Sequence[float], shape: tuple[int, ...]) -> int:
-    """How often a walk down these levels asks for noise, so that the host can draw it all beforehand."""
-    y, before, draws = torch.ones(shape, dtype=torch.float64), None, []
-
-    def noise() -> Tensor:
-        draws.append(torch.zeros_like(y))
-        return draws[-1]
-
-    for gamma, following in pairwise(levels):
-        here = Point(gamma, y, y / 2)
-        y, before = solver.step(here, following, before, noise), here
-    return len(draws)
 
 
 def ddim(here: Point, gamma: float) -> Tensor:

@@ -55,7 +55,7 @@ def garbage_in_cache(monkeypatch):
     """Every page that a row is given is full of another row's keys."""
     take = PagePool.take
 
-    def take_garbage(pool):
+    def take_garbage(pool, clear=False):
         page = take(pool)
         for whole in pool._tensors():
             whole[:, page * PAGE : (page + 1) * PAGE].normal_(std=1e8)

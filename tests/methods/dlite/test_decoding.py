@@ -171,7 +171,7 @@ def test_without_a_window_the_drafters_work_and_memory_do_not_depend_on_the_cont
 
         stepper.draft, model.stepper = profiled, lambda _: stepper
         model.generate([random_tokens(length)], max_new_tokens=2)
-        kept = sum(isinstance(layer, tuple) for layer in stepper.cache.layers)
+        kept = sum(isinstance(layer, tuple) for layer in stepper.cache.pool.layers)
         return [(event.name, event.input_shapes) for event in profiler.events()], kept
 
     assert cost(0, 10) == cost(0, 300)
