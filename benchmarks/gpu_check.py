@@ -19,7 +19,13 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parent.parent
-TESTS = ["tests/gpu", "tests/kernels", "tests/backbone/test_gpu_decoder.py", "tests/decoding/test_launcher.py"]
+TESTS = [  # the slowest first
+    "tests/methods/test_compiling.py::test_inductor_with_activation_checkpointing_and_a_sliding_window",
+    "tests/gpu",
+    "tests/backbone/test_gpu_decoder.py",
+    "tests/decoding/test_launcher.py",
+    "tests/kernels",
+]
 # These need no GPU, and `make test-all` runs them.
 LEFT_OUT = ["-k", "not (within_shared_memory or test_decoder_compile or test_cpu_kernels or test_torch_backend)"]
 TEST_SHARE = 0.55  # of the time
@@ -109,8 +115,8 @@ def main() -> None:
     print(f"The report grows in {folder / 'report.md'}.", flush=True)
     if not args.tune:
         workers = max(1, min(12, (os.cpu_count() or 1) - len(COMPILING_PARTS)))
-        pytest = ["-m", "pytest", "-v", "--tb=short", f"--numprocesses={workers}", "--gpu-check", *LEFT_OUT]
-        pytest += ["--rootdir", str(ROOT), "--config-file", str(ROOT / "pyproject.toml")]
+        pytest = ["-m", "pytest", "-v", "--tb=short", "--gpu-check", f"--numprocesses={workers}", "--dist=worksteal"]
+        pytest += ["--rootdir", str(ROOT), "--config-file", str(ROOT / "pyproject.toml"), *LEFT_OUT]
         parts.append(Part(folder / "tests.log", [*pytest, *args.tests]))
         compiling = [
             Part(folder / f"compiling-{i}.log", [*suite, "--compile-only", "--only", *names])
