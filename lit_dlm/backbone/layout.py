@@ -54,7 +54,8 @@ class Layout:
         return Layout(self.positions[queries], self.ranges[queries], self.second_positions[queries])
 
     def to(self, device: torch.device, backend: Backend) -> Self:
-        moved = {name: upload(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        values = [(name, getattr(self, name)) for name in self.__dataclass_fields__]  # torch 2.11 cannot trace `vars`
+        moved = {name: upload(value, device) for name, value in values if isinstance(value, Tensor)}
         return replace(self, backend=backend, **moved)  # type: ignore[arg-type]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float | None, window: int | None) -> Tensor:

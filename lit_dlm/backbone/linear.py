@@ -16,7 +16,7 @@ from lit_dlm_kernels import cpu
 log = logging.getLogger(__name__)
 
 SMALLEST_STREAMED = 2**16  # weights. Smaller ones are quickest through `F.linear`
-FEW_ROWS = 64  # more go the way that they do in training
+FEW_ROWS = 64  # in training, more go the same way with gradients and without
 SMALLEST_PRODUCT = 2**23  # multiplications. Below this, a call into oneDNN costs more than it saves
 
 
@@ -42,27 +42,31 @@ def has_kernels() -> bool:
 
 
 class Linear(nn.Linear):
-    """torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors. On Intel's it beats oneDNN."""
+    """Decodes through our kernel on any processor, and trains through the faster library.
+
+    torch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors. On Intel's it beats oneDNN.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         plain_fp32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if torch.compiler.is_compiling() or not plain_fp32 or x.ndim < 2:
             return F.linear(x, weight, bias)
-        if not torch.is_grad_enabled() and bias is None and _has_few_rows(x, weight):
+        is_decoding = torch.is_inference_mode_enabled()
+        if not torch.is_grad_enabled() and bias is None and _suits_kernel(x, weight, is_decoding):
             return cpu.matmul(x, cpu.Matrix(weight))
-        if x.numel() * self.out_features < SMALLEST_PRODUCT or is_intel() or not has_one_dnn():
+        if is_decoding or x.numel() * self.out_features < SMALLEST_PRODUCT or is_intel() or not has_one_dnn():
             return F.linear(x, weight, bias)
         # An autograd function notes its inputs' dtypes before it uses them.
         return _Product.apply(x.flatten(0, -2), widen(weight), bias).unflatten(0, x.shape[:-1])
 
 
-def _has_few_rows(x: Tensor, weight: Tensor) -> bool:
+def _suits_kernel(x: Tensor, weight: Tensor, is_decoding: bool) -> bool:
     if weight.numel() < SMALLEST_STREAMED:
         return False
     inputs = x.shape[-1]
     is_readable = weight.is_cpu and weight.is_contiguous() and weight.shape[1] == inputs
-    return x.numel() <= FEW_ROWS * inputs and is_readable and has_kernels()
+    return (is_decoding or x.numel() <= FEW_ROWS * inputs) and is_readable and has_kernels()
 
 
 def speed_up_linear_layers(model: nn.Module) -> None:

@@ -1,1 +1,1 @@
-"""The one generation loop. A method supplies a `Stepper`; everything else is here."""
+"""The engine. A method supplies a `Stepper`; everything else is here."""
