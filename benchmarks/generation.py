@@ -83,7 +83,7 @@ def one_prompt(subject: Subject, count: int, rounds: int, *, cpu_targets: bool, 
         found["AR"],
         found["stock"],
         at_least=1.6 if cpu_targets else None,
-        note=f"A step takes {step:.3g} ms. Reading the weights' bytes takes {floor:.3g} ms, {floor / step:.0%} of that",
+        note=f"A step takes {step:.3g} ms. Reading the weights in {backbone.dtype} takes {floor:.3g} ms",
     )
     yield Comparison(
         "BlockDLM after prefill, a fixed 4 tokens a step",

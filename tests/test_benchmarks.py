@@ -39,8 +39,8 @@ def test_the_cpu_suite_writes_its_report(tmp_path):
     flags = ["--model", "builtin:llama", "--prompts", "builtin:word_problems:test", "--output", tmp_path / "report"]
     subprocess.run([sys.executable, "-m", "benchmarks", "cpu", "--small", *flags], cwd=ROOT, check=True)
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (len(report["comparisons"]), report["environment"]["torch"]) == (15, torch.__version__)
-    assert (tmp_path / "report.md").read_text().count("×") == 15
+    assert (len(report["comparisons"]), report["environment"]["torch"]) == (17, torch.__version__)
+    assert (tmp_path / "report.md").read_text().count("×") == 17
 
 
 @pytest.mark.slow

@@ -46,6 +46,8 @@ class Backbone(nn.Module):
             # transformers renamed this within the versions that we support.
             enable = getattr(transformer, "activation_checkpointing_enable", None)
             (enable or transformer.gradient_checkpointing_enable)()
+            # Some add a hook that only reentrant checkpointing needs, and that torch 2.11 cannot compile.
+            transformer.disable_input_require_grads()
         self.transformer = transformer.train()
         self.lora_scale = 1.0 if lora is None else lora.scale
         self.attention_backend: Backend = attention_backend

@@ -1,12 +1,12 @@
 """CUDA graphs: the kernels of one call, recorded once and launched again at the cost of one."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,16 +53,17 @@ class Graph:
         return map_tensors(Tensor.clone, self._results)  # the next replay writes over them
 
     def _fill(self, given: list[Tensor]) -> None:
-        """All that comes from the host goes up in one copy."""
+        """All that comes from the host goes up in one copy. Shapes and dtypes must be those of the recording."""
         # A new buffer each time, as the last copy may still be waiting. torch keeps pinned memory for reuse.
         staged = torch.empty(self._uploaded.shape, dtype=torch.uint8, pin_memory=self._uploaded.is_cuda)
-        staged_bytes = staged.numpy()
+        start = staged.data_ptr()
         for tensor, place, at in zip(given, self._inputs, self._offsets, strict=True):
-            if not tensor.is_cpu:
+            if tensor.is_cpu:
+                whole = tensor.contiguous()
+                assert whole.nbytes == place.nbytes
+                ctypes.memmove(start + at, whole.data_ptr(), place.nbytes)  # quicker than a view and `copy_`
+            else:
                 place.copy_(tensor)
-            elif size := tensor.nbytes:
-                bits = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor  # NumPy has no bf16
-                staged_bytes[at : at + size] = bits.numpy().ravel().view(np.uint8)
         self._uploaded.copy_(staged, non_blocking=True)
 
 

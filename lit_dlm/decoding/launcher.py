@@ -129,7 +129,7 @@ def _signature(arg: Any) -> Hashable:
     if isinstance(arg, Tensor):
         return arg.shape, arg.dtype, arg.is_cpu
     if isinstance(arg, Pass) and isinstance(arg.layout, PagedLayout):
-        return arg.token_ids.shape, arg.layout.width, arg.layout.table.shape
+        return arg.token_ids.shape, arg.token_ids.dtype, arg.layout.width, arg.layout.table.shape
     if isinstance(arg, tuple):
         return tuple(map(_signature, arg))
     if isinstance(arg, Sampler):
