@@ -15,6 +15,7 @@ from benchmarks.measuring import Comparison, now, take_turns
 from benchmarks.subjects import Subject
 from lit_dlm import Sampler
 from lit_dlm.decoding.lasting import NextTokenStepper
+from lit_dlm.decoding.prefix_cache import common_length
 
 
 def write_gguf(model: PreTrainedModel, path: Path) -> None:
@@ -113,7 +114,7 @@ def against_llama_cpp(subject: Subject, count: int, rounds: int) -> Iterator[Com
         write_gguf(subject.stock, path := Path(folder, "model.gguf"))
         peers = {f"flash {on}": LlamaCpp(path, ours.prompt, count, flash_attention=on) for on in (False, True)}
         try:
-            agreed = _agreeing(ours.session.generate(text).token_ids, peers["flash False"].answer(text))
+            agreed = common_length(ours.session.generate(text).token_ids, peers["flash False"].answer(text))
             found = take_turns(rounds, {"ours": ours, **peers})
         finally:
             for peer in peers.values():
@@ -126,7 +127,3 @@ def against_llama_cpp(subject: Subject, count: int, rounds: int) -> Iterator[Com
     yield Comparison(f"{work}, after prefill", peer, "ms/token", ours.decode_times[-rounds:], steps, 1, note=note)
     whole = min((found[name] for name in peers), key=np.median)
     yield Comparison(f"{work}, with prefill", peer, "ms/token", found["ours"], whole)
-
-
-def _agreeing(ours: list[int], theirs: list[int]) -> int:
-    return next((index for index, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a != b), len(ours))
