@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.measuring import Comparison, Contender, take_turns
-from lit_dlm.decoding import graphs
+from lit_dlm.engine.stepping import graphs
 from lit_dlm_kernels import Spans, span_attention
 from lit_dlm_kernels.spans import additive_mask, visible_keys
 

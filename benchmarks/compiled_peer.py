@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from benchmarks.measuring import Contender
 from benchmarks.subjects import sharing_weights
-from lit_dlm.decoding import graphs
+from lit_dlm.engine.stepping import graphs
 
 
 class LayerCache:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lit_dlm import DLiteDrafter
-from lit_dlm.decoding.session import Session
+from lit_dlm.engine.session import Session
 from lit_dlm.methods.dlite import MarkovHead, SequentialHead, SingleStage
 
 CONTEXTS, ROUNDS, REPEATS = (128, 1000, 4000, 8000), 20, 5

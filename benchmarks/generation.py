@@ -11,8 +11,8 @@ from benchmarks.measuring import Comparison, Contender, now, take_turns
 from benchmarks.subjects import Subject, check_graphs
 from lit_dlm import Sampler
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.decoding.lasting import NextTokenStepper
-from lit_dlm.decoding.stepper import Stepper
+from lit_dlm.engine.stepping.lasting import NextTokenStepper
+from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.methods.block_dlm import FixedCountSampler
 from lit_dlm.methods.block_dlm.decoding import BlockStepper, Denoiser
 

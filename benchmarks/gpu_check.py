@@ -23,7 +23,7 @@ TESTS = [  # the slowest first
     "tests/methods/test_compiling.py::test_inductor_with_activation_checkpointing_and_a_sliding_window",
     "tests/gpu",
     "tests/backbone/test_gpu_decoder.py",
-    "tests/decoding/test_launcher.py",
+    "tests/engine/test_launcher.py",
     "tests/kernels",
 ]
 # These need no GPU, and `make test-all` runs them.

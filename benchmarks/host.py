@@ -8,7 +8,7 @@ from unittest import mock
 
 from benchmarks.measuring import Comparison, Contender, take_turns
 from lit_dlm import Autoregressive, BlockDLM, DLiteDrafter, SigmaContinuous
-from lit_dlm.decoding import graphs
+from lit_dlm.engine.stepping import graphs
 from lit_dlm.methods.block_dlm import ThresholdSampler
 from lit_dlm.methods.dlite import SequentialHead
 

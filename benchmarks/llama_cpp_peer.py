@@ -14,8 +14,8 @@ from benchmarks.generation import PROMPT, Answerer
 from benchmarks.measuring import Comparison, now, take_turns
 from benchmarks.subjects import Subject
 from lit_dlm import Sampler
-from lit_dlm.decoding.lasting import NextTokenStepper
-from lit_dlm.decoding.prefix_cache import common_length
+from lit_dlm.engine.scheduling.prefix_cache import common_length
+from lit_dlm.engine.stepping.lasting import NextTokenStepper
 
 
 def write_gguf(model: PreTrainedModel, path: Path) -> None:

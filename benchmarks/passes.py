@@ -8,18 +8,18 @@ from transformers import DynamicCache
 
 from benchmarks.measuring import Comparison, Contender, take_turns
 from benchmarks.subjects import Subject, check_graphs
-from lit_dlm.backbone.pages import PagePool, pages_for
+from lit_dlm.backbone.kv.pages import PagePool, pages_for
 from lit_dlm.data.codec import Codec
-from lit_dlm.decoding.groups import Group
-from lit_dlm.decoding.row import Request, Row
-from lit_dlm.decoding.stepper import Stepper
+from lit_dlm.engine.row import Request, Row
+from lit_dlm.engine.scheduling.groups import Group
+from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.methods.block_dlm import ThresholdSampler
 from lit_dlm.methods.block_dlm.decoding import BlockStepper
 from lit_dlm.methods.block_dlm.decoding import Denoiser as Masked
 from lit_dlm.methods.sigma import DiffusionSampler
-from lit_dlm.methods.sigma.decoding import DiffusionStepper
 from lit_dlm.methods.sigma.denoiser import Denoiser
-from lit_dlm.methods.sigma.window import plan_pass
+from lit_dlm.methods.sigma.steppers.blocks import DiffusionStepper
+from lit_dlm.methods.sigma.steppers.window import plan_pass
 
 PROMPT = 128
 

@@ -11,12 +11,12 @@ from benchmarks.compiled_peer import CompiledTransformers
 from benchmarks.measuring import Comparison, Contender, take_turns
 from benchmarks.subjects import Subject, check_graphs
 from lit_dlm import Sampler
-from lit_dlm.backbone.cache import Pass, Segment, lay_out_segments
 from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.decoders.gpu import gpu_decoder
-from lit_dlm.backbone.paged import PagedCache
-from lit_dlm.backbone.pages import PagePool, pages_for
-from lit_dlm.decoding.launcher import Launcher
+from lit_dlm.backbone.kv.cache import Pass, Segment, lay_out_segments
+from lit_dlm.backbone.kv.paged import PagedCache
+from lit_dlm.backbone.kv.pages import PagePool, pages_for
+from lit_dlm.engine.stepping.launcher import Launcher
 from lit_dlm_kernels.decoder import Options
 
 TARGET_MS, TARGET_TOKENS = 6.3, 32

@@ -13,11 +13,11 @@ from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.data.codec import Codec
 from lit_dlm.data.word_problems import build_tokenizer
-from lit_dlm.decoding.engine import Engine
-from lit_dlm.decoding.launcher import Launcher
-from lit_dlm.decoding.scheduler import Scheduler
-from lit_dlm.decoding.session import Session
-from lit_dlm.decoding.stepper import Stepper
+from lit_dlm.engine.engine import Engine
+from lit_dlm.engine.scheduling.scheduler import Scheduler
+from lit_dlm.engine.session import Session
+from lit_dlm.engine.stepping.launcher import Launcher
+from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.storage.sources import open_source
 
 _QWEN3 = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151_936}

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lit_dlm.backbone.lora import LoRA
     from lit_dlm.data.module import DataModule
-    from lit_dlm.decoding.results import Generation
-    from lit_dlm.decoding.sampler import Sampler
+    from lit_dlm.engine.results import Generation
+    from lit_dlm.engine.sampler import Sampler
     from lit_dlm.errors import UserError
     from lit_dlm.methods.autoregressive import Autoregressive
     from lit_dlm.methods.block_dlm import BlockDLM
@@ -46,11 +46,11 @@ _HOMES = {
     "DLiteDrafter": "methods.dlite",
     "DataModule": "data.module",
     "FSDP": "training.fsdp",
-    "Generation": "decoding.results",
+    "Generation": "engine.results",
     "LoRA": "backbone.lora",
     "PDDStudent": "methods.pdd",
     "SigmaContinuous": "methods.sigma",
-    "Sampler": "decoding.sampler",
+    "Sampler": "engine.sampler",
     "UserError": "errors",
     "load": "methods.loading",
 }

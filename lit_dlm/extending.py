@@ -1,11 +1,11 @@
 """What a method outside this package is built from. See "Adding a method" in the manual."""
 
-from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
+from lit_dlm.backbone.kv.cache import KVCache, Segment, lay_out_segments
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.costs.method import Costs
 from lit_dlm.data.batch import Batch, Documents
-from lit_dlm.decoding.row import Row
-from lit_dlm.decoding.stepper import Stepper
+from lit_dlm.engine.row import Row
+from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.next_token import log_likelihoods as next_token_log_likelihoods

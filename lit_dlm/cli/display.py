@@ -9,7 +9,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.text import Text
 
-from lit_dlm.decoding.streaming import Update
+from lit_dlm.engine.streaming import Update
 from lit_dlm.escaping import for_terminal
 
 MASK = "░"

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from lit_dlm.cli import program
 from lit_dlm.cli.flags import Flags
 from lit_dlm.cli.model_card import CARD_FILE, model_card
-from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import explain_out_of_memory
 from lit_dlm.methods.loading import load
 from lit_dlm.storage.exports import check_free, new_folder, write_backbone

@@ -12,8 +12,8 @@ from lit_dlm.cli.commands import Loaded
 from lit_dlm.cli.display import display
 from lit_dlm.cli.flags import Flags
 from lit_dlm.data.codec import Prompt
-from lit_dlm.decoding.results import Generation
-from lit_dlm.decoding.session import Session
+from lit_dlm.engine.results import Generation
+from lit_dlm.engine.session import Session
 from lit_dlm.errors import UserError, require
 from lit_dlm.methods.base import Method
 

@@ -6,8 +6,8 @@ from itertools import islice
 
 from lit_dlm import ranks
 from lit_dlm.data.questions import Question
-from lit_dlm.decoding.engine import Engine
-from lit_dlm.decoding.row import make_requests
+from lit_dlm.engine.engine import Engine
+from lit_dlm.engine.row import make_requests
 from lit_dlm.evaluation.outcomes import Failure, Outcome
 
 BATCHES_AT_A_TIME = 4  # more would even out the ranks' times further, but a kill would lose more

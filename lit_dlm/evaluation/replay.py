@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lit_dlm import ranks
-from lit_dlm.backbone.cache import power_of_two
+from lit_dlm.backbone.kv.cache import power_of_two
 from lit_dlm.data.questions import Question
-from lit_dlm.decoding.engine import Engine
-from lit_dlm.decoding.results import Generation
-from lit_dlm.decoding.row import Request, make_requests
+from lit_dlm.engine.engine import Engine
+from lit_dlm.engine.results import Generation
+from lit_dlm.engine.row import Request, make_requests
 from lit_dlm.errors import UserError
 from lit_dlm.evaluation.metrics import Fraction, add_up
 from lit_dlm.evaluation.outcomes import PLAIN, Failure, Outcome, Replay, costs

@@ -17,12 +17,12 @@ from lit_dlm.backbone.model import Backbone
 from lit_dlm.costs.method import Costs
 from lit_dlm.data.batch import Documents
 from lit_dlm.data.codec import Codec, Prompt
-from lit_dlm.decoding.engine import Engine
-from lit_dlm.decoding.results import Generation
-from lit_dlm.decoding.sampler import Sampler, with_settings
-from lit_dlm.decoding.schedulers import Schedulers
-from lit_dlm.decoding.session import Session
-from lit_dlm.decoding.stepper import Stepper
+from lit_dlm.engine.engine import Engine
+from lit_dlm.engine.results import Generation
+from lit_dlm.engine.sampler import Sampler, with_settings
+from lit_dlm.engine.scheduling.schedulers import Schedulers
+from lit_dlm.engine.session import Session
+from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.hooks import TrainerHooks

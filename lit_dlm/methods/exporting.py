@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.engine.sampler import Sampler
 
 PLAIN_MODEL = "lit_dlm.Autoregressive"
 

@@ -19,9 +19,9 @@ from lit_dlm.backbone.transfer import map_tensors, upload
 from lit_dlm.data.batch import Batch
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.questions import Question
-from lit_dlm.decoding.engine import Engine
-from lit_dlm.decoding.sampler import Sampler
-from lit_dlm.decoding.schedulers import Schedulers
+from lit_dlm.engine.engine import Engine
+from lit_dlm.engine.sampler import Sampler
+from lit_dlm.engine.scheduling.schedulers import Schedulers
 from lit_dlm.evaluation.answering import answer
 from lit_dlm.evaluation.metrics import Fraction, Ratios, add_up
 from lit_dlm.evaluation.outcomes import Answer, Outcome, figures

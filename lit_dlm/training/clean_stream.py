@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import CachedLayout, KVCache
+from lit_dlm.backbone.kv.cache import CachedLayout, KVCache
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.data.batch import Documents

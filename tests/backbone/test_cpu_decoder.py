@@ -10,11 +10,11 @@ from torch.testing import assert_close
 
 from lit_dlm import Autoregressive, Sampler, UserError
 from lit_dlm.backbone import linear
-from lit_dlm.backbone.cache import Segment, lay_out_segments
 from lit_dlm.backbone.decoders.cpu_weights import round_to_int8
+from lit_dlm.backbone.kv.cache import Segment, lay_out_segments
+from lit_dlm.backbone.kv.paged import PagedCache
+from lit_dlm.backbone.kv.pages import PagePool
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.paged import PagedCache
-from lit_dlm.backbone.pages import PagePool
 from tests.cpu_kernels import TARGETS, built_for, needs_kernels
 from tests.methods.dlite.drafters import greedy
 from tests.tiny import random_tokens, stock, tiny

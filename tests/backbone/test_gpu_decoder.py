@@ -12,11 +12,11 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_dlm import Autoregressive, LoRA
-from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
 from lit_dlm.backbone.decoders import gpu
+from lit_dlm.backbone.kv.cache import KVCache, Segment, lay_out_segments
+from lit_dlm.backbone.kv.paged import PagedCache
+from lit_dlm.backbone.kv.pages import PagePool
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.paged import PagedCache
-from lit_dlm.backbone.pages import PagePool
 from lit_dlm_kernels.decoder import Options
 from tests.backbone.test_parity import MODELS
 from tests.kernels.conftest import with_triton  # noqa: F401

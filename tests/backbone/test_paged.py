@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 
 from lit_dlm import Autoregressive
-from lit_dlm.backbone.cache import Segment, lay_out_segments
-from lit_dlm.backbone.paged import PagedCache
-from lit_dlm.backbone.pages import PagePool
+from lit_dlm.backbone.kv.cache import Segment, lay_out_segments
+from lit_dlm.backbone.kv.paged import PagedCache
+from lit_dlm.backbone.kv.pages import PagePool
 from tests.tiny import random_tokens, stock, tiny
 
 

@@ -6,10 +6,10 @@ from torch.testing import assert_close
 
 from lit_dlm import Autoregressive, LoRA
 from lit_dlm.backbone import linear
-from lit_dlm.backbone.cache import KVCache, Segment, lay_out_segments
+from lit_dlm.backbone.kv.cache import KVCache, Segment, lay_out_segments
+from lit_dlm.backbone.kv.paged import PagedCache
+from lit_dlm.backbone.kv.pages import PagePool
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.paged import PagedCache
-from lit_dlm.backbone.pages import PagePool
 from tests.tiny import random_tokens, stock, tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 8}

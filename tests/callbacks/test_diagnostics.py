@@ -11,7 +11,7 @@ import lit_dlm
 from lit_dlm import BlockDLM, DataModule
 from lit_dlm.callbacks.problems import Problems
 from lit_dlm.callbacks.projector import write_projector
-from lit_dlm.decoding.session import Session
+from lit_dlm.engine.session import Session
 from lit_dlm.methods.block_dlm import Bidirectional, CleanPrefix, FixedCountSampler
 from tests.callbacks.runs import assert_same_weights, command, figures_in, last_values
 from tests.cli.shell import events, run, weights

@@ -6,7 +6,7 @@ import pytest
 
 import lit_dlm
 from lit_dlm.cli import display
-from lit_dlm.decoding.streaming import Update
+from lit_dlm.engine.streaming import Update
 from tests.cli.lab import METHODS
 from tests.cli.shell import refused, run
 from tests.tiny import tiny

@@ -12,8 +12,8 @@ import torch
 
 from lit_dlm import Sampler
 from lit_dlm.backbone.decoders import gpu
-from lit_dlm.decoding import groups
-from lit_dlm.decoding.session import Session
+from lit_dlm.engine.scheduling import groups
+from lit_dlm.engine.session import Session
 from lit_dlm.methods.dlite import DraftSampler
 from lit_dlm.methods.sigma import SpeculativeSampler
 from tests.kernels.harness import DEVICE

@@ -45,8 +45,8 @@ def decoder_for(architecture, config, dtype=torch.bfloat16, lora=False, **settin
 
 def run_pass(decoder, tokens, rows=1, pages=2, pool_size=4, offset=0):
     """With an odd `offset` the layout's tensors are not aligned to 16 bytes, like the parts of one upload."""
-    from lit_dlm.backbone.paged import PagedLayout
-    from lit_dlm.backbone.pages import PagePool
+    from lit_dlm.backbone.kv.paged import PagedLayout
+    from lit_dlm.backbone.kv.pages import PagePool
 
     def integers(*shape):
         return torch.empty(offset + torch.Size(shape).numel(), dtype=torch.int64)[offset:].view(shape)

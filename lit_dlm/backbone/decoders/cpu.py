@@ -13,9 +13,9 @@ from lit_dlm.backbone.decoders.base import Decoder
 from lit_dlm.backbone.decoders.cpu_torch import TorchDecoder
 from lit_dlm.backbone.decoders.cpu_weights import CpuWeights
 from lit_dlm.backbone.families import TESTED_FAMILIES
+from lit_dlm.backbone.kv.paged import PagedLayout
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.linear import has_kernels
-from lit_dlm.backbone.paged import PagedLayout
 from lit_dlm_kernels import cpu
 
 # Dynamic RoPE changes its module's frequencies with the length of a pass.

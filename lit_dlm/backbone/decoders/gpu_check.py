@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_dlm.backbone.cache import Segment, lay_out_segments
 from lit_dlm.backbone.decoders.base import Decoder
 from lit_dlm.backbone.decoders.gpu_layers import TritonDecoder
+from lit_dlm.backbone.kv.cache import Segment, lay_out_segments
+from lit_dlm.backbone.kv.paged import PagedCache
+from lit_dlm.backbone.kv.pages import PagePool, pages_for
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.paged import PagedCache
-from lit_dlm.backbone.pages import PagePool, pages_for
 from lit_dlm_kernels.decoder.projection import round_to_int8
 
 # The tokens that each pass adds to two rows: a prefill, then the smallest and the largest tile of tokens.

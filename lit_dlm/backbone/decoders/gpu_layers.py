@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 
 from lit_dlm.backbone.decoders.base import Decoder, Network
 from lit_dlm.backbone.decoders.gpu_networks import with_16_bit_matmuls
+from lit_dlm.backbone.kv.paged import PagedLayout
+from lit_dlm.backbone.kv.pages import PAGE
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.paged import PagedLayout
-from lit_dlm.backbone.pages import PAGE
 from lit_dlm_kernels.decoder import Options, argmax
 from lit_dlm_kernels.decoder.attention import PagedAttention, Rows
 from lit_dlm_kernels.decoder.parts import add_and_normalize

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
-from lit_dlm.decoding.results import Generation, Stats
-from lit_dlm.decoding.row import make_requests
-from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.engine.results import Generation, Stats
+from lit_dlm.engine.row import make_requests
+from lit_dlm.engine.sampler import Sampler
 from lit_dlm.evaluation.harness.protocol import Model
 from lit_dlm.evaluation.metrics import Ratios
 from lit_dlm.evaluation.outcomes import costs

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from lit_dlm.data.chat_template import ChatTemplate
 from lit_dlm.data.messages import standard_messages
-from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.harness.decoding import Answer, answer, speed_figures
 from lit_dlm.evaluation.harness.protocol import Model

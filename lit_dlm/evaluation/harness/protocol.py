@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from lit_dlm.data.codec import Codec
-from lit_dlm.decoding.engine import Engine
-from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.engine.engine import Engine
+from lit_dlm.engine.sampler import Sampler
 
 
 class Model(Protocol):

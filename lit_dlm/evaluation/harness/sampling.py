@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import require
 
 #: The harness's names for the answer's length. The first that is given holds.

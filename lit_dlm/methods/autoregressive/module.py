@@ -6,8 +6,8 @@ from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.data.batch import Batch, Documents
-from lit_dlm.decoding.lasting import NextTokenStepper
-from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.engine.sampler import Sampler
+from lit_dlm.engine.stepping.lasting import NextTokenStepper
 from lit_dlm.errors import require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods import next_token

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import KVCache, Pass, Segment, lay_out_segments
+from lit_dlm.backbone.kv.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.transfer import integers
-from lit_dlm.decoding.choosing import GREEDY, Chooser, RowChooser
-from lit_dlm.decoding.lasting import LastingStepper
-from lit_dlm.decoding.row import Row
+from lit_dlm.engine.row import Row
+from lit_dlm.engine.stepping.choosing import GREEDY, Chooser, RowChooser
+from lit_dlm.engine.stepping.lasting import LastingStepper
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, ThresholdSampler
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import require
 
 

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.decoders import Decoder
+from lit_dlm.backbone.kv.cache import KVCache, Pass, Segment, lay_out_segments
+from lit_dlm.backbone.kv.paged import PagedCache, PagedLayout
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.backbone.paged import PagedCache, PagedLayout
 from lit_dlm.backbone.transfer import integers
-from lit_dlm.decoding.choosing import Chooser, is_greedy
-from lit_dlm.decoding.lasting import LastingStepper
-from lit_dlm.decoding.row import Row
-from lit_dlm.decoding.sampler import Sampler, draw
-from lit_dlm.decoding.stopwatch import Stopwatch
-from lit_dlm.decoding.verify import NO_DRAFT, read_verified, verify
+from lit_dlm.engine.row import Row
+from lit_dlm.engine.sampler import Sampler, draw
+from lit_dlm.engine.stepping.choosing import Chooser, is_greedy
+from lit_dlm.engine.stepping.lasting import LastingStepper
+from lit_dlm.engine.stepping.stopwatch import Stopwatch
+from lit_dlm.engine.stepping.verify import NO_DRAFT, read_verified, verify
 from lit_dlm.errors import require
 from lit_dlm.methods.dlite.draft_length import AdaptiveLength
 from lit_dlm.methods.dlite.history import HistoryPlan, PagedHistory

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.cache import power_of_two
-from lit_dlm.backbone.paged import PagedCache, PagedLayout
-from lit_dlm.backbone.pages import PAGE, PagePool, gather_pages, pages_for
+from lit_dlm.backbone.kv.cache import power_of_two
+from lit_dlm.backbone.kv.paged import PagedCache, PagedLayout
+from lit_dlm.backbone.kv.pages import PAGE, PagePool, gather_pages, pages_for
 from lit_dlm.backbone.transfer import integers, upload
-from lit_dlm.decoding.launcher import LEAST_PAGES
-from lit_dlm.decoding.row import Row
+from lit_dlm.engine.row import Row
+from lit_dlm.engine.stepping.launcher import LEAST_PAGES
 from lit_dlm.methods.dlite.layers import Attend
 from lit_dlm.methods.dlite.network import DraftNetwork
 from lit_dlm_kernels import Backend, Spans, span_attention

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lit_dlm.data.batch import Batch, Documents
 from lit_dlm.data.module import DataModule
-from lit_dlm.decoding.lasting import NextTokenStepper
-from lit_dlm.decoding.sampler import Sampler
-from lit_dlm.decoding.stepper import Stepper
+from lit_dlm.engine.sampler import Sampler
+from lit_dlm.engine.stepping.lasting import NextTokenStepper
+from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction
 from lit_dlm.methods.dlite.building import build_network, choose_taps, draft_vocabulary_size, drafter_window

@@ -12,7 +12,7 @@ from lit_dlm.methods.sigma.denoiser import Denoiser
 from lit_dlm.methods.sigma.samplers import WindowSampler
 from lit_dlm.methods.sigma.schedule import alpha
 from lit_dlm.methods.sigma.solvers import Noise
-from lit_dlm.methods.sigma.window_stepper import Read, Walk, WindowStepper
+from lit_dlm.methods.sigma.steppers.window_stepper import Read, Walk, WindowStepper
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from torch import Tensor
 from lit_dlm.backbone.lora import LoRA, adapters_off
 from lit_dlm.backbone.losses import kl_divergence
 from lit_dlm.data.batch import Batch
-from lit_dlm.decoding.lasting import NextTokenStepper
-from lit_dlm.decoding.sampler import Sampler
-from lit_dlm.decoding.stepper import Stepper
+from lit_dlm.engine.sampler import Sampler
+from lit_dlm.engine.stepping.lasting import NextTokenStepper
+from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction
 from lit_dlm.methods.exporting import Export, causal_export

@@ -8,20 +8,20 @@ from torch import Tensor
 
 from lit_dlm.data.batch import Batch
 from lit_dlm.data.blocks import Blocks
-from lit_dlm.decoding.lasting import NextTokenStepper
-from lit_dlm.decoding.sampler import Sampler
-from lit_dlm.decoding.stepper import Stepper
+from lit_dlm.engine.sampler import Sampler
+from lit_dlm.engine.stepping.lasting import NextTokenStepper
+from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.sigma.bound import route_gradients
 from lit_dlm.methods.sigma.continuous import ContinuousModel, Draws
 from lit_dlm.methods.sigma.costs import SigmaCosts
-from lit_dlm.methods.sigma.decoding import DiffusionStepper, SpeculativeStepper
 from lit_dlm.methods.sigma.denoiser import Denoiser
 from lit_dlm.methods.sigma.diagnostics import describe_geometry
 from lit_dlm.methods.sigma.inherited import inherit, is_sigma
 from lit_dlm.methods.sigma.samplers import DiffusionSampler, SpeculativeSampler
+from lit_dlm.methods.sigma.steppers.blocks import DiffusionStepper, SpeculativeStepper
 from lit_dlm.methods.sigma.susreg import SUSReg
 from lit_dlm.seeds import seeded_generator
 from lit_dlm.training.noise import normal_by_document, stratified_uniform

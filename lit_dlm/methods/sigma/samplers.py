@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lit_dlm.decoding.sampler import Sampler
+from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import require
 from lit_dlm.methods.sigma.solvers import DDIM, Solver
 

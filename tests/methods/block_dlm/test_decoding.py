@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from lit_dlm import BlockDLM
-from lit_dlm.backbone.cache import KVCache
-from lit_dlm.backbone.pages import PAGE, PagePool
-from lit_dlm.decoding import groups
+from lit_dlm.backbone.kv.cache import KVCache
+from lit_dlm.backbone.kv.pages import PAGE, PagePool
+from lit_dlm.engine.scheduling import groups
 from lit_dlm.methods.block_dlm import Bidirectional, FixedCountSampler, ThresholdSampler
 from tests.tiny import masked_logits, random_tokens, stock, tiny
 

@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from lit_dlm import BlockDLM
-from lit_dlm.backbone.cache import KVCache
-from lit_dlm.decoding.row import Request, Row
+from lit_dlm.backbone.kv.cache import KVCache
+from lit_dlm.engine.row import Request, Row
 from lit_dlm.methods.block_dlm import Bidirectional, CleanPrefix, NoisyPrefix, RightmostMasking, module
 from lit_dlm.methods.block_dlm.decoding import OpenBlock
 from tests.tiny import block_causal, chat, documents, masked_logits, random_tokens, stock, tiny, whole_batch

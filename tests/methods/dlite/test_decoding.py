@@ -7,8 +7,8 @@ from scipy.stats import chisquare
 from torch.testing import assert_close
 
 from lit_dlm.data.batch import Documents
-from lit_dlm.decoding import groups
-from lit_dlm.decoding.session import Session
+from lit_dlm.engine.scheduling import groups
+from lit_dlm.engine.session import Session
 from lit_dlm.methods.dlite import DraftSampler
 from lit_dlm.methods.dlite.draft_length import AdaptiveLength
 from lit_dlm.methods.dlite.prompt_match import MatchIndex

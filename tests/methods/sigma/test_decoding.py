@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 from torch.testing import assert_close
 
 from lit_dlm import Sampler, UserError
-from lit_dlm.decoding.row import make_requests
+from lit_dlm.engine.row import make_requests
 from lit_dlm.methods.sigma import DDIM, DDPM, DEIS, DiffusionSampler, DPMSolver, SpeculativeSampler
 from lit_dlm.methods.sigma.solvers import Point
 from tests.methods.sigma.models import B, dense_logits, sigma_model, unit_embeddings

@@ -1,0 +1,1 @@
+"""The KV cache: dense for scoring, and in pages for the engine."""

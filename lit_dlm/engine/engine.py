@@ -1,0 +1,217 @@
+"""A caller's way into a model's scheduler: add, step and abort, or run a list of requests to their end."""
+
+import threading
+import time
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple, Protocol
+
+from lit_dlm.backbone.kv.cache import KVCache
+from lit_dlm.backbone.kv.pages import PAGE
+from lit_dlm.data.codec import Codec, Prompt
+from lit_dlm.engine.results import Generation, Progress
+from lit_dlm.engine.row import Request, make_requests
+from lit_dlm.engine.sampler import Sampler, seed_of, with_settings
+from lit_dlm.engine.scheduling.groups import Group, Groups
+from lit_dlm.engine.scheduling.jobs import Job, Queue
+from lit_dlm.engine.scheduling.scheduler import Scheduler
+from lit_dlm.engine.stepping.stepper import Stepper
+from lit_dlm.engine.streaming import Stream, Update
+from lit_dlm.errors import require
+
+
+class Model(Protocol):
+    @property
+    def codec(self) -> Codec: ...
+
+    def stepper(self, sampler: Any) -> Stepper: ...
+
+
+class Route(NamedTuple):
+    """Where requests with some settings go."""
+
+    scheduler: Scheduler
+    queue: Queue
+    group: Group
+    sampler: Sampler  # as the stepper has it
+
+
+@dataclass
+class _Kept:
+    """What an engine keeps in a scheduler."""
+
+    queue: Queue
+    groups: Groups
+    own: tuple[Group, Sampler] | None = None  # for the engine's own settings
+
+
+@dataclass
+class _Open:
+    job: Job
+    scheduler: Scheduler
+    id: int
+    reported: int = 0  # new tokens
+
+
+class Engine:
+    """Decodes up to `batch_size` requests at once, and may be used from several threads.
+
+    A model's engines share its pages, prefix cache and CUDA graphs, and their requests run in the same passes. One that
+    is `isolated` shares only the pages, so its figures do not depend on what ran before.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        scheduler: Callable[[Sampler], Scheduler],
+        sampler: Sampler,
+        batch_size: int,
+        *,
+        isolated: bool = False,
+    ) -> None:
+        require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
+        self.sampler, self.batch_size, self.codec = sampler, batch_size, model.codec
+        self._model, self._scheduler, self._isolated = model, scheduler, isolated
+        self._lock, self._ids, self._news = threading.RLock(), count(), deque[Job]()
+        self._open: OrderedDict[Job, _Open] = OrderedDict()
+        self._jobs: dict[int, Job] = {}
+        weakref.finalize(self, _abort_all, self._open).atexit = False
+        self._route(sampler)  # so that settings which do not fit the model are refused now
+
+    @property
+    def stepper(self) -> Stepper:
+        """Of the engine's own settings."""
+        return self._route(self.sampler).group.stepper
+
+    @property
+    def cache(self) -> KVCache:
+        """Of the engine's own settings."""
+        return self._route(self.sampler).group.cache
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether `step` has yet to report the end of a request."""
+        return bool(self._open)
+
+    def add(self, prompt: Prompt, **settings: Any) -> int:
+        """Queue a prompt, as `generate` takes one, with changes to the sampler for it alone. Returns its id."""
+        sampler = with_settings(self.sampler, settings) if settings else self.sampler
+        [request] = make_requests([self.codec.encode_prompt(prompt)], seed_of(sampler))
+        route = self._route(sampler)
+        job = _job(route, request, "The prompt")
+        job.news = self._news
+        with self._lock:
+            self._open[job] = _Open(job, route.scheduler, number := next(self._ids))
+            self._jobs[number] = job
+            route.scheduler.submit([job])
+        return number
+
+    def step(self) -> list[Progress]:
+        """Take the running requests one step further. Returns those that have new tokens or have ended."""
+        with self._lock:
+            oldest = next(iter(self._open.values()), None)
+        if oldest is not None:
+            oldest.scheduler.step(unless=lambda: self._news or oldest.job not in self._open)
+        with self._lock:
+            jobs = sorted({self._news.popleft() for _ in range(len(self._news))}, key=lambda job: job.arrival)
+            found = [self._progress(self._open[job]) for job in jobs if job in self._open]
+        return [progress for progress in found if progress.token_ids or progress.result or progress.error]
+
+    def abort(self, request_id: int) -> None:
+        """Drop a request and free its pages. Nothing more is reported of it. One that has ended is left alone."""
+        with self._lock:
+            job = self._jobs.pop(request_id, None)
+            scheduler = job and self._open.pop(job).scheduler
+        if job and scheduler:
+            scheduler.abort([job])
+
+    def run(
+        self, requests: Sequence[Request], stream: Callable[[Update], object] | None = None
+    ) -> Iterator[Generation]:
+        """Answers in the order of the requests, each as soon as it and all before it have finished.
+
+        `stream` gets the pieces of each in turn. It is called in this thread and holds up no other.
+        """
+        route = self._route(self.sampler)
+        jobs = deque(_job(route, request, f"Prompt {index}") for index, request in enumerate(requests))
+        updates = {job: deque[Update]() for job in jobs if stream}
+        for job, pieces in updates.items():
+            job.request = job.request._replace(watcher=Stream(self.codec, route.sampler.stop_strings, pieces.append))
+        try:
+            route.scheduler.submit(jobs)
+            while jobs:
+                yield _wait_for(jobs[0], route.scheduler, updates.get(jobs[0], deque()), stream)
+                jobs.popleft()
+        finally:
+            route.scheduler.abort(jobs)
+
+    def _route(self, sampler: Sampler) -> Route:
+        scheduler = self._scheduler(sampler)
+        with self._lock:
+            kept = scheduler.callers.get(self)
+            if kept is None:
+                groups = Groups(scheduler.pool) if self._isolated else scheduler.groups
+                kept = scheduler.callers[self] = _Kept(Queue(self.batch_size, self.codec), groups)
+            if sampler is self.sampler and kept.own:
+                return Route(scheduler, kept.queue, *kept.own)
+            stepper = self._model.stepper(sampler)
+            found = kept.groups.of(stepper), stepper.sampler
+            found[0].cache.slots = found[0].cache.slots or self.batch_size
+            kept.own = found if sampler is self.sampler else kept.own
+            return Route(scheduler, kept.queue, *found)
+
+    def _progress(self, entry: _Open) -> Progress:
+        job, outcome = entry.job, entry.job.outcome
+        tokens = job.row.tokens[job.row.prompt_length + entry.reported :] if job.is_prefilled else []
+        entry.reported += len(tokens)
+        if outcome is not None:
+            del self._open[job], self._jobs[entry.id]
+        if isinstance(outcome, Exception):
+            return Progress(entry.id, tokens, error=outcome)
+        return Progress(entry.id, tokens, result=outcome)
+
+
+def _job(route: Route, request: Request, name: str) -> Job:
+    """A request that cannot be answered is refused here, before it meets any other."""
+    group, length = route.group, len(request.token_ids)
+    backbone = group.stepper.backbone
+    require(
+        length < backbone.context_length,
+        f"{name} has {length} tokens, which leaves no room for an answer in the model's context of "
+        f"{backbone.context_length}.",
+    )
+    backbone.check_token_ids(request.token_ids, name)
+    limit = min(length + route.sampler.max_new_tokens, backbone.context_length)
+    needed, most = PAGE * group.pages_needed(limit, limit), PAGE * route.scheduler.pool.most
+    require(
+        needed <= most,
+        f"{name} and its answer may need a cache of {needed} tokens, and there is room for {most}: lower "
+        "max_new_tokens, or give the cache more memory.",
+    )
+    group.longest = max(group.longest, limit)
+    return Job(request, route.sampler, limit, group, route.queue)
+
+
+def _abort_all(requests: Mapping[Job, _Open]) -> None:
+    for job, entry in list(requests.items()):
+        job.news = None  # or the two would keep each other, and the pages, until the next garbage collection
+        entry.scheduler.abort([job])
+
+
+def _wait_for(
+    job: Job, scheduler: Scheduler, updates: deque[Update], stream: Callable[[Update], object] | None
+) -> Generation:
+    while job.outcome is None or updates:
+        scheduler.step(unless=lambda: job.outcome is not None or updates)
+        steps, started = scheduler.steps, time.perf_counter()
+        if stream and updates:
+            while updates:
+                stream(updates.popleft())
+            if steps == scheduler.steps:  # the row has stood still for it
+                job.row.leave_out(time.perf_counter() - started)
+    if isinstance(job.outcome, Exception):
+        raise job.outcome
+    return job.outcome

@@ -1,0 +1,1 @@
+"""Decoding a Sigma model: block by block, or in a sliding window."""

@@ -1,0 +1,130 @@
+"""Sigma's decoding steps: diffusion, and self-speculation."""
+
+import logging
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from lit_dlm.backbone.kv.cache import KVCache, Pass, Segment, lay_out_segments
+from lit_dlm.backbone.losses import map_chunks
+from lit_dlm.backbone.model import Backbone
+from lit_dlm.engine.row import Row
+from lit_dlm.engine.stepping.choosing import Chooser
+from lit_dlm.engine.stepping.lasting import is_known
+from lit_dlm.engine.stepping.stopwatch import Stopwatch
+from lit_dlm.engine.stepping.verify import read_verified, verify
+from lit_dlm.methods.sigma.denoiser import Denoiser, evidence, expected_embedding
+from lit_dlm.methods.sigma.samplers import DiffusionSampler
+from lit_dlm.methods.sigma.schedule import alpha
+from lit_dlm.methods.sigma.solvers import DDPM, Noise, Point
+from lit_dlm.methods.sigma.steering import guide, sharpen
+from lit_dlm.methods.sigma.steppers.window_stepper import Read, Walk, WindowStepper
+
+log = logging.getLogger(__name__)
+
+
+class DiffusionStepper(WindowStepper):
+    sampler: DiffusionSampler
+    #: Whether the last of the sampler's steps is the pass that gives the tokens.
+    skips_readout = False
+
+    def __init__(self, backbone: Backbone, sampler: DiffusionSampler, denoiser: Denoiser, block_size: int) -> None:
+        grid = denoiser.geometry.schedule.grid(sampler.steps, learned=sampler.grid == "learned")
+        super().__init__(backbone, sampler, denoiser, block_size, grid)
+        self.solver_steps -= self.skips_readout
+        if sampler.guidance != 1:
+            self.branches = True, sampler.guide_against == "no_self_conditioning"
+        # A solver from outside may draw as it likes, or keep state on the host, so it runs between the launches.
+        self.draws = 1 + self.solver_steps * isinstance(sampler.solver, DDPM) if is_known(sampler.solver) else None
+        self._warn_of_overshoot(self.levels[: self.solver_steps + 1])
+
+    def denoise(self, read: Read, noise: Noise) -> Walk[tuple[Tensor, Tensor | None]]:
+        sampler = self.sampler
+        y, estimate, before = noise() / alpha(self.grid[0]), None, None
+        for index in range(self.solver_steps):
+            conditional, guided = read(index, alpha(self.grid[index]) * y, estimate, self._means).unbind(2)
+            here = Point(self.levels[index], y, sharpen(guided, y, sampler.score_temperature))
+            y, before = sampler.solver.step(here, self.levels[index + 1], before, noise), here
+            estimate = conditional if sampler.self_conditioning else None
+            yield guided
+        return alpha(self.grid[self.solver_steps]) * y, estimate
+
+    def _warn_of_overshoot(self, levels: Sequence[float]) -> None:
+        solver, score_temperature = self.sampler.solver, self.sampler.score_temperature
+        stride = max((solver.stride((t - s) / 2) for t, s in pairwise(levels)), default=0)
+        if score_temperature < stride:
+            log.warning(
+                f"With this grid, {type(solver).__name__} overshoots at a score_temperature below {stride:.2f}, "
+                f"and it is {score_temperature}: raise it, or take more steps."
+            )
+
+    def _means(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
+        """[R, B, 2, d]: the conditional mean embedding, and the guided one."""
+        sampler, denoiser, table = self.sampler, self.denoiser, self.denoiser.geometry.table()
+
+        def mean(logits: Tensor) -> Tensor:
+            return expected_embedding(logits, table)
+
+        def of_chunk(evidence: Tensor, hidden: Tensor) -> Tensor:
+            # All branches in one product, so that the head is read once.
+            repeated = evidence.repeat(len(hidden[0]), 1)
+            logits = denoiser.logits(hidden.transpose(0, 1).flatten(0, 1), repeated, table).split(len(hidden))
+            conditional = mean(logits[0])
+            if sampler.logit_temperature != 1:
+                logits = tuple(branch / sampler.logit_temperature for branch in logits)
+            if len(logits) == 2 and sampler.guide_in == "logits":
+                return torch.stack([conditional, mean(guide(logits[0], logits[1], sampler.guidance))], dim=1)
+            guided = conditional if sampler.logit_temperature == 1 else mean(logits[0])
+            if len(logits) == 2:
+                guided = guide(guided, mean(logits[1]), sampler.guidance)
+            return torch.stack([conditional, guided], dim=1)
+
+        rows = evidence(z, gamma).flatten(0, 1), hidden.transpose(1, 2).flatten(0, 1)
+        return map_chunks(of_chunk, *rows, width=hidden.shape[1] * len(table)).to(z.dtype).unflatten(0, z.shape[:2])
+
+
+class SpeculativeStepper(DiffusionStepper):
+    """A round is `steps` passes to draft and one to verify. The first also reads the last final token, so the
+    block's first token comes from the causal stream, and the draft is the rest."""
+
+    skips_readout = True
+
+    def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
+        # The prompt's last token too, so that its state has the very bits that plain decoding gives it.
+        for row, state in zip(*self.prefill_prompts(cache, rows, stops, yields_token=False), strict=True):
+            row.state = state
+
+    def round(self, cache: KVCache, rows: Sequence[Row], *, at_once: bool) -> Walk[None]:
+        stopwatch, size, prefilled = Stopwatch(self.backbone.device), self.commit, [row.state for row in rows]
+        drafts, last_clean = yield from self.block(cache, rows, "decode", lambda: (self._drafts,), at_once=at_once)
+        for index, (row, state) in enumerate(zip(rows, prefilled, strict=True)):
+            if state is not None:
+                last_clean[index], row.state = state, None
+        stopwatch.mark()
+        segments = [
+            Segment.block_causal(row.slot, row.cached, Pass.places(i * size, size)) for i, row in enumerate(rows)
+        ]
+        inputs, outputs = lay_out_segments(cache, segments), torch.arange(drafts.numel()).view_as(drafts)
+        chooser = self.chooser(rows)
+        uniform = self.uniform(chooser, rows, 1 + size)
+        verified = self.launch(self._verify, inputs, outputs, drafts, last_clean, chooser, uniform)
+        stopwatch.mark()
+        committed, (draft_time, verify_time) = read_verified(verified), stopwatch.laps()
+        for row, tokens in zip(rows, committed, strict=True):
+            row.count_pass("verify")
+            row.cached += len(tokens) - 1
+            row.commit_round("self", size - 1, tokens, draft_time=draft_time, verify_time=verify_time, given=1)
+
+    def _drafts(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
+        return self.readout_logits(hidden, z, gamma).argmax(-1).view(len(z), -1)
+
+    def _verify(
+        self, inputs: Pass, outputs: Tensor, drafts: Tensor, last_clean: Tensor, chooser: Chooser, uniform: Tensor
+    ) -> Tensor:
+        backbone = self.backbone
+        first = chooser.choose(backbone.logits(last_clean), uniform[:, 0])[:, None]
+        token_ids = inputs.fill(inputs.token_ids, torch.cat([first, drafts[:, 1:]], dim=1).flatten())
+        logits = backbone.logits(backbone(token_ids, inputs.layout, outputs.flatten())).unflatten(0, outputs.shape)
+        return torch.cat([first, verify(chooser, logits, drafts[:, 1:], uniform[:, 1:])], dim=1)
