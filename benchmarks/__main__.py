@@ -18,7 +18,7 @@ from benchmarks.measuring import Comparison
 from benchmarks.report import HEADER, table_row, write_report
 from benchmarks.subjects import SHAPES, Subject
 from lit_dlm.cli.console import set_up_console
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 
 Suite = dict[str, Callable[[], Iterator[Comparison]]]
 

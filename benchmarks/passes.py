@@ -9,7 +9,7 @@ from transformers import DynamicCache
 from benchmarks.measuring import Comparison, Contender, take_turns
 from benchmarks.subjects import Subject, check_graphs
 from lit_dlm.backbone.kv.pages import PagePool, pages_for
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.engine.row import Request, Row
 from lit_dlm.engine.scheduling.groups import Group
 from lit_dlm.engine.stepping.stepper import Stepper

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
 from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.engine.engine import Engine
 from lit_dlm.engine.scheduling.scheduler import Scheduler

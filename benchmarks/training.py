@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from benchmarks.measuring import Comparison, Contender, peak_megabytes, take_turns
 from lit_dlm import BlockDLM
-from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.storage.sources import open_source
 
 STOCK = "a transformers AR step"

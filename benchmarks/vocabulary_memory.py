@@ -11,7 +11,7 @@ import time
 import torch
 
 from lit_dlm import SigmaContinuous
-from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.data.batching.batch import Batch, Documents
 
 VOCABULARY, TOKENS, DOCUMENTS = 131_072, 4_096, 8
 

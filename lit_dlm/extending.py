@@ -3,7 +3,7 @@
 from lit_dlm.backbone.kv.cache import KVCache, Segment, lay_out_segments
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.costs.method import Costs
-from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.engine.row import Row
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.methods.base import Method

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lit_dlm.callbacks.overrides import label, replaced
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.questions import Question, question_from_document
-from lit_dlm.data.sources import is_on_hub
+from lit_dlm.data.readers.sources import is_on_hub
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import require
 from lit_dlm.evaluation.answering import answer

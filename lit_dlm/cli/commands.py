@@ -33,7 +33,7 @@ from lit_dlm.cli.predicting import run_predict
 from lit_dlm.cli.spelling import suggesting
 from lit_dlm.cli.testing import run_test
 from lit_dlm.data.module import DataModule
-from lit_dlm.data.sources import check_names
+from lit_dlm.data.readers.sources import check_names
 from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import is_fast_in_bf16

@@ -7,7 +7,7 @@ from typing import Any
 
 import lit_dlm
 from lit_dlm.cli.yaml_text import load_yaml
-from lit_dlm.data.text import open_text
+from lit_dlm.data.readers.text import open_text
 from lit_dlm.errors import UserError, did_you_mean, require
 from lit_dlm.storage.formats import LAST_CHECKPOINT, MODEL_FOLDER
 from lit_dlm.training.run_folder import CONFIG_FILE

@@ -15,7 +15,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, 
 
 from lit_dlm.cli.commands import Parsed
 from lit_dlm.cli.configs import SUFFIXES, config_of_run, locate_config
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.errors import UserError, first_line, require
 from lit_dlm.storage import formats
 from lit_dlm.storage.sources import Pretrained, open_source

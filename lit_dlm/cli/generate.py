@@ -11,7 +11,7 @@ from lit_dlm.cli import program
 from lit_dlm.cli.commands import Loaded
 from lit_dlm.cli.display import display
 from lit_dlm.cli.flags import Flags
-from lit_dlm.data.codec import Prompt
+from lit_dlm.data.chat.codec import Prompt
 from lit_dlm.engine.results import Generation
 from lit_dlm.engine.session import Session
 from lit_dlm.errors import UserError, require

@@ -15,7 +15,7 @@ from lit_dlm.cli import program
 from lit_dlm.cli.configs import locate_config, read_config
 from lit_dlm.cli.parser import Parser
 from lit_dlm.cli.spelling import suggesting
-from lit_dlm.data.options import ReadOptions
+from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.evaluation.mteb_results import Results
 from lit_dlm.methods.base import Method

@@ -19,7 +19,7 @@ from lit_dlm.costs.gpus import GPUS
 from lit_dlm.costs.memory import memory_by_part
 from lit_dlm.costs.method import Costs
 from lit_dlm.costs.work import Work
-from lit_dlm.data.batch import Documents
+from lit_dlm.data.batching.batch import Documents
 from lit_dlm.errors import require
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from lit_dlm.cli import program
 from lit_dlm.cli.commands import Parsed
 from lit_dlm.cli.fetching import earlier_configs, fetch_models
 from lit_dlm.cli.flags import Flags
-from lit_dlm.data.sources import check_names
+from lit_dlm.data.readers.sources import check_names
 from lit_dlm.errors import require
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from lit_dlm.callbacks.progress import Progress
 from lit_dlm.cli import fork_server, main
 from lit_dlm.cli.console import WARNING
-from lit_dlm.data.workers import die_with_parent
+from lit_dlm.data.token_cache.workers import die_with_parent
 from lit_dlm.errors import Interrupted, require
 from lit_dlm.training.signals import listening
 

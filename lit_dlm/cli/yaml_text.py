@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 from yaml.constructor import ConstructorError
 
-from lit_dlm.data.text import undecoded
+from lit_dlm.data.readers.text import undecoded
 from lit_dlm.errors import UserError, first_line
 
 _TAG = "tag:yaml.org,2002:"

@@ -7,7 +7,7 @@ from typing import Any
 from lit_dlm.backbone.losses import COMPILED_CHUNKS, logits_per_chunk
 from lit_dlm.costs.architecture import Architecture
 from lit_dlm.costs.work import Place, Role, Weights, Work
-from lit_dlm.data.batch import Documents
+from lit_dlm.data.batching.batch import Documents
 from lit_dlm.errors import require
 
 # A method need not pass these on to `Method`.

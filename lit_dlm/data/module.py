@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lit_dlm.data.batch import Documents
-from lit_dlm.data.cache import Corpus, cached_corpus, default_cache_dir
-from lit_dlm.data.codec import Codec
-from lit_dlm.data.examples import Examples
-from lit_dlm.data.loaders import InOrder, Sharing, TrainingLoader, TrainingSteps, ValidationLoader
-from lit_dlm.data.mixture import WeightedSource, token_shares, weighted_sources
-from lit_dlm.data.options import ReadOptions
+from lit_dlm.data.batching.batch import Documents
+from lit_dlm.data.batching.examples import Examples
+from lit_dlm.data.batching.loaders import InOrder, Sharing, TrainingLoader, TrainingSteps, ValidationLoader
+from lit_dlm.data.batching.mixture import WeightedSource, token_shares, weighted_sources
+from lit_dlm.data.batching.training_data import TrainingData, describe
+from lit_dlm.data.chat.codec import Codec
+from lit_dlm.data.chat.schemas import describe_unread
 from lit_dlm.data.questions import Question, question_from_document, read_questions, warn_of_ungraded
-from lit_dlm.data.shapes import describe_unread
-from lit_dlm.data.sharding import Recipe
-from lit_dlm.data.sources import Source, check_names, open_source
-from lit_dlm.data.tokenising import Lengths, Overlong
-from lit_dlm.data.training_data import TrainingData, describe
+from lit_dlm.data.readers.options import ReadOptions
+from lit_dlm.data.readers.sources import Source, check_names, open_source
+from lit_dlm.data.token_cache.corpus import Corpus, cached_corpus, default_cache_dir
+from lit_dlm.data.token_cache.tokenising import Lengths, Overlong
+from lit_dlm.data.token_cache.writing import Recipe
 from lit_dlm.errors import require
 
 log = logging.getLogger(__name__)

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
-from lit_dlm.data.batch import Documents
-from lit_dlm.data.codec import Codec
-from lit_dlm.data.messages import Message, Tools, as_text
-from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, BadRow, located
-from lit_dlm.data.shapes import (
+from lit_dlm.data.batching.batch import Documents
+from lit_dlm.data.chat.codec import Codec
+from lit_dlm.data.chat.messages import Message, Tools, as_text
+from lit_dlm.data.chat.schemas import (
     Content,
     Conversation,
     Exchange,
@@ -25,8 +24,9 @@ from lit_dlm.data.shapes import (
     recognise,
     with_unread,
 )
-from lit_dlm.data.sources import Source
-from lit_dlm.data.tokenising import prediction_ids
+from lit_dlm.data.readers.sources import Source
+from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, BadRow, located
+from lit_dlm.data.token_cache.tokenising import prediction_ids
 from lit_dlm.errors import UserError, require
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from lit_dlm.backbone.kv.cache import KVCache
 from lit_dlm.backbone.kv.pages import PAGE
-from lit_dlm.data.codec import Codec, Prompt
+from lit_dlm.data.chat.codec import Codec, Prompt
 from lit_dlm.engine.results import Generation, Progress
 from lit_dlm.engine.row import Request, make_requests
 from lit_dlm.engine.sampler import Sampler, seed_of, with_settings

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.engine.results import FinishReason, Generation, Speculation, Stats
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.seeds import derive_seed

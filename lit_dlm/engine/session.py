@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from lit_dlm.data.codec import Prompt
+from lit_dlm.data.chat.codec import Prompt
 from lit_dlm.engine.engine import Engine
 from lit_dlm.engine.results import Generation
 from lit_dlm.engine.row import Request, make_requests

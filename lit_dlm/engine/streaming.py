@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.engine.row import Row, end_of_text
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")

@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.digests import digest
 from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.storage.fingerprint import fingerprint_weights

@@ -12,11 +12,11 @@ from datasets import Dataset, DatasetDict
 from mteb.abstasks import AbsTaskClassification, AbsTaskPairClassification, AbsTaskRetrieval, AbsTaskSTS
 from mteb.abstasks.clustering_legacy import AbsTaskClusteringLegacy
 
-from lit_dlm.data.codec import valid_unicode
-from lit_dlm.data.files import Row
-from lit_dlm.data.messages import preview
-from lit_dlm.data.options import ReadOptions
-from lit_dlm.data.sources import LocalSource
+from lit_dlm.data.chat.codec import valid_unicode
+from lit_dlm.data.chat.messages import preview
+from lit_dlm.data.readers.files import Row
+from lit_dlm.data.readers.options import ReadOptions
+from lit_dlm.data.readers.sources import LocalSource
 from lit_dlm.errors import UserError, require
 
 log = logging.getLogger(__name__)

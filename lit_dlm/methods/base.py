@@ -15,8 +15,8 @@ from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.lora import LoRA
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.costs.method import Costs
-from lit_dlm.data.batch import Documents
-from lit_dlm.data.codec import Codec, Prompt
+from lit_dlm.data.batching.batch import Documents
+from lit_dlm.data.chat.codec import Codec, Prompt
 from lit_dlm.engine.engine import Engine
 from lit_dlm.engine.results import Generation
 from lit_dlm.engine.sampler import Sampler, with_settings

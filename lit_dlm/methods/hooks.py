@@ -16,7 +16,7 @@ from lit_dlm.backbone.compiling import call_compiled, may_vary
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.plain import separate_layers
 from lit_dlm.backbone.transfer import map_tensors, upload
-from lit_dlm.data.batch import Batch
+from lit_dlm.data.batching.batch import Batch
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.questions import Question
 from lit_dlm.engine.engine import Engine

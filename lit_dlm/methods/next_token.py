@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.data.batch import Documents
+from lit_dlm.data.batching.batch import Documents
 
 
 def log_likelihoods(backbone: Backbone, context: list[int], continuations: list[list[int]]) -> Tensor:

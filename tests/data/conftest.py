@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.word_problems import build_tokenizer
 
@@ -48,5 +48,5 @@ def shared_data():
 @pytest.fixture
 def small_shards(monkeypatch):
     """Shards of a few hundred tokens."""
-    monkeypatch.setattr("lit_dlm.data.chunks.CHUNK_CHARACTERS", 100)
-    monkeypatch.setattr("lit_dlm.data.sharding.SMALLEST_SHARD", 300)
+    monkeypatch.setattr("lit_dlm.data.token_cache.chunks.CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr("lit_dlm.data.token_cache.writing.SMALLEST_SHARD", 300)

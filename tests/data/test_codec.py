@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.errors import UserError
 
 OPEN_REPLY = "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
@@ -142,7 +142,7 @@ def test_reasoning_is_learnt_once_and_kept_only_as_long_as_the_template_keeps_it
 
 
 def test_a_conversation_gives_the_same_documents_in_many_batches(monkeypatch):
-    monkeypatch.setattr("lit_dlm.data.codec._CHARACTERS_AT_ONCE", 1)
+    monkeypatch.setattr("lit_dlm.data.chat.codec._CHARACTERS_AT_ONCE", 1)
     test_answers_are_supervised_through_the_end_of_turn_and_no_further()
 
 

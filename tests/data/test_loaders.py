@@ -9,7 +9,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.seeds import derive_seed

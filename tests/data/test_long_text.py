@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from lit_dlm.data import long_text
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
+from lit_dlm.data.token_cache import long_text
 
 WORDS = ["a", "the", " the", " ", "  ", ".\n", "\n\n", "12", "it's", "世界。", "<s>"]
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from lightning.pytorch import Trainer
 
-from lit_dlm.data import training_data
+from lit_dlm.data.batching import training_data
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.word_problems import EOS
 from lit_dlm.errors import UserError

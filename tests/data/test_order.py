@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from lit_dlm.data import order
-from lit_dlm.data.mixture import Mixture
-from lit_dlm.data.order import Order
+from lit_dlm.data.batching import order
+from lit_dlm.data.batching.mixture import Mixture
+from lit_dlm.data.batching.order import Order
 from lit_dlm.seeds import seeded_generator
 
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_dlm.data.module import DataModule
-from lit_dlm.data.options import ReadOptions
+from lit_dlm.data.readers.options import ReadOptions
+from lit_dlm.data.readers.sources import check_names, open_source
 from lit_dlm.data.rows import Row
-from lit_dlm.data.sources import check_names, open_source
 from lit_dlm.errors import UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -75,7 +75,7 @@ def test_broken_json_costs_only_its_own_row(items, array, chunk, tmp_path_factor
     lines = [item if isinstance(item, str) else json.dumps(item) for item in items]
     content = "[" + ",\n".join(lines) + "]" if array else "\n".join(lines)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lit_dlm.data.json_rows._CHUNK", chunk)
+        patch.setattr("lit_dlm.data.readers.json_rows._CHUNK", chunk)
         found = read(tmp_path_factory.getbasetemp() / "a.json", content)
     expected = [f"line {number}" if isinstance(item, str) else item for number, item in enumerate(items, 1)]
     assert [row.partition(":")[0] if isinstance(row, str) else row for row in found] == expected

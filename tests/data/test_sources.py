@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_dlm.data import json_rows
-from lit_dlm.data.sources import check_names, open_source
+from lit_dlm.data.readers import json_rows
+from lit_dlm.data.readers.sources import check_names, open_source
 from lit_dlm.errors import UserError
 
 ROWS = [{"question": "Größe?\u2028😀", "answer": "2024-01-02"}, {"question": "a\nb", "answer": "2"}]
@@ -157,7 +157,7 @@ def test_the_parts_of_a_hub_set_are_its_rows_in_order(split, expected, tmp_path,
 
 
 def test_a_large_source_is_known_by_its_files_without_reading_them(tmp_path, monkeypatch):
-    monkeypatch.setattr("lit_dlm.data.sources.HASHED_UP_TO", 2)
+    monkeypatch.setattr("lit_dlm.data.readers.sources.HASHED_UP_TO", 2)
     monkeypatch.setattr("hashlib.file_digest", lambda *_: pytest.fail("the file was read"))
     path = tmp_path / "a.txt"
     path.write_text("abc")

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lit_dlm.data import sharding
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.data.module import DataModule
-from lit_dlm.data.shards import pack
+from lit_dlm.data.token_cache import writing as sharding
+from lit_dlm.data.token_cache.shards import pack
 from lit_dlm.data.word_problems import EOS, build_tokenizer
 from lit_dlm.errors import UserError
 

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lit_dlm import Sampler
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.engine.row import Request, Row
 from lit_dlm.engine.streaming import Stream
 from lit_dlm.methods.block_dlm import FixedCountSampler

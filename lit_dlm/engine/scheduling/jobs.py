@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.engine.results import Generation
 from lit_dlm.engine.row import Request, Row
 from lit_dlm.engine.sampler import Sampler

@@ -12,8 +12,8 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from lit_dlm.data.chat_template import ChatTemplate
-from lit_dlm.data.messages import standard_messages
+from lit_dlm.data.chat.messages import standard_messages
+from lit_dlm.data.chat.template import ChatTemplate
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.harness.decoding import Answer, answer, speed_figures

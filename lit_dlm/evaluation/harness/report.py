@@ -7,7 +7,7 @@ from typing import Any
 
 from lm_eval.utils import handle_non_serializable
 
-from lit_dlm.data.sources import open_source
+from lit_dlm.data.readers.sources import open_source
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.harness.suite import Entry
 from lit_dlm.evaluation.harness.tasks import find

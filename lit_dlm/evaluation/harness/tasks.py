@@ -19,8 +19,8 @@ from lm_eval.tasks._index import Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval.utils import apply_template
 
-from lit_dlm.data.options import ReadOptions
-from lit_dlm.data.sources import open_source
+from lit_dlm.data.readers.options import ReadOptions
+from lit_dlm.data.readers.sources import open_source
 from lit_dlm.errors import UserError, first_line, require
 from lit_dlm.evaluation.harness.code_eval import uses_our_runner
 from lit_dlm.evaluation.harness.suite import Entry

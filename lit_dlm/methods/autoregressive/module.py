@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.lasting import NextTokenStepper
 from lit_dlm.errors import require

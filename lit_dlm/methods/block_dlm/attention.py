@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.data.blocks import Answers, cut_blocks
 from lit_dlm.errors import require
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.decoding import BlockStepper, CanvasStepper, Denoiser
 from lit_dlm.methods.block_dlm.samplers import BlockSampler
+from lit_dlm.methods.shared.blocks import Answers, cut_blocks
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lit_dlm.data.blocks import Blocks
+from lit_dlm.methods.shared.blocks import Blocks
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import torch
 
 from lit_dlm.costs.method import Costs
 from lit_dlm.costs.work import Work
-from lit_dlm.data.batch import Documents
-from lit_dlm.data.blocks import find_answers
+from lit_dlm.data.batching.batch import Documents
+from lit_dlm.methods.shared.blocks import find_answers
 
 MASKED_SHARE = 0.5  # the mean of t
 

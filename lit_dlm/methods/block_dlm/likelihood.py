@@ -4,8 +4,8 @@ import torch
 
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.masking import Masks, all_masks, bound_masks
+from lit_dlm.methods.shared.noise import gumbel, stratified_uniform
 from lit_dlm.seeds import seeded_generator
-from lit_dlm.training.noise import gumbel, stratified_uniform
 
 
 def likelihood_draws(blocks: MaskedBlocks, *, draws: int, seed: int) -> tuple[MaskedBlocks, Masks]:

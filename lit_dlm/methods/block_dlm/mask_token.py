@@ -3,7 +3,7 @@
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lit_dlm.data.codec import MASK_TOKEN
+from lit_dlm.data.chat.codec import MASK_TOKEN
 
 
 @torch.no_grad()

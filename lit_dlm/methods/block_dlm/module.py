@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.data.batch import Batch, Documents
-from lit_dlm.data.blocks import find_answers
+from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.errors import require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.base import Method
@@ -29,8 +28,9 @@ from lit_dlm.methods.block_dlm.samplers import BlockSampler, ThresholdSampler
 from lit_dlm.methods.block_dlm.sdar import sdar_export
 from lit_dlm.methods.block_dlm.streams import Streams, lay_out_streams
 from lit_dlm.methods.exporting import Export
-from lit_dlm.training.clean_stream import SCORING_PASS, CachedCleanStream
-from lit_dlm.training.noise import gumbel, stratified_uniform
+from lit_dlm.methods.shared.blocks import find_answers
+from lit_dlm.methods.shared.clean_stream import SCORING_PASS, CachedCleanStream
+from lit_dlm.methods.shared.noise import gumbel, stratified_uniform
 
 
 class BlockDLM(Method):

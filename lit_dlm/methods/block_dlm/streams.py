@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.data.batch import Documents
+from lit_dlm.data.batching.batch import Documents
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
-from lit_dlm.training.clean_stream import clean_stream
+from lit_dlm.methods.shared.clean_stream import clean_stream
 
 
 class Streams(NamedTuple):

@@ -9,7 +9,7 @@ from torch import nn
 from lit_dlm.costs.architecture import Layer, count
 from lit_dlm.costs.method import Costs, causal_pairs
 from lit_dlm.costs.work import Role, Weights, Work
-from lit_dlm.data.batch import Documents
+from lit_dlm.data.batching.batch import Documents
 from lit_dlm.errors import require
 from lit_dlm.methods.dlite.building import build_network, draft_vocabulary_size, drafter_window, layer_sizes
 from lit_dlm.methods.dlite.network import DraftNetwork

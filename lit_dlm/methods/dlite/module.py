@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.data.module import DataModule
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.lasting import NextTokenStepper

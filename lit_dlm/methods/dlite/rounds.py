@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_dlm.data.batch import Documents
+from lit_dlm.data.batching.batch import Documents
 
 DECAY = 4.0
 

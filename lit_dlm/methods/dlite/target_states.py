@@ -9,7 +9,7 @@ from torch import Tensor
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.losses import map_chunks
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.data.batch import Documents
+from lit_dlm.data.batching.batch import Documents
 
 
 class TargetStates(NamedTuple):

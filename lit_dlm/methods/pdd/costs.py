@@ -5,7 +5,7 @@ from typing import Any
 
 from lit_dlm.costs.method import causal_pairs
 from lit_dlm.costs.work import Weights, Work
-from lit_dlm.data.batch import Documents
+from lit_dlm.data.batching.batch import Documents
 from lit_dlm.errors import require
 from lit_dlm.methods.sigma.costs import ContinuousCosts
 from lit_dlm.methods.sigma.inherited import is_sigma

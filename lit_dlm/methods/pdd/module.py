@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lit_dlm.backbone.lora import LoRA, adapters_off
 from lit_dlm.backbone.losses import kl_divergence
-from lit_dlm.data.batch import Batch
+from lit_dlm.data.batching.batch import Batch
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.lasting import NextTokenStepper
 from lit_dlm.engine.stepping.stepper import Stepper
@@ -17,12 +17,12 @@ from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.pdd.costs import StudentCosts
 from lit_dlm.methods.pdd.decoding import StudentSampler, StudentStepper
 from lit_dlm.methods.pdd.heads import ResidualHeads, roll_out
+from lit_dlm.methods.shared.noise import normal_by_document, stratified_uniform
 from lit_dlm.methods.sigma.continuous import ContinuousModel
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
 from lit_dlm.methods.sigma.schedule import alpha
 from lit_dlm.methods.sigma.steering import guide
 from lit_dlm.methods.sigma.streams import Hidden, Streams, Truth
-from lit_dlm.training.noise import normal_by_document, stratified_uniform
 
 DISTILLED_SETTINGS = ("steps", "fine_steps", "guidance", "score_temperature", "head_size")
 LOSS_WEIGHTS = ("trajectory_weight", "readout_weight", "ar_weight")

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_dlm.data.batch import Batch, Documents
-from lit_dlm.data.blocks import Blocks, cut_blocks, find_answers
+from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.errors import require
 from lit_dlm.methods.base import Method
+from lit_dlm.methods.shared.blocks import Blocks, cut_blocks, find_answers
+from lit_dlm.methods.shared.clean_stream import SCORING_PASS, CachedCleanStream
+from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.methods.sigma.bound import Terms, diffusion_term, prior_term
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
 from lit_dlm.methods.sigma.diagnostics import nearest_neighbour_distances
 from lit_dlm.methods.sigma.schedule import alpha, precise, sigma
 from lit_dlm.methods.sigma.streams import Streams, Truth
 from lit_dlm.seeds import seeded_generator
-from lit_dlm.training.clean_stream import SCORING_PASS, CachedCleanStream
-from lit_dlm.training.noise import stratified_uniform
 
 log = logging.getLogger(__name__)
 

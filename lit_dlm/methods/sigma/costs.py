@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from lit_dlm.costs.method import Costs, causal_pairs
 from lit_dlm.costs.work import Weights, Work
-from lit_dlm.data.batch import Documents
-from lit_dlm.data.blocks import cut_blocks, find_answers
+from lit_dlm.data.batching.batch import Documents
+from lit_dlm.methods.shared.blocks import cut_blocks, find_answers
 from lit_dlm.methods.sigma.denoiser import FREQUENCIES
 from lit_dlm.methods.sigma.inherited import inherit
 from lit_dlm.methods.sigma.schedule import UNITS

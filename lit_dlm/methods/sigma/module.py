@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_dlm.data.batch import Batch
-from lit_dlm.data.blocks import Blocks
+from lit_dlm.data.batching.batch import Batch
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.lasting import NextTokenStepper
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.exporting import Export, causal_export
+from lit_dlm.methods.shared.blocks import Blocks
+from lit_dlm.methods.shared.noise import normal_by_document, stratified_uniform
 from lit_dlm.methods.sigma.bound import route_gradients
 from lit_dlm.methods.sigma.continuous import ContinuousModel, Draws
 from lit_dlm.methods.sigma.costs import SigmaCosts
@@ -24,7 +25,6 @@ from lit_dlm.methods.sigma.samplers import DiffusionSampler, SpeculativeSampler
 from lit_dlm.methods.sigma.steppers.blocks import DiffusionStepper, SpeculativeStepper
 from lit_dlm.methods.sigma.susreg import SUSReg
 from lit_dlm.seeds import seeded_generator
-from lit_dlm.training.noise import normal_by_document, stratified_uniform
 
 RECONSTRUCTION_SHARE = 0.1
 # One backward pass cannot tell the extra cross-entropy's gradient from the bound's. So with that option, this share

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.data.batch import Documents
-from lit_dlm.data.blocks import Blocks
-from lit_dlm.training.clean_stream import CachedCleanStream, clean_stream
+from lit_dlm.data.batching.batch import Documents
+from lit_dlm.methods.shared.blocks import Blocks
+from lit_dlm.methods.shared.clean_stream import CachedCleanStream, clean_stream
 
 
 class Hidden(NamedTuple):

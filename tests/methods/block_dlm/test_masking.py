@@ -6,11 +6,11 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from lit_dlm.data.blocks import Answers, cut_blocks
 from lit_dlm.methods.block_dlm import RightmostMasking, TiltedMasking, UniformMasking
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.masking import bound_masks, training_masks
-from lit_dlm.training.noise import gumbel, stratified_uniform
+from lit_dlm.methods.shared.blocks import Answers, cut_blocks
+from lit_dlm.methods.shared.noise import gumbel, stratified_uniform
 
 
 def blocks_of(count, size, answer_start=0):

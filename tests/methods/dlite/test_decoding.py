@@ -6,7 +6,7 @@ import torch
 from scipy.stats import chisquare
 from torch.testing import assert_close
 
-from lit_dlm.data.batch import Documents
+from lit_dlm.data.batching.batch import Documents
 from lit_dlm.engine.scheduling import groups
 from lit_dlm.engine.session import Session
 from lit_dlm.methods.dlite import DraftSampler

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import lit_dlm
 from lit_dlm import AdamW, Autoregressive, DataModule, DLiteDrafter, UserError
-from lit_dlm.data.batch import Batch
+from lit_dlm.data.batching.batch import Batch
 from lit_dlm.methods.dlite import Distillation, DraftSampler, SequentialHead, SingleStage
 from lit_dlm.methods.dlite.network import Taps
 from lit_dlm.methods.dlite.rounds import Examples, Rounds, draw_rounds

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import lit_dlm
 from lit_dlm import Autoregressive, LoRA, PDDStudent, UserError
-from lit_dlm.data.batch import Batch
+from lit_dlm.data.batching.batch import Batch
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.methods.pdd import module
 from lit_dlm.methods.sigma import DiffusionSampler

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from lit_dlm import SigmaContinuous
-from lit_dlm.data.batch import Batch, Documents
+from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.methods.sigma import SUSReg, module
 from lit_dlm.methods.sigma.continuous import Draws
 from lit_dlm.methods.sigma.schedule import Schedule

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from lit_dlm.data.messages import field_name, parsed, preview
+from lit_dlm.data.chat.messages import field_name, parsed, preview
 from lit_dlm.errors import UserError
 
 SPEAKERS = {

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lit_dlm.data.messages import Message, Tools, preview
+from lit_dlm.data.chat.messages import Message, Tools, preview
 from lit_dlm.errors import UserError, require
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,10 @@ from typing import get_args
 
 from filelock import FileLock, Timeout
 
-from lit_dlm.data.manifest import Manifest
-from lit_dlm.data.sharding import Recipe, extend
-from lit_dlm.data.shards import Shard
-from lit_dlm.data.tokenising import Overlong, Report
+from lit_dlm.data.token_cache.manifest import Manifest
+from lit_dlm.data.token_cache.shards import Shard
+from lit_dlm.data.token_cache.tokenising import Overlong, Report
+from lit_dlm.data.token_cache.writing import Recipe, extend
 from lit_dlm.errors import UserError
 
 log = logging.getLogger(__name__)

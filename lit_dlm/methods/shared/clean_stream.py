@@ -8,7 +8,7 @@ from torch import Tensor
 from lit_dlm.backbone.kv.cache import CachedLayout, KVCache
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.data.batch import Documents
+from lit_dlm.data.batching.batch import Documents
 
 SCORING_PASS = 2048  # noisy tokens in one pass of `score`
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TextIO
 
-from lit_dlm.data.files import FORMATS, reading
+from lit_dlm.data.readers.files import FORMATS, reading
 from lit_dlm.errors import SharedError, UserError, require
 
 NAME = "standard input"

@@ -19,7 +19,7 @@ from typing import IO
 
 import numpy as np
 
-from lit_dlm.data.pieces import Pieces
+from lit_dlm.data.token_cache.pieces import Pieces
 from lit_dlm.errors import UserError
 
 

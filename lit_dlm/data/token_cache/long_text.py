@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lit_dlm.data.codec import Codec
+from lit_dlm.data.chat.codec import Codec
 
 STRETCH = 1 << 18  # characters
 _AROUND = 256  # characters on each side of a cut, which is more than a token spans

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lit_dlm.data.batch import Documents
-from lit_dlm.data.shards import Shard
+from lit_dlm.data.batching.batch import Documents
+from lit_dlm.data.token_cache.shards import Shard
 
 
 class Examples:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lit_dlm.data.batch import Batch
+from lit_dlm.data.batching.batch import Batch
 
 
 def stratified_uniform(count: int, generator: torch.Generator) -> Tensor:

@@ -5,10 +5,10 @@ import json
 from collections.abc import Generator
 from typing import NamedTuple
 
-from lit_dlm.data.messages import preview
+from lit_dlm.data.chat.messages import preview
+from lit_dlm.data.chat.schemas import is_failed_prediction, named_field
+from lit_dlm.data.readers.sources import Source
 from lit_dlm.data.rows import Row, located, size_of
-from lit_dlm.data.shapes import is_failed_prediction, named_field
-from lit_dlm.data.sources import Source
 from lit_dlm.errors import UserError
 
 # Enough for the tokenizer's threads to share, and little enough to keep memory flat.

@@ -8,9 +8,9 @@ from itertools import chain, islice
 from typing import IO, NamedTuple
 
 from lit_dlm.data import rows
-from lit_dlm.data.messages import field_name, preview
+from lit_dlm.data.chat.messages import field_name, preview
+from lit_dlm.data.readers.text import check_text, numbered_lines
 from lit_dlm.data.rows import BadRow, Row
-from lit_dlm.data.text import check_text, numbered_lines
 from lit_dlm.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import IO, cast
 
 from lit_dlm.data import rows
-from lit_dlm.data.json_rows import json_rows
-from lit_dlm.data.options import ReadOptions
+from lit_dlm.data.readers.json_rows import json_rows
+from lit_dlm.data.readers.options import ReadOptions
+from lit_dlm.data.readers.tables import table_rows
+from lit_dlm.data.readers.text import check_text, numbered_lines, open_text, undecoded
 from lit_dlm.data.rows import BadRow, Row, numbered
-from lit_dlm.data.tables import table_rows
-from lit_dlm.data.text import check_text, numbered_lines, open_text, undecoded
 from lit_dlm.errors import UserError
 
 FORMATS = {

@@ -9,8 +9,8 @@ from itertools import chain, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from lit_dlm.data.chat_template import ChatTemplate
-from lit_dlm.data.messages import Tools, standard_messages, standard_tools
+from lit_dlm.data.chat.messages import Tools, standard_messages, standard_tools
+from lit_dlm.data.chat.template import ChatTemplate
 from lit_dlm.errors import UserError, require
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]

@@ -13,10 +13,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lit_dlm.data import stdin, word_problems
-from lit_dlm.data.files import FORMATS, extension, file_format, read_file, reading
-from lit_dlm.data.mixture import weighted_sources
-from lit_dlm.data.options import ReadOptions
+from lit_dlm.data import word_problems
+from lit_dlm.data.batching.mixture import weighted_sources
+from lit_dlm.data.readers import stdin
+from lit_dlm.data.readers.files import FORMATS, extension, file_format, read_file, reading
+from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.rows import BadRow, Row, numbered, strictly
 from lit_dlm.errors import UserError, require
 

@@ -8,13 +8,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lit_dlm.data import long_text
-from lit_dlm.data.chunks import Chunk, Position
-from lit_dlm.data.codec import Codec, Document, Turn, valid_unicode
-from lit_dlm.data.messages import says_something
-from lit_dlm.data.pieces import Piece, Pieces
-from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, Row, located
-from lit_dlm.data.shapes import (
+from lit_dlm.data.chat.codec import Codec, Document, Turn, valid_unicode
+from lit_dlm.data.chat.messages import says_something
+from lit_dlm.data.chat.schemas import (
     Content,
     Conversation,
     Exchange,
@@ -25,6 +21,10 @@ from lit_dlm.data.shapes import (
     recognise,
     with_unread,
 )
+from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, Row, located
+from lit_dlm.data.token_cache import long_text
+from lit_dlm.data.token_cache.chunks import Chunk, Position
+from lit_dlm.data.token_cache.pieces import Piece, Pieces
 from lit_dlm.errors import UserError, require
 
 Overlong = Literal["error", "truncate", "skip"]

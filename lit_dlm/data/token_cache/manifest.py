@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from lit_dlm.data.chunks import Position
-from lit_dlm.data.shards import Shard, partial_file, publish
-from lit_dlm.data.tokenising import Report
+from lit_dlm.data.token_cache.chunks import Position
+from lit_dlm.data.token_cache.shards import Shard, partial_file, publish
+from lit_dlm.data.token_cache.tokenising import Report
 from lit_dlm.errors import UserError
 
 FILE = "manifest.json"

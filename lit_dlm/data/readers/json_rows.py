@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from lit_dlm.data.messages import preview
+from lit_dlm.data.chat.messages import preview
+from lit_dlm.data.readers.text import check_text, numbered_lines
 from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, Row, check_depth, check_size
-from lit_dlm.data.text import check_text, numbered_lines
 from lit_dlm.errors import UserError
 
 _CHUNK = 1 << 16

@@ -7,7 +7,7 @@ from itertools import chain
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from lit_dlm.data.messages import (
+from lit_dlm.data.chat.messages import (
     MESSAGE_KEYS,
     Message,
     Tools,
@@ -18,7 +18,7 @@ from lit_dlm.data.messages import (
     standard_messages,
     standard_tools,
 )
-from lit_dlm.data.sharegpt import from_sharegpt
+from lit_dlm.data.chat.sharegpt import from_sharegpt
 from lit_dlm.errors import UserError, require
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lit_dlm.data.batch import Documents
+from lit_dlm.data.batching.batch import Documents
 
 
 class Answers(NamedTuple):

@@ -7,10 +7,10 @@ from fractions import Fraction
 
 import numpy as np
 
-from lit_dlm.data.batch import Documents
-from lit_dlm.data.cache import Corpus
-from lit_dlm.data.examples import Examples
-from lit_dlm.data.mixture import Mixture
+from lit_dlm.data.batching.batch import Documents
+from lit_dlm.data.batching.examples import Examples
+from lit_dlm.data.batching.mixture import Mixture
+from lit_dlm.data.token_cache.corpus import Corpus
 
 log = logging.getLogger(__name__)
 

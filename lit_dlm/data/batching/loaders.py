@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lit_dlm.data.batch import Batch
-from lit_dlm.data.examples import Examples
-from lit_dlm.data.mixture import Mixture
+from lit_dlm.data.batching.batch import Batch
+from lit_dlm.data.batching.examples import Examples
+from lit_dlm.data.batching.mixture import Mixture
 from lit_dlm.seeds import derive_seed
 
 VALIDATION_GROUP = 256

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_dlm.data.messages import preview
-from lit_dlm.data.options import ReadOptions
-from lit_dlm.data.order import Order
+from lit_dlm.data.batching.order import Order
+from lit_dlm.data.chat.messages import preview
+from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.errors import require
 from lit_dlm.seeds import seeded_generator
 

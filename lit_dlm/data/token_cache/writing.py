@@ -14,15 +14,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from lit_dlm.data.chunks import SourceChangedError, read_chunks
-from lit_dlm.data.codec import Codec
-from lit_dlm.data.manifest import Manifest
-from lit_dlm.data.options import ReadOptions
-from lit_dlm.data.pieces import Pieces
-from lit_dlm.data.shards import writing_shard
-from lit_dlm.data.sources import Source
-from lit_dlm.data.tokenising import Lengths, Tokenised, tokenise
-from lit_dlm.data.workers import map_in_order
+from lit_dlm.data.chat.codec import Codec
+from lit_dlm.data.readers.options import ReadOptions
+from lit_dlm.data.readers.sources import Source
+from lit_dlm.data.token_cache.chunks import SourceChangedError, read_chunks
+from lit_dlm.data.token_cache.manifest import Manifest
+from lit_dlm.data.token_cache.pieces import Pieces
+from lit_dlm.data.token_cache.shards import writing_shard
+from lit_dlm.data.token_cache.tokenising import Lengths, Tokenised, tokenise
+from lit_dlm.data.token_cache.workers import map_in_order
 from lit_dlm.errors import UserError, require
 
 log = logging.getLogger(__name__)

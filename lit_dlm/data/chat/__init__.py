@@ -1,0 +1,1 @@
+"""From a row to messages, and from messages to tokens."""

@@ -1,0 +1,1 @@
+"""Tokenising a source once, into shards on disk."""

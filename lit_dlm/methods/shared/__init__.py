@@ -1,0 +1,1 @@
+"""What the diffusion methods have in common: blocks, the clean stream and noise."""
