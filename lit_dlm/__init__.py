@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lit_dlm.methods.loading import load
     from lit_dlm.methods.pdd import PDDStudent
     from lit_dlm.methods.sigma import SigmaContinuous
-    from lit_dlm.training.fsdp import FSDP
+    from lit_dlm.training.distributed.fsdp import FSDP
     from lit_dlm.training.optimizer import AdamW
 
 __all__ = [
@@ -45,7 +45,7 @@ _HOMES = {
     "BlockDLM": "methods.block_dlm",
     "DLiteDrafter": "methods.dlite",
     "DataModule": "data.module",
-    "FSDP": "training.fsdp",
+    "FSDP": "training.distributed.fsdp",
     "Generation": "engine.results",
     "LoRA": "backbone.lora",
     "PDDStudent": "methods.pdd",

@@ -8,7 +8,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from lit_dlm.errors import UserError, did_you_mean, require
 from lit_dlm.methods.base import Method
-from lit_dlm.training.sharding import own_class
+from lit_dlm.training.distributed.sharding import own_class
 
 
 def check_changeable(module: Method, setting: str) -> None:

@@ -10,7 +10,7 @@ from lightning import Callback, Trainer
 from lit_dlm.data.module import DataModule
 from lit_dlm.errors import UserError, require
 from lit_dlm.methods.base import Method
-from lit_dlm.training.sharding import own_class
+from lit_dlm.training.distributed.sharding import own_class
 
 
 class Study(Callback):

@@ -15,7 +15,7 @@ from lit_dlm.callbacks.study import Study
 from lit_dlm.errors import require
 from lit_dlm.evaluation.metrics import add_up
 from lit_dlm.methods.base import Method
-from lit_dlm.training.sharding import own_class, whole
+from lit_dlm.training.distributed.sharding import own_class, whole
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_dlm.backbone.decoders.cpu import compact_for_decoding
-from lit_dlm.callbacks.progress import Progress
+from lit_dlm.callbacks.runtime.progress import Progress
 from lit_dlm.callbacks.study import check_studies
 from lit_dlm.cli import program
 from lit_dlm.cli.arguments import Arguments
@@ -39,8 +39,8 @@ from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import is_fast_in_bf16
 from lit_dlm.storage.settings import import_class
 from lit_dlm.storage.transformer_files import mapped_layers
+from lit_dlm.training.distributed.signals import without_lightning_handlers
 from lit_dlm.training.run_folder import RunFolder
-from lit_dlm.training.signals import without_lightning_handlers
 from lit_dlm.training.steps import check_precision, check_trainer, planned_steps
 from lit_dlm.training.validation import validating_between_steps
 

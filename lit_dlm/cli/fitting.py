@@ -9,20 +9,20 @@ import yaml
 from lightning import Callback
 
 from lit_dlm import ranks
-from lit_dlm.callbacks.checkpoint import AtomicCheckpointIO, LastCheckpoint
-from lit_dlm.callbacks.sample_text import SampleText
+from lit_dlm.callbacks.runtime.board import Board
+from lit_dlm.callbacks.runtime.checkpoint import AtomicCheckpointIO, LastCheckpoint
+from lit_dlm.callbacks.runtime.sample_text import SampleText
 from lit_dlm.callbacks.study import studies
-from lit_dlm.callbacks.training_log import TrainingLog
 from lit_dlm.cli import program
 from lit_dlm.cli.configs import default_run_folder
 from lit_dlm.cli.experiment import training_experiment
 from lit_dlm.cli.launching import hold_on_first_rank
 from lit_dlm.errors import explain_out_of_memory, require
 from lit_dlm.methods.loading import stored_config
-from lit_dlm.training.board import Board
+from lit_dlm.training.distributed.sharding import is_sharded
 from lit_dlm.training.run_folder import LOG_FOLDER, RunFolder
-from lit_dlm.training.sharding import is_sharded
 from lit_dlm.training.steps import planned_steps
+from lit_dlm.training.training_log import TrainingLog
 
 if TYPE_CHECKING:
     from lit_dlm.cli.commands import CLI

@@ -15,8 +15,8 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lit_dlm import ranks
 from lit_dlm.errors import Interrupted, SharedError, UserError, require
-from lit_dlm.training.fsdp import FSDP
-from lit_dlm.training.signals import POLL_SECONDS, end_with
+from lit_dlm.training.distributed.fsdp import FSDP
+from lit_dlm.training.distributed.signals import POLL_SECONDS, end_with
 
 EXIT_SECONDS = 60
 # How long this rank may take to notice by itself that another has ended. In NCCL or a rendezvous it never would.

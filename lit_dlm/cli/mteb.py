@@ -17,7 +17,7 @@ from lit_dlm.cli.parser import Parser
 from lit_dlm.cli.spelling import suggesting
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.errors import UserError, explain_out_of_memory, require
-from lit_dlm.evaluation.mteb_results import Results
+from lit_dlm.evaluation.mteb.results import Results
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import load
 from lit_dlm.storage import source_code
@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 def main(args: list[str]) -> None:
     settings = _parse(args[1:])
     # Imported late, so that --help needs no extra. The encoder comes first: it says how to install that.
+    from lit_dlm.evaluation.mteb.files import Folder
+    from lit_dlm.evaluation.mteb.tasks import Task
     from lit_dlm.evaluation.mteb_encoder import MTEBEncoder
-    from lit_dlm.evaluation.mteb_files import Folder
-    from lit_dlm.evaluation.mteb_tasks import Task
 
     # mteb says some things both as a warning and in its log.
     warnings.filterwarnings("ignore", r"The task .* (is superseded by|is currently in beta|has been renamed)")

@@ -10,7 +10,7 @@ from jsonargparse import Namespace
 from lit_dlm.data.module import DataModule
 from lit_dlm.errors import UserError, require
 from lit_dlm.storage.settings import import_class
-from lit_dlm.training.fsdp import FSDP
+from lit_dlm.training.distributed.fsdp import FSDP
 
 PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lit_dlm import ranks
-from lit_dlm.callbacks.prediction_writer import PredictionWriter
+from lit_dlm.callbacks.runtime.prediction_writer import PredictionWriter
 from lit_dlm.cli import program
 from lit_dlm.cli.console import print_figures
 from lit_dlm.cli.experiment import prediction_fingerprint

@@ -16,12 +16,12 @@ import torch
 from tqdm import std
 from tqdm.auto import tqdm
 
-from lit_dlm.callbacks.progress import Progress
+from lit_dlm.callbacks.runtime.progress import Progress
 from lit_dlm.cli import fork_server, main
 from lit_dlm.cli.console import WARNING
 from lit_dlm.data.token_cache.workers import die_with_parent
 from lit_dlm.errors import Interrupted, require
-from lit_dlm.training.signals import listening
+from lit_dlm.training.distributed.signals import listening
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from lit_dlm.data.questions import Question
 from lit_dlm.engine.results import Generation
-from lit_dlm.evaluation.answers import is_correct
+from lit_dlm.evaluation.grading import is_correct
 from lit_dlm.evaluation.metrics import Fraction, Ratios, Sums, add_up, perplexity
 from lit_dlm.evaluation.statistics import pass_at
 

@@ -30,8 +30,8 @@ from lit_dlm.storage import formats
 from lit_dlm.storage.fingerprint import fingerprint_weights
 from lit_dlm.storage.settings import class_path, to_json
 from lit_dlm.storage.sources import open_source
+from lit_dlm.training.distributed.sharding import own_class, state_on_first_rank
 from lit_dlm.training.optimizer import AdamW
-from lit_dlm.training.sharding import own_class, state_on_first_rank
 from lit_dlm_kernels import Backend
 
 

@@ -26,10 +26,10 @@ from lit_dlm.evaluation.answering import answer
 from lit_dlm.evaluation.metrics import Fraction, Ratios, add_up
 from lit_dlm.evaluation.outcomes import Answer, Outcome, figures
 from lit_dlm.evaluation.replay import Replaying
-from lit_dlm.training.fsdp import FSDP
+from lit_dlm.training.distributed.fsdp import FSDP
+from lit_dlm.training.distributed.sharding import ShardPlan, is_sharded, shard, unsharded
 from lit_dlm.training.gradients import GradientGate, spread_non_finite
 from lit_dlm.training.optimizer import AdamW
-from lit_dlm.training.sharding import ShardPlan, is_sharded, shard, unsharded
 from lit_dlm.training.steps import align_progress, check_trainer, planned_steps
 
 Result = TypeVar("Result")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_dlm.errors import SharedError
-from lit_dlm.training.sharding import whole
+from lit_dlm.training.distributed.sharding import whole
 
 log = logging.getLogger(__name__)
 

@@ -95,7 +95,7 @@ def test_a_refusal_is_one_line_and_claims_no_folder(lab, capsys):
 def test_a_stored_config_may_name_only_the_public_callbacks():
     check_classes([{"class_path": f"lit_dlm.callbacks.{name}"} for name in callbacks.__all__], trust_classes=False)
     with pytest.raises(UserError, match="trust"):
-        check_classes({"class_path": "lit_dlm.callbacks.checkpoint.LastCheckpoint"}, trust_classes=False)
+        check_classes({"class_path": "lit_dlm.callbacks.runtime.checkpoint.LastCheckpoint"}, trust_classes=False)
 
 
 def test_a_value_trains_as_the_setting_does_and_its_grid_measures_as_test_does(lab):

@@ -2,8 +2,8 @@ import pytest
 from lightning import Trainer
 
 from lit_dlm import DataModule
-from lit_dlm.callbacks import training_log
 from lit_dlm.costs.gpus import gpu_named
+from lit_dlm.training import training_log
 from tests.costs.measuring import random_text
 from tests.methods.every_method import METHODS
 

@@ -1,6 +1,6 @@
 import pytest
 
-from lit_dlm.evaluation.answers import is_correct
+from lit_dlm.evaluation.grading import is_correct
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,8 @@ from lit_dlm.methods.dlite.target_states import TargetReader, TargetStates
 from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.frozen import AroundFrozenModel
 from lit_dlm.seeds import derive_seed
+from lit_dlm.training.distributed.sharding import ShardPlan, is_sharded
 from lit_dlm.training.optimizer import AdamW
-from lit_dlm.training.sharding import ShardPlan, is_sharded
 
 log = logging.getLogger(__name__)
 

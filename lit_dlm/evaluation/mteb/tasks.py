@@ -10,8 +10,8 @@ import mteb
 from mteb.abstasks.aggregated_task import AbsTaskAggregate
 
 from lit_dlm.errors import UserError, first_line, require
+from lit_dlm.evaluation.mteb.files import Folder, read_split
 from lit_dlm.evaluation.mteb_encoder import MTEBEncoder
-from lit_dlm.evaluation.mteb_files import Folder, read_split
 
 
 class Task:

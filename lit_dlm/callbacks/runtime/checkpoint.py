@@ -16,7 +16,7 @@ from lit_dlm import ranks
 from lit_dlm.errors import Interrupted
 from lit_dlm.storage.atomic import writing
 from lit_dlm.storage.checkpoints import assemble, open_checkpoint, write_checkpoint
-from lit_dlm.training.signals import listening
+from lit_dlm.training.distributed.signals import listening
 from lit_dlm.training.steps import step_is_complete
 from lit_dlm.training.validation import start_even_if_done, validate_now, validation_follows
 

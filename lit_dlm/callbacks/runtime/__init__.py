@@ -1,0 +1,1 @@
+"""The logs, checkpoints and progress bar of a run. They are private."""

@@ -1,0 +1,1 @@
+"""Training on several ranks: FSDP, sharded weights, and signals."""
