@@ -17,7 +17,7 @@ from benchmarks import attention, generation, host, llama_cpp_peer, passes, step
 from benchmarks.measuring import Comparison
 from benchmarks.report import HEADER, table_row, write_report
 from benchmarks.subjects import SHAPES, Subject
-from lit_dlm.cli.console import set_up_console
+from lit_dlm.console import set_up_console
 from lit_dlm.data.chat.codec import Codec
 
 Suite = dict[str, Callable[[], Iterator[Comparison]]]

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import lit_dlm
-from lit_dlm.cli.commands import CLI
-from lit_dlm.cli.console import set_up_console
+from lit_dlm.console import set_up_console
 from lit_dlm.methods.base import Method
+from lit_dlm.runs.setting_up import CLI
 
 FEW, MANY = "teacher, 4 steps", "teacher, 32 steps"
 IMITATED = "teacher, 32 steps, no self-conditioning"  # what the student is trained on

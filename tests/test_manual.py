@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lit_dlm.cli.processes import Processes, Slot
+from lit_dlm.runs.processes.pool import Processes, Slot
 from tests.tiny import ROOT, SIZES, SMOL, write_rows
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CANNOT_RUN = {
     r"^(make|pip|git|cd|\.) |^python -m ": "sets up, tests or measures",
     r"^tensorboard ": "serves until it is stopped",

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from lit_dlm import Autoregressive, SigmaContinuous
-from lit_dlm.cli.commands import CLI
-from lit_dlm.cli.configs import default_run_folder
+from lit_dlm.config.files import default_run_folder
+from lit_dlm.runs.setting_up import CLI
 from tests.tiny import ROOT, write_rows
 
 CONFIGS = ROOT / "configs"

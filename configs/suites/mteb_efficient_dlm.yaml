@@ -1,6 +1,6 @@
 # The 15 MTEB sets of Efficient-DLM (arXiv 2512.14067, Table 4), in six categories.
 #   python main.py mteb --ckpt_path MODEL --config configs/suites/mteb_efficient_dlm.yaml
-# Pooling, attention and the mean over categories are the paper's, and are no settings: see docs/mteb.md.
+# Pooling, attention and the mean over categories are the paper's, and are no settings: see docs/suites/mteb.md.
 # mteb recommends a `.v2` of some sets. Their data differ, so the names stay the paper's.
 tasks:
   - SciFact  # paper: retrieval

@@ -9,6 +9,7 @@ from typing import NoReturn
 from lit_dlm.cli.interrupts import insisting_on_ctrl_c, leaving_on_ctrl_c
 from lit_dlm.errors import Interrupted, SharedError, UserError, did_you_mean
 from lit_dlm.escaping import for_terminal
+from lit_dlm.program import is_first_process, program
 
 USAGE = """\
 usage: {program} COMMAND [--config FILE] [--key value ...]
@@ -24,10 +25,10 @@ STOPPED = "Stopped."
 COMMANDS = {
     "plan": ("plan", "Estimate a config's parameters, memory, steps and GPU-hours"),
     "prepare": ("prepare", "Fetch a config's models and tokenise its data, so that `fit` works offline"),
-    "fit": ("commands", "Train a model, or resume its run"),
-    "validate": ("commands", "Measure a model's loss or bound on validation data"),
-    "test": ("commands", "Answer questions, and report accuracy and speed"),
-    "predict": ("commands", "Answer prompts into a JSON Lines file"),
+    "fit": ("lightning", "Train a model, or resume its run"),
+    "validate": ("lightning", "Measure a model's loss or bound on validation data"),
+    "test": ("lightning", "Answer questions, and report accuracy and speed"),
+    "predict": ("lightning", "Answer prompts into a JSON Lines file"),
     "generate": ("generate", "Stream an answer, or chat, and watch how it is decoded"),
     "compare": ("compare", "Set two results of `test` side by side, with paired bootstrap intervals"),
     "harness": ("harness", "Run tasks or a paper's suite of the lm-evaluation-harness"),
@@ -62,13 +63,6 @@ def main(args: Sequence[str] | None = None) -> None:
         _leave(STOPPED, 130, once=True)
 
 
-def is_first_process() -> bool:
-    """By the environment, which knows before the ranks have met."""
-    # torchrun numbers the nodes in an order of its own, also under srun.
-    names = ("RANK",) if "RANK" in os.environ else ("NODE_RANK", "SLURM_PROCID")
-    return all(os.environ.get(name, "0") == "0" for name in ("LOCAL_RANK", *names))
-
-
 def _leave(message: str, status: int, *, once: bool) -> NoReturn:
     _say(message, once=once)
     raise SystemExit(status) from None
@@ -77,11 +71,6 @@ def _leave(message: str, status: int, *, once: bool) -> NoReturn:
 def _say(message: str, *, once: bool) -> None:
     if is_first_process() or not once:
         sys.stderr.write(f"{for_terminal(message)}\n")  # in one piece, or the ranks' lines would run into each other
-
-
-def program() -> str:
-    """What the user typed to get here."""
-    return "python main.py" if sys.argv[0].endswith("main.py") else "lit-dlm"
 
 
 def _run(args: list[str]) -> None:
@@ -93,11 +82,11 @@ def _run(args: list[str]) -> None:
         os.environ.setdefault(name, "128")
     with leaving_on_ctrl_c(lambda: _say(STOPPED, once=True)):
         if args[0] in STARTING_OTHERS and not {"-h", "--help"}.intersection(args):
-            from lit_dlm.cli import fork_server
+            from lit_dlm.runs.processes import fork_server
 
             fork_server.started()  # so that its imports run beside ours
-        from lit_dlm.cli.console import set_up_console
+        from lit_dlm.console import set_up_console
 
         set_up_console()
-        command = import_module(f"lit_dlm.cli.{COMMANDS[args[0]][0]}")
+        command = import_module(f"lit_dlm.cli.commands.{COMMANDS[args[0]][0]}")
     command.main(args)

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from lit_dlm.cli import program
 from lit_dlm.errors import UserError, did_you_mean
+from lit_dlm.program import program
 
 
 class Flags(ArgumentParser):

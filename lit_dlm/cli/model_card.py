@@ -8,15 +8,15 @@ from typing import Any
 import yaml
 
 from lit_dlm.analysis.runs import read_run
-from lit_dlm.cli.arguments import run_folder_of
-from lit_dlm.cli.configs import read_config
+from lit_dlm.config.arguments import run_folder_of
+from lit_dlm.config.files import read_config
 from lit_dlm.escaping import for_markdown, for_table_cell
 from lit_dlm.evaluation.results import RESULTS_FILE, read_results
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.exporting import Export
+from lit_dlm.runs.folder import CONFIG_FILE, LOG_FOLDER
 from lit_dlm.storage import formats
 from lit_dlm.storage.sources import Source
-from lit_dlm.training.run_folder import CONFIG_FILE, LOG_FOLDER
 
 log = logging.getLogger(__name__)
 

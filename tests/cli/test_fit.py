@@ -12,8 +12,8 @@ import yaml
 from torch.testing import assert_close
 
 import lit_dlm
+from lit_dlm.runs import folder as run_folder
 from lit_dlm.storage import source_code
-from lit_dlm.training import run_folder
 from lit_dlm.training.training_log import TrainingLog
 from tests.cli.shell import curve, events, refused, run, weights
 from tests.tiny import ROOT, read_rows

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import lit_dlm
-from lit_dlm.cli.commands import CLI
+from lit_dlm.runs.setting_up import CLI
 from tests.cli.shell import assert_warns_only_of_other_code, curve, refused, run
 from tests.tiny import ROOT, read_rows, write_rows
 

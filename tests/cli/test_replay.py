@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import lit_dlm
-from lit_dlm.cli.commands import CLI
+from lit_dlm.runs.setting_up import CLI
 from tests.cli.shell import run
 from tests.tiny import read_rows, write_rows
 

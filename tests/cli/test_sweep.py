@@ -14,11 +14,11 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lit_dlm.analysis import read_run, read_sweep
-from lit_dlm.cli import sweep as sweep_command
-from lit_dlm.cli.commands import CLI
-from lit_dlm.cli.configs import read_config
-from lit_dlm.cli.processes import make_slots
-from lit_dlm.cli.sweep.file import Sweep
+from lit_dlm.cli.commands import sweep as sweep_command
+from lit_dlm.config.files import read_config
+from lit_dlm.runs.processes.pool import make_slots
+from lit_dlm.runs.setting_up import CLI
+from lit_dlm.runs.sweeping.file import Sweep
 from tests.cli.shell import curve, refused, run
 from tests.tiny import ROOT, read_rows, write_rows
 

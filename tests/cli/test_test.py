@@ -8,7 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_dlm
-from lit_dlm.cli.commands import CLI
+from lit_dlm.runs.setting_up import CLI
 from tests.cli.lab import METHODS
 from tests.cli.shell import refused, run
 from tests.tiny import read_rows, stock, write_rows

@@ -9,8 +9,8 @@ from lightning import Callback
 from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
 
-from lit_dlm.cli.commands import CLI
-from lit_dlm.cli.plan import Plan
+from lit_dlm.cli.commands.plan import Plan
+from lit_dlm.runs.setting_up import CLI
 
 
 class Built(CLI):

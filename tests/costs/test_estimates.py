@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lit_dlm import Autoregressive, SigmaContinuous
 from lit_dlm.backbone import losses
 from lit_dlm.backbone.linear import Linear
-from lit_dlm.cli.plan import Plan
+from lit_dlm.cli.commands.plan import Plan
 from lit_dlm_kernels import attention
 from lit_dlm_kernels.spans import visible_keys
 from tests.costs.measuring import Built, estimated_and_measured, random_text

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from lit_dlm import Autoregressive
-from lit_dlm.cli.plan import Plan
+from lit_dlm.cli.commands.plan import Plan
 from tests.cli.shell import refused, run
 from tests.costs.published import write_configs
 from tests.tiny import ROOT

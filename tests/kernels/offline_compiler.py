@@ -1,6 +1,6 @@
 """Compile the kernels for a GPU that is not here, with the arguments that the launcher really passes.
 
-`python -m tests.kernels.offline_compiler` prints the table of registers and spills in docs/attention.md.
+`python -m tests.kernels.offline_compiler` prints the table of registers and spills in docs/engine/attention.md.
 """
 
 import re

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lit_dlm.cli import is_first_process
-from lit_dlm.training.run_folder import RunFolder
+from lit_dlm.program import is_first_process
+from lit_dlm.runs.folder import RunFolder
 from tests.cli.lab import build_lab
 from tests.cli.shell import curve, weights
 from tests.ranks import probes

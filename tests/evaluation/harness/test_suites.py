@@ -7,7 +7,7 @@ import pytest
 from lm_eval.tasks import TaskManager
 
 from lit_dlm import Autoregressive, UserError
-from lit_dlm.cli.configs import read_config
+from lit_dlm.config.files import read_config
 from lit_dlm.evaluation.harness import HarnessLM, tasks
 from lit_dlm.evaluation.harness.running import run_entry
 from lit_dlm.evaluation.harness.suite import Entry, Suite

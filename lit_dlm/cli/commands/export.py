@@ -1,0 +1,82 @@
+"""`export`: a folder that transformers or a server reads, with a model card."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from transformers import GenerationConfig
+
+from lit_dlm.cli.flags import Flags
+from lit_dlm.cli.model_card import CARD_FILE, model_card
+from lit_dlm.engine.sampler import Sampler
+from lit_dlm.errors import explain_out_of_memory
+from lit_dlm.methods.loading import load
+from lit_dlm.program import program
+from lit_dlm.storage.exports import check_free, new_folder, write_backbone
+from lit_dlm.storage.formats import write_description
+from lit_dlm.storage.settings import to_json
+from lit_dlm.storage.sources import open_source
+
+log = logging.getLogger(__name__)
+
+
+def main(args: list[str]) -> None:
+    given = _parser().read(args[1:])
+    folder = given.folder.expanduser()
+    check_free(folder)
+    with explain_out_of_memory("loading the model", "the memory that other programs use"):
+        dtype, trusted = getattr(torch, given.dtype), given.trust_classes == "true"
+        model = load(given.model, device="cpu", dtype=dtype, trust_classes=trusted)
+    export, source = model.as_export(), open_source(given.model)
+    chat = {"chat_template_kwargs": model.chat_template_kwargs, "tools": model.tools}
+    init_args = to_json({**export.init_args, **chat, "sampler": export.sampler})
+    card = model_card(folder.resolve().name, model, export, source, given.dtype)
+    generation = _generation_config(export.sampler, model.codec.stop_token_ids, model.tokenizer.pad_token_id)
+    with new_folder(folder) as partial:
+        write_backbone(partial, model.backbone, generation, export.config_changes)
+        method = {"class_path": export.class_path, "init_args": init_args}
+        write_description(partial, model.tokenizer, method=method, step=source.step, refers_to=None)
+        for name, text in {**export.files, CARD_FILE: card}.items():
+            (partial / name).write_text(text, encoding="utf-8")
+    for warning in export.warnings:
+        log.warning(warning)
+    log.info(f"The export is in {folder}. Its {CARD_FILE} says what it holds, and how other programs open it.")
+    log.info(f"Next: {program()} generate {shlex.quote(str(folder))}")
+
+
+def _parser() -> Flags:
+    parser = Flags("export", "Write a folder that transformers or a server reads, with a model card.")
+    parser.add_argument("model", help="A run folder, model folder, checkpoint or Hub name.")
+    parser.add_argument("folder", type=Path, help="A new or empty folder.")
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="Of the weights. The default, float32, keeps them exact; the others halve their size.",
+    )
+    parser.add_argument(
+        "--trust_classes",
+        type=str.lower,
+        choices=("true", "false"),
+        default="false",
+        help="Let the model import classes from outside lit_dlm.",
+    )
+    return parser
+
+
+def _generation_config(sampler: Sampler, stop_token_ids: Sequence[int], pad_token_id: int | None) -> GenerationConfig:
+    """Made anew: the backbone's own may sample or penalise where our decoding does not, and miss the end of a turn."""
+    sampling = {
+        "do_sample": True,
+        "temperature": float(sampler.temperature),
+        "top_k": sampler.top_k,
+        "top_p": sampler.top_p,
+    }
+    return GenerationConfig(
+        max_new_tokens=sampler.max_new_tokens,
+        eos_token_id=list(stop_token_ids) or None,
+        pad_token_id=next(iter(stop_token_ids), None) if pad_token_id is None else pad_token_id,
+        **(sampling if sampler.temperature else {"do_sample": False}),
+    )

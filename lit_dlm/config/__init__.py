@@ -1,0 +1,1 @@
+"""From config files, flags and a stored model to one set of settings."""

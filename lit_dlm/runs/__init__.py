@@ -1,0 +1,1 @@
+"""Run folders, and the work of `fit`, `test`, `predict` and `sweep`, for the command line and for Python."""

@@ -1,0 +1,1 @@
+"""Running commands side by side, each in a process of its own."""

@@ -1,0 +1,1 @@
+"""Training and testing a grid of settings."""

@@ -1,0 +1,135 @@
+"""A sweep file, and the settings that it spans."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from lit_dlm.analysis.figures import Plot
+from lit_dlm.analysis.sweeps import TEXT_COLUMNS
+from lit_dlm.config.files import SUFFIXES, locate_config
+from lit_dlm.errors import UserError, did_you_mean, require
+
+KEYS = ("title", "base", "set", "seeds", "grid", "measures", "figure")
+TEST_PREFIX = "test."
+DECODING_KEYS = ("model.sampler", "model.init_args.sampler", "data.test", "data.limit", "data.samples", "data.replay")
+OWN_KEYS = {"seed_everything": "seeds", "trainer.default_root_dir": "--output", "test.output": "--output"}
+
+Overrides = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One value of each axis, as the arguments of `fit` and of `test`."""
+
+    labels: dict[str, str]
+    training: tuple[str, ...]
+    decoding: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return ", ".join(f"{axis} {label}" for axis, label in self.labels.items())
+
+
+@dataclass(frozen=True)
+class Sweep:
+    title: str
+    base: list[str]
+    fixed: Overrides
+    seeds: list[int]
+    grid: dict[str, dict[str, Overrides]]  # by axis and label
+    measures: list[str]
+    plot: Plot
+
+    @classmethod
+    def parse(cls, file: Mapping[str, Any], name: str) -> "Sweep":
+        _refuse_unknown(file, KEYS, "A sweep")
+        require(file.get("base"), "A sweep needs `base`: the config, or list of configs, that its points change.")
+        require(isinstance(file.get("grid"), dict) and file["grid"], "A sweep needs `grid`, with at least one axis.")
+        seeds = file.get("seeds", [0])
+        require(
+            isinstance(seeds, list)
+            and seeds
+            and all(type(seed) is int for seed in seeds)
+            and len({*seeds}) == len(seeds),
+            f"`seeds` must be a list of different whole numbers, such as [0, 1, 2], not {seeds}.",
+        )
+        grid = {str(axis): _axis(str(axis), values) for axis, values in file["grid"].items()}
+        measures = _strings(file.get("measures") or ["accuracy", "tpf"])
+        for taken in grid.keys() & {"seed", "seeds", *TEXT_COLUMNS, *measures}:
+            raise UserError(f"An axis cannot be named {taken}, which is a column of the results.")
+        figure = _overrides(file.get("figure"), "`figure`")
+        _refuse_unknown(figure, [field.name for field in fields(Plot)], "`figure`")
+        (plot := Plot(**figure)).check(list(grid), measures)
+        fixed = _overrides(file.get("set"), "`set`")
+        # Scoring the references takes as long as answering, so it is left out unless it is shown.
+        scores = any(measure in ("loss", "bound", "perplexity", "perplexity_bound") for measure in measures)
+        fixed = {"test.perplexity": scores, **fixed}
+        return cls(str(file.get("title", name)), _strings(file["base"]), fixed, seeds, grid, measures, plot)
+
+    def settings(self, swaps: Mapping[str, str], last: Overrides) -> Iterator[Setting]:
+        """`swaps` replaces the names of configs, and `last` beats all but the axes."""
+        for labels in itertools.product(*self.grid.values()):
+            chosen = [values[label] for values, label in zip(self.grid.values(), labels, strict=True)]
+            configs, flags = self.base, dict[str, list[str]](training=[], decoding=[])
+            for key, value in itertools.chain.from_iterable(layer.items() for layer in (self.fixed, last, *chosen)):
+                require(key not in OWN_KEYS, f"A sweep sets {key} itself: use {OWN_KEYS.get(key)}.")
+                if key in ("base", "config"):
+                    configs = [*(configs if key == "config" else ()), *_strings(value)]
+                else:
+                    if _is_config(value) and config_key(value) in swaps:
+                        value = str(locate_config(swaps[config_key(value)]))
+                    decodes = key.startswith(TEST_PREFIX) or f"{key}.".startswith(tuple(f"{k}." for k in DECODING_KEYS))
+                    flags["decoding" if decodes else "training"].append(
+                        f"--{key.removeprefix(TEST_PREFIX)}={_text(value)}"
+                    )
+            training = (*(f"--config={swaps.get(config_key(name), name)}" for name in configs), *flags["training"])
+            yield Setting(dict(zip(self.grid, labels, strict=True)), training, tuple(flags["decoding"]))
+
+    def configs(self) -> tuple[set[str], set[str]]:
+        """Those that stand for a model, as a base or a backbone does, and those that only go on top of another."""
+        layers = [{"base": self.base}, self.fixed, *(layer for axis in self.grid.values() for layer in axis.values())]
+        models, overlays = set[str](), set[str]()
+        for key, value in (item for layer in layers for item in layer.items()):
+            if key in ("base", "config") or _is_config(value):
+                first, *others = map(config_key, _strings(value))
+                (overlays if key == "config" else models).add(first)
+                overlays.update(others)
+        return models, overlays
+
+
+def config_key(name: str) -> str:
+    """The same for `tiny/sigma` and `configs/tiny/sigma.yaml`."""
+    return name.removeprefix("configs/").removesuffix(".yaml")
+
+
+def _is_config(value: Any) -> bool:
+    return isinstance(value, str) and value.endswith(SUFFIXES)
+
+
+def _axis(name: str, values: Any) -> dict[str, Overrides]:
+    """A key with a list of values, or any name with a mapping from labels to overrides."""
+    require(isinstance(values, list | dict) and values, f"The axis {name} needs a list of values, or named overrides.")
+    if isinstance(values, dict):
+        return {_text(label): _overrides(entry, f"{name}: {label}") for label, entry in values.items()}
+    axis: dict[str, Overrides] = {_text(value): {name: value} for value in values}
+    require(len(axis) == len(values), f"The axis {name} has a value twice.")
+    return axis
+
+
+def _overrides(value: Any, where: str) -> dict[str, Any]:
+    require(value is None or isinstance(value, dict), f"{where} must be `key: value` pairs, not {value!r}.")
+    return {str(key): item for key, item in (value or {}).items()}
+
+
+def _refuse_unknown(given: Mapping[str, Any], known: Sequence[str], where: str) -> None:
+    for key in given.keys() - set(known):
+        raise UserError(f"{where} has no key {key}." + did_you_mean(str(key), known, f"It has: {', '.join(known)}."))
+
+
+def _strings(value: Any) -> list[str]:
+    return [str(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)

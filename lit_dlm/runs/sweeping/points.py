@@ -1,0 +1,139 @@
+"""From settings to the runs that they need, each checked without training."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from lit_dlm.data.module import DataModule
+from lit_dlm.digests import digest
+from lit_dlm.errors import UserError, require
+from lit_dlm.evaluation.results import RESULTS_FILE
+from lit_dlm.methods.base import Method
+from lit_dlm.runs.setting_up import CLI, Parsed
+from lit_dlm.runs.sweeping.file import Setting
+from lit_dlm.storage.settings import check_classes, from_json
+
+FREE_TRAINER_SETTINGS = ("default_root_dir", "enable_progress_bar")
+TEST_DATA = ("test", "fields", "encoding", "limit", "samples", "replay")
+
+
+@dataclass
+class Point:
+    """One training under one seed, and the settings that differ only in how they decode its model."""
+
+    folder: Path  # named by what is trained, so that every sweep finds it
+    seed: int
+    devices: int  # GPUs, or 0 on the CPU
+    test_data: dict[str, Any]  # the base's settings that bear on `test`
+    trusts_classes: bool  # as the config itself names one from outside lit_dlm
+    settings: list[Setting] = field(default_factory=list)
+
+    def fit_command(self) -> list[str]:
+        own = f"--seed_everything={self.seed}", f"--trainer.default_root_dir={self.folder}"
+        return ["fit", *self.settings[0].training, *own]
+
+    def test_command(self, setting: Setting, *, reuse: bool) -> list[str]:
+        own = f"--seed_everything={self.seed}", f"--output={self.results(setting)}", f"--reuse={json.dumps(reuse)}"
+        device = f"--trainer.accelerator={'auto' if self.devices else 'cpu'}"
+        model = f"--ckpt_path={self.folder}", f"--trust_classes={json.dumps(self.trusts_classes)}"
+        return ["test", *model, device, f"--data={json.dumps(self.test_data)}", *setting.decoding, *own]
+
+    def results(self, setting: Setting) -> Path:
+        return self.folder / "tests" / digest(setting.decoding, 8) / RESULTS_FILE
+
+
+def plan_points(settings: Iterable[Setting], seeds: Sequence[int], home: Path) -> list[Point]:
+    points: dict[Path, Point] = {}
+    configs: dict[tuple[str, ...], dict[str, Any]] = {}
+    for setting in settings:
+        if setting.training not in configs:
+            with blame(setting):
+                configs[setting.training] = yaml.safe_load(Parsed(["fit", *setting.training]).resolved_config())
+        config = configs[setting.training]
+        name = f"{config['model']['class_path'].rpartition('.')[2]}-{digest(_what_is_trained(config), 8)}"
+        for seed in seeds:
+            folder = home / f"{name}-seed{seed}"
+            point = Point(
+                folder,
+                seed,
+                _gpus(config["trainer"]),
+                {key: config["data"][key] for key in TEST_DATA},
+                _is_foreign(config["model"]),
+            )
+            points.setdefault(folder, point).settings.append(setting)
+    return list(points.values())
+
+
+def check(point: Point) -> None:
+    """Build the model and the data as `fit` will, and each sampler and its questions as `test` will."""
+    with blame(point.settings[0]):
+        # On more devices, looking for an earlier run would start this whole command again as their ranks.
+        model = _rehearse([*point.fit_command(), "--trainer.devices=1", "--trainer.num_nodes=1"])
+    with tempfile.TemporaryDirectory() as folder:
+        # In place of the run folder, which does not exist yet.
+        stored = Path(folder, "stored.yaml")
+        stored.write_text(yaml.safe_dump({"model": model.settings(), "data": point.test_data}))
+        readable = []
+        for setting in point.settings:
+            with blame(setting):
+                config = yaml.safe_load(Parsed(["test", f"--config={stored}", *setting.decoding]).resolved_config())
+                require(config["data"]["test"], "there is no test data: set data.test.")
+                if config["data"] not in readable:
+                    (data := DataModule(**config["data"])).attach(model.codec, model.context_length, point.seed)
+                    data.prompts("test")
+                    readable.append(config["data"])
+                model.stepper(from_json(config["model"]["init_args"]["sampler"], trust_classes=True))
+
+
+@contextmanager
+def blame(setting: Setting) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"At {setting}: {error}") from error
+
+
+class _SetUp(CLI):
+    def _run_subcommand(self, subcommand: str) -> None:
+        pass
+
+
+class _Ready(Exception):
+    """An earlier run would have to be trained now. The model stands on that run's untrained weights."""
+
+
+def _rehearse(command: list[str]) -> Method:
+    def stop(model: Method) -> NoReturn:
+        raise _Ready(model)
+
+    try:
+        return _SetUp(command, before_training=stop).model
+    except _Ready as ready:
+        return ready.args[0]
+
+
+def _what_is_trained(config: dict[str, Any]) -> Any:
+    """With the base's sampler and test data, which the run hands on to `test`."""
+    trainer = {key: value for key, value in config["trainer"].items() if key not in FREE_TRAINER_SETTINGS}
+    return [config["model"], config["data"], trainer]
+
+
+def _is_foreign(model: dict[str, Any]) -> bool:
+    try:
+        check_classes(model, trust_classes=False)
+    except UserError:
+        return True
+    return False
+
+
+def _gpus(trainer: dict[str, Any]) -> int:
+    if trainer["accelerator"] == "cpu":
+        return 0
+    devices = trainer["devices"]
+    return len(devices) if isinstance(devices, list) else max(1, int(devices)) if str(devices).isdigit() else 1
