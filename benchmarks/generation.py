@@ -14,7 +14,7 @@ from lit_dlm.backbone.layout import Layout
 from lit_dlm.engine.stepping.lasting import NextTokenStepper
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.methods.block_dlm import FixedCountSampler
-from lit_dlm.methods.block_dlm.decoding import BlockStepper, Denoiser
+from lit_dlm.methods.block_dlm.decoding import BlockStepper, DenoiserSettings
 
 PROMPT, BLOCK = 128, 16
 STOCK = "`transformers.generate`"
@@ -62,7 +62,7 @@ def stock_answerer(subject: Subject, count: int, *, prefill: bool, **settings: A
 
 
 def one_prompt(subject: Subject, count: int, rounds: int, *, cpu_targets: bool, **stock: Any) -> Iterator[Comparison]:
-    backbone, denoiser = subject.backbone, Denoiser(BLOCK, mask_token_id=0, token_shift=False)
+    backbone, denoiser = subject.backbone, DenoiserSettings(BLOCK, mask_token_id=0, token_shift=False)
     plain = Answerer(subject, NextTokenStepper(backbone, Sampler(max_new_tokens=count)), prefill=True)
     blocks = BlockStepper(backbone, FixedCountSampler(max_new_tokens=count, tokens_per_step=4), denoiser)
     contenders = {

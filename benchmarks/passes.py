@@ -14,8 +14,7 @@ from lit_dlm.engine.row import Request, Row
 from lit_dlm.engine.scheduling.groups import Group
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.methods.block_dlm import ThresholdSampler
-from lit_dlm.methods.block_dlm.decoding import BlockStepper
-from lit_dlm.methods.block_dlm.decoding import Denoiser as Masked
+from lit_dlm.methods.block_dlm.decoding import BlockStepper, DenoiserSettings
 from lit_dlm.methods.sigma import DiffusionSampler
 from lit_dlm.methods.sigma.denoiser import Denoiser
 from lit_dlm.methods.sigma.steppers.blocks import DiffusionStepper
@@ -34,7 +33,7 @@ def prefilled(subject: Subject, stepper: Stepper) -> tuple[Group, Row]:
 
 def block_pass(subject: Subject, size: int, rounds: int, *, at_least: float) -> Iterator[Comparison]:
     """A whole step of ours, on a block that is all masks."""
-    stepper = BlockStepper(subject.backbone, ThresholdSampler(), Masked(size, 0, token_shift=False))
+    stepper = BlockStepper(subject.backbone, ThresholdSampler(), DenoiserSettings(size, 0, token_shift=False))
     with torch.inference_mode():
         group, row = prefilled(subject, stepper)
         token_ids = torch.tensor([subject.tokens(PROMPT + size)], device=subject.stock.device)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-def integers(values: Any, shape: tuple[int, ...] | None = None) -> Tensor:
+def int_tensor(values: Any, shape: tuple[int, ...] | None = None) -> Tensor:
     """`torch.tensor` for lists of ints, in a third of its time."""
     array = np.array(values, dtype=np.int64)
     return torch.from_numpy(array if shape is None else array.reshape(shape))

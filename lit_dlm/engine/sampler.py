@@ -73,7 +73,7 @@ class Sampler:
 
     def choose(self, logits: Tensor, uniform: Tensor) -> Tensor:
         """[n, V] and [n] → [n] tokens."""
-        return logits.argmax(-1) if self.temperature == 0 else draw(self.probabilities(logits), uniform)
+        return logits.argmax(-1) if self.temperature == 0 else draw_tokens(self.probabilities(logits), uniform)
 
 
 def with_settings(sampler: Sampler, settings: Mapping[str, Any]) -> Sampler:
@@ -87,7 +87,7 @@ def seed_of(sampler: Sampler) -> int:
     return int(torch.randint(2**62, ())) if sampler.seed is None else sampler.seed
 
 
-def draw(weights: Tensor, uniform: Tensor) -> Tensor:
+def draw_tokens(weights: Tensor, uniform: Tensor) -> Tensor:
     """[n, V] and [n] → [n] tokens, in proportion to the weights."""
     # A parallel sum in fp32 is not exactly flat over weights of 0.
     cumulative = weights.cumsum(-1, dtype=torch.float32 if weights.is_mps else torch.float64)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.transfer import integers
+from lit_dlm.backbone.transfer import int_tensor
 from lit_dlm_kernels import Spans, span_attention
 
 
@@ -148,9 +148,9 @@ def lay_out_segments(cache: KVCache, segments: Sequence[Segment]) -> Pass:
         for token, end in zip(segment.token_ids, segment.ends, strict=True):
             tokens.append(token)
             ranges += 0, end, 0, 0
-    layout = Layout(integers(positions), integers(ranges, (-1, 4)), integers([0] * len(tokens)))
+    layout = Layout(int_tensor(positions), int_tensor(ranges, (-1, 4)), int_tensor([0] * len(tokens)))
     slots, widths = [segment.slot for segment in segments], [len(segment.ends) for segment in segments]
-    return Pass(integers(tokens), cache.lay_out(layout, layout.positions, slots, widths))
+    return Pass(int_tensor(tokens), cache.lay_out(layout, layout.positions, slots, widths))
 
 
 def power_of_two(count: int) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from lit_dlm.backbone.kv.cache import KVCache
 from lit_dlm.backbone.kv.pages import BLANK_PAGE, PAGE, SCRAP_PAGE, PagePool, gather_pages, pages_for
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.transfer import integers, pad_rows
+from lit_dlm.backbone.transfer import int_tensor, pad_rows
 from lit_dlm_kernels import Spans, span_attention
 
 
@@ -55,7 +55,7 @@ class PagedCache(KVCache):
         if self.is_dense:
             return super().write(layer, slots, index, k, v)
         places = [self.claim(slot, [at])[0] for slot, at in zip(slots.tolist(), index.tolist(), strict=True)]
-        self.pool.write(layer, integers(places), k, v)
+        self.pool.write(layer, int_tensor(places), k, v)
         return self._gather(layer)
 
     def lay_out(self, layout: Layout, write_index: Tensor, slots: Sequence[int], widths: Sequence[int]) -> Layout:
@@ -70,9 +70,9 @@ class PagedCache(KVCache):
             layout.ranges.contiguous(),
             layout.second_positions.contiguous(),
             pool=self.pool,
-            places=integers(places),
+            places=int_tensor(places),
             table=self.table(slots, key_length),
-            row_starts=integers(starts),
+            row_starts=int_tensor(starts),
             width=max(widths),
             key_length=key_length,
         )
@@ -93,7 +93,7 @@ class PagedCache(KVCache):
     def table(self, slots: Sequence[int], length: int) -> Tensor:
         """[R, P]: each slot's pages for `length` keys, with the blank page where it has none."""
         count = max(1, pages_for(length))
-        return integers([(self.pages[slot] + [BLANK_PAGE] * count)[:count] for slot in slots])
+        return int_tensor([(self.pages[slot] + [BLANK_PAGE] * count)[:count] for slot in slots])
 
     def release(self, slot: int) -> None:
         # The last page first, so that a prefix is evicted from its end.

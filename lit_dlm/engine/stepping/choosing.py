@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_dlm.engine.sampler import Sampler, draw
+from lit_dlm.engine.sampler import Sampler, draw_tokens
 
 GREEDY = Sampler()
 
@@ -37,7 +37,7 @@ class RowChooser(NamedTuple):
         return scaled.softmax(-1)
 
     def choose(self, logits: Tensor, uniform: Tensor) -> Tensor:
-        return draw(self.probabilities(logits), uniform)
+        return draw_tokens(self.probabilities(logits), uniform)
 
 
 Chooser = Sampler | RowChooser

@@ -12,14 +12,14 @@ from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.kv.cache import KVCache, Pass
 from lit_dlm.backbone.kv.paged import PagedCache
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.backbone.transfer import integers, map_tensors, upload
+from lit_dlm.backbone.transfer import int_tensor, map_tensors, upload
 from lit_dlm.engine.row import Row
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.choosing import Chooser, chooser_for, is_greedy
 from lit_dlm.engine.stepping.stepper import Stepper
 
 
-def is_known(setting: object) -> bool:
+def is_built_in(setting: object) -> bool:
     """Whether its class is Python's or this package's, and not a user's own."""
     return type(setting).__module__.partition(".")[0] in ("builtins", "lit_dlm")
 
@@ -36,12 +36,12 @@ class LastingStepper(Stepper):
         super().__init__(backbone, sampler)
         self.decoder = Decoder(backbone.transformer)
         # A sampler from outside the package may override how a token is chosen, by any of its settings.
-        self.mixes_settings = is_known(sampler)
+        self.mixes_settings = is_built_in(sampler)
 
     def signature(self) -> tuple[Any, ...] | None:
         """Steppers of one model with equal signatures can stand in for each other. With None, no other can."""
         shared = [getattr(self.sampler, one.name) for one in fields(self.sampler) if one.name not in self.row_settings]
-        if not all(map(is_known, [self.sampler, *shared])):  # two such objects may be equal, and yet differ
+        if not all(map(is_built_in, [self.sampler, *shared])):  # two such objects may be equal, and yet differ
             return None
         return type(self), type(self.sampler), shared, self.made_from()
 
@@ -71,7 +71,7 @@ class LastingStepper(Stepper):
         last = {row: end - 1 for row, stop, end in zip(rows, stops, ends, strict=True) if stop == len(row.tokens)}
         for row in rows:
             row.count_pass("prefill", forward=yields_token and row in last)
-        return list(last), self.backbone(*self._chunks(cache, rows, stops), integers([*last.values()]))
+        return list(last), self.backbone(*self.lay_out_until(cache, rows, stops), int_tensor([*last.values()]))
 
     def extend_by_one(self, rows: Sequence[Row], hidden: Tensor) -> None:
         """Give each row the token that follows its final state."""
@@ -91,7 +91,7 @@ class NextTokenStepper(LastingStepper):
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
         for row in rows:
             row.count_pass("decode")
-        inputs, chooser = self._chunks(cache, rows, [len(row.tokens) for row in rows]), self.chooser(rows)
+        inputs, chooser = self.lay_out_until(cache, rows, [len(row.tokens) for row in rows]), self.chooser(rows)
         _extend(rows, self.launch(self._next, inputs, torch.arange(len(rows)), chooser, self.uniform(chooser, rows, 1)))
 
     def _next(self, inputs: Pass, outputs: Tensor, chooser: Chooser, uniform: Tensor) -> Tensor:

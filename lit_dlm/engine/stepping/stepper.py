@@ -45,7 +45,7 @@ class Stepper(ABC):
 
     def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
         """Cache each row up to its stop."""
-        self.backbone(*self._chunks(cache, rows, stops), torch.zeros(0, dtype=torch.int64))
+        self.backbone(*self.lay_out_until(cache, rows, stops), torch.zeros(0, dtype=torch.int64))
         for row in rows:
             row.count_pass("prefill", forward=False)
 
@@ -56,7 +56,7 @@ class Stepper(ABC):
         """To show to a watcher: what stands after the row's final tokens, with None for a mask."""
         return ()
 
-    def _chunks(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> Pass:
+    def lay_out_until(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> Pass:
         """The pass that caches each row up to its stop."""
         segments = []
         for row, stop in zip(rows, stops, strict=True):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lit_dlm.engine.sampler import draw
+from lit_dlm.engine.sampler import draw_tokens
 from lit_dlm.engine.stepping.choosing import Chooser, is_greedy
 
 NO_DRAFT = -1  # fills a row that has fewer drafts than others
@@ -36,7 +36,7 @@ def verify(chooser: Chooser, logits: Tensor, drafts: Tensor, uniform: Tensor, pr
         at = (torch.arange(rows, device=p.device), accepted[:, 0])
         residual = (p[at] - q[at]).clamp(min=0)
         # If p and q differ by rounding alone, nothing may be left.
-        own = draw(residual.where(residual.sum(-1, keepdim=True) > 0, p[at]), uniform[:, 0])[:, None]
+        own = draw_tokens(residual.where(residual.sum(-1, keepdim=True) > 0, p[at]), uniform[:, 0])[:, None]
     column = torch.arange(count + 1, device=drafts.device)
     return torch.cat([drafts, own], dim=1).where(column < accepted, own).masked_fill(column > accepted, NO_DRAFT)
 

@@ -8,7 +8,7 @@ import torch
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.errors import require
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
-from lit_dlm.methods.block_dlm.decoding import BlockStepper, CanvasStepper, Denoiser
+from lit_dlm.methods.block_dlm.decoding import BlockStepper, CanvasStepper, DenoiserSettings
 from lit_dlm.methods.block_dlm.samplers import BlockSampler
 from lit_dlm.methods.shared.blocks import Answers, cut_blocks
 
@@ -20,7 +20,7 @@ class Attention(ABC):
     @abstractmethod
     def cut(self, answers: Answers, block_size: int) -> MaskedBlocks: ...
 
-    def stepper(self, backbone: Backbone, sampler: BlockSampler, denoiser: Denoiser) -> BlockStepper:
+    def stepper(self, backbone: Backbone, sampler: BlockSampler, denoiser: DenoiserSettings) -> BlockStepper:
         return BlockStepper(backbone, sampler, denoiser)
 
 
@@ -65,5 +65,5 @@ class Bidirectional(Attention):
             answer_start=canvases.start,
         )
 
-    def stepper(self, backbone: Backbone, sampler: BlockSampler, denoiser: Denoiser) -> BlockStepper:
+    def stepper(self, backbone: Backbone, sampler: BlockSampler, denoiser: DenoiserSettings) -> BlockStepper:
         return CanvasStepper(backbone, sampler, denoiser, self.canvas)

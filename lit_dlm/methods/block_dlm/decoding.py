@@ -10,14 +10,14 @@ from torch import Tensor
 
 from lit_dlm.backbone.kv.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.backbone.transfer import integers
+from lit_dlm.backbone.transfer import int_tensor
 from lit_dlm.engine.row import Row
 from lit_dlm.engine.stepping.choosing import GREEDY, Chooser, RowChooser
 from lit_dlm.engine.stepping.lasting import LastingStepper
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, ThresholdSampler
 
 
-class Denoiser(NamedTuple):
+class DenoiserSettings(NamedTuple):
     """What decoding has to know of how the model was trained."""
 
     block_size: int
@@ -39,7 +39,7 @@ class BlockStepper(LastingStepper):
     sampler: BlockSampler
     row_settings = (*LastingStepper.row_settings, "threshold")
 
-    def __init__(self, backbone: Backbone, sampler: BlockSampler, denoiser: Denoiser) -> None:
+    def __init__(self, backbone: Backbone, sampler: BlockSampler, denoiser: DenoiserSettings) -> None:
         super().__init__(backbone, sampler)
         self.block_size = self.granularity = self.scratch = sampler.block_size or denoiser.block_size
         self.mask_token_id = denoiser.mask_token_id
@@ -73,7 +73,7 @@ class BlockStepper(LastingStepper):
 
         inputs, chooser = lay_out_segments(cache, segments), self.chooser(rows)
         rules = chooser, self.uniform(chooser, rows, self.block_size), self._thresholds(rows)
-        accepted = self.launch(self._denoise, inputs, integers(outputs), torch.from_numpy(np.array(masked)), *rules)
+        accepted = self.launch(self._denoise, inputs, int_tensor(outputs), torch.from_numpy(np.array(masked)), *rules)
         for row, tokens in zip(rows, accepted.tolist(), strict=True):
             row.count_pass("decode")
             self._fill_in(row, row.state, tokens)
@@ -162,7 +162,7 @@ class BlockStepper(LastingStepper):
 class CanvasStepper(BlockStepper):
     """For bidirectional attention: blocks fill in from the left, but every step reads the prompt and a whole canvas."""
 
-    def __init__(self, backbone: Backbone, sampler: BlockSampler, denoiser: Denoiser, canvas: int) -> None:
+    def __init__(self, backbone: Backbone, sampler: BlockSampler, denoiser: DenoiserSettings, canvas: int) -> None:
         super().__init__(backbone, sampler, denoiser)
         self.canvas = canvas
         self.scratch += canvas

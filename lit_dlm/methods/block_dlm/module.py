@@ -13,7 +13,7 @@ from lit_dlm.methods.base import Method
 from lit_dlm.methods.block_dlm.attention import Attention, CleanPrefix
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.costs import BlockCosts
-from lit_dlm.methods.block_dlm.decoding import BlockStepper, Denoiser
+from lit_dlm.methods.block_dlm.decoding import BlockStepper, DenoiserSettings
 from lit_dlm.methods.block_dlm.likelihood import likelihood_draws
 from lit_dlm.methods.block_dlm.mask_token import ensure_mask_token
 from lit_dlm.methods.block_dlm.masking import (
@@ -121,7 +121,7 @@ class BlockDLM(Method):
             isinstance(sampler, BlockSampler),
             f"BlockDLM needs a BlockSampler, not a {type(sampler).__name__}.",
         )
-        denoiser = Denoiser(self.block_size, self.mask_token_id, self.token_shift)
+        denoiser = DenoiserSettings(self.block_size, self.mask_token_id, self.token_shift)
         return self.attention.stepper(self.backbone, sampler, denoiser)
 
     def log_likelihoods(  # type: ignore[override]

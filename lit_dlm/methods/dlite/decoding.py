@@ -13,9 +13,9 @@ from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.kv.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.kv.paged import PagedCache, PagedLayout
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.backbone.transfer import integers
+from lit_dlm.backbone.transfer import int_tensor
 from lit_dlm.engine.row import Row
-from lit_dlm.engine.sampler import Sampler, draw
+from lit_dlm.engine.sampler import Sampler, draw_tokens
 from lit_dlm.engine.stepping.choosing import Chooser, is_greedy
 from lit_dlm.engine.stepping.lasting import LastingStepper
 from lit_dlm.engine.stepping.stopwatch import Stopwatch
@@ -108,9 +108,9 @@ class DraftStepper(LastingStepper):
 
     def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
         ends = list(accumulate(stop - row.cached for row, stop in zip(rows, stops, strict=True)))
-        token_ids, layout = self._chunks(cache, rows, stops)
+        token_ids, layout = self.lay_out_until(cache, rows, stops)
         # A later request may start anywhere in these pages, so history is kept for every token.
-        wanted = torch.arange(ends[-1]) if self.history else integers(ends) - 1
+        wanted = torch.arange(ends[-1]) if self.history else int_tensor(ends) - 1
         features = self.backbone(token_ids, layout, wanted, layers=self.network.taps.layers)
         if self.history:
             self.history.store(cast(PagedLayout, layout), wanted, features)
@@ -128,7 +128,7 @@ class DraftStepper(LastingStepper):
         started, stopwatch = time.perf_counter(), Stopwatch(self.backbone.device)
         plans, lengths = self._plan(rows)
         count = self.longest if self.launch.static else max(len(plan.tokens) for plan in plans)
-        given = integers([plan.tokens + [NO_DRAFT] * (count - len(plan.tokens)) for plan in plans])
+        given = int_tensor([plan.tokens + [NO_DRAFT] * (count - len(plan.tokens)) for plan in plans])
         chooser = self.chooser(rows)
         uniform = self.uniform(chooser, rows, 2 * self.longest + 1)
         drafts, proposals = self.draft(rows, uniform[:, :count]) if lengths.get("drafter") else (given, None)
@@ -140,7 +140,7 @@ class DraftStepper(LastingStepper):
             segments.append(Segment.block_causal(row.slot, row.cached, [row.tokens[-1], *places]))
             outputs.append([width + min(column, len(places)) for column in range(1 + count)])
             width += 1 + len(places)
-        inputs = lay_out_segments(cache, segments), integers(outputs), given, drafts, proposals
+        inputs = lay_out_segments(cache, segments), int_tensor(outputs), given, drafts, proposals
         verified, features = self.launch(self._verify, *inputs, chooser, uniform[:, self.longest :])
         stopwatch.mark()
         committed = read_verified(verified)
@@ -154,7 +154,7 @@ class DraftStepper(LastingStepper):
         """Tokens in the shape of `uniform` and, when sampling, what they were drawn from, over the draft vocabulary."""
         features, anchors = torch.stack([row.state.features for row in rows]), [row.tokens[-1] for row in rows]
         history = self.history and self.history.plan(self.cache, rows, static=self.launch.static)
-        return self.launch(self._draft, features, integers(anchors), history, self.chooser(rows), uniform)
+        return self.launch(self._draft, features, int_tensor(anchors), history, self.chooser(rows), uniform)
 
     def _plan(self, rows: Sequence[Row]) -> tuple[list[Plan], dict[str, int]]:
         """Each row's draft, and the length that each source in use was given."""
@@ -181,7 +181,7 @@ class DraftStepper(LastingStepper):
             logits = head.logits(found, self.frozen_head)
             if not is_greedy(chooser):
                 proposals.append(chooser.probabilities(logits))
-            token = self.vocabulary[draw(proposals[-1], uniform[:, index]) if proposals else logits.argmax(-1)]
+            token = self.vocabulary[draw_tokens(proposals[-1], uniform[:, index]) if proposals else logits.argmax(-1)]
             tokens.append(token)
         return torch.stack(tokens, dim=1), torch.stack(proposals, dim=1) if proposals else None
 

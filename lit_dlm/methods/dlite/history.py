@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_dlm.backbone.kv.cache import power_of_two
 from lit_dlm.backbone.kv.paged import PagedCache, PagedLayout
 from lit_dlm.backbone.kv.pages import PAGE, PagePool, gather_pages, pages_for
-from lit_dlm.backbone.transfer import integers, upload
+from lit_dlm.backbone.transfer import int_tensor, upload
 from lit_dlm.engine.row import Row
 from lit_dlm.engine.stepping.launcher import LEAST_PAGES
 from lit_dlm.methods.dlite.layers import Attend
@@ -63,7 +63,7 @@ class PagedHistory:
 
     def plan(self, cache: PagedCache, rows: Sequence[Row], *, static: bool) -> HistoryPlan:
         places = [cache.claim(row.slot, range(row.cached, row.cached + self.own)) for row in rows]
-        anchors = integers([row.cached for row in rows])
+        anchors = int_tensor([row.cached for row in rows])
         start, end = self.network.visible_history(anchors, self.window)
         skipped = (start // PAGE)[:, None]
         ranges = torch.stack([start, end, anchors, anchors + self.own], dim=-1) - skipped * PAGE
@@ -73,7 +73,7 @@ class PagedHistory:
             pages = min(max(LEAST_PAGES, power_of_two(pages)), 1 + pages_for(self.window + self.own))
         table = cache.table([row.slot for row in rows], (int(skipped.max()) + pages) * PAGE)
         table = table.gather(1, skipped + torch.arange(pages))
-        return HistoryPlan(anchors, table, ranges, integers(places), None if static else length)
+        return HistoryPlan(anchors, table, ranges, int_tensor(places), None if static else length)
 
     def attends(self, pool: PagePool, plan: HistoryPlan) -> list[Attend]:
         ranges = plan.ranges[:, None].expand(-1, len(self.network.placeholders) + 1, -1)

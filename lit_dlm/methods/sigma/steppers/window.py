@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lit_dlm.backbone.kv.cache import KVCache, Pass
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.transfer import integers
+from lit_dlm.backbone.transfer import int_tensor
 from lit_dlm.engine.row import Row
 
 
@@ -48,6 +48,6 @@ def plan_pass(cache: KVCache, rows: Sequence[Row], size: int, branches: tuple[bo
             queries += [(place, own + i, end + i, end, *ranges) for i, place in enumerate(places)]
         outputs.append([*range(noisy, len(queries)), max(first, noisy - 1)])
         widths.append(len(queries) - first)
-    table = integers(queries)
+    table = int_tensor(queries)
     layout = cache.lay_out(Layout(table[:, 2], table[:, 4:], table[:, 3]), table[:, 1], [x.slot for x in rows], widths)
-    return Reading(Pass(table[:, 0], layout), integers(outputs))
+    return Reading(Pass(table[:, 0], layout), int_tensor(outputs))
