@@ -14,7 +14,8 @@ from transformers import PreTrainedConfig, Qwen3Config
 
 from benchmarks.measuring import take_turns
 from lit_dlm_kernels.decoder import Options
-from lit_dlm_kernels.decoder.tiles import MAX_TOKENS, TABLE, MatmulShape, Tiles, cdiv, default_tiles, write_table
+from lit_dlm_kernels.decoder.tiles import MAX_TOKENS, TABLE, MatmulShape, Tiles, default_tiles, write_table
+from lit_dlm_kernels.sizes import cdiv
 
 CHOICES = {"splits": (1, 2, 4, 8), "in_tile": (64, 128, 256), "out_tile": (32, 64, 128), "stages": (3, 4, 5, 6)}
 LEAST_GAIN = 0.01  # Less may be noise.

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lit_dlm import ranks
-from lit_dlm.backbone.kv.cache import power_of_two
 from lit_dlm.data.questions import Question
 from lit_dlm.engine.engine import Engine
 from lit_dlm.engine.results import Generation
@@ -13,6 +12,7 @@ from lit_dlm.errors import UserError
 from lit_dlm.evaluation.metrics import Fraction, add_up
 from lit_dlm.evaluation.outcomes import PLAIN, Failure, Outcome, Replay, costs
 from lit_dlm.seeds import derive_seed
+from lit_dlm_kernels.sizes import power_of_two
 
 SHORTEST_CONTEXT = 256
 WARM_UP_TOKENS = 64

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_dlm_kernels.decoder.launching import aligned, launch_settings, let_next_start, wait
 from lit_dlm_kernels.decoder.options import Options
-from lit_dlm_kernels.decoder.tiles import power_of_two
+from lit_dlm_kernels.sizes import power_of_two
 
 # One program reads a whole row, so it needs many loads in flight.
 TILE = 16384

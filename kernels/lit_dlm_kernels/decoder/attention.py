@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lit_dlm_kernels.decoder.launching import launch_settings, let_next_start, wait
 from lit_dlm_kernels.decoder.options import Options
-from lit_dlm_kernels.decoder.tiles import cdiv, power_of_two
+from lit_dlm_kernels.sizes import cdiv, power_of_two
 from lit_dlm_kernels.triton_backend import configs
 
 # Pairs of a query and a head of its group. One size for all passes, since it sets the order of a row's sums.

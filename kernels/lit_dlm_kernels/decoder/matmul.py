@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lit_dlm_kernels.decoder.launching import aligned, launch_settings, let_next_start, prefetch, wait
 from lit_dlm_kernels.decoder.options import Options
-from lit_dlm_kernels.decoder.tiles import MatmulShape, Tiles, cdiv, choose_tiles, stages_that_fit, token_tile
+from lit_dlm_kernels.decoder.tiles import MatmulShape, Tiles, choose_tiles, stages_that_fit, token_tile
+from lit_dlm_kernels.sizes import cdiv
 
 
 @dataclass

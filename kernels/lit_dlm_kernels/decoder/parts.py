@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_dlm_kernels.decoder.launching import launch_settings, let_next_start, wait
 from lit_dlm_kernels.decoder.options import Options
-from lit_dlm_kernels.decoder.tiles import cdiv, power_of_two
+from lit_dlm_kernels.sizes import cdiv, power_of_two
 
 SUM_TILE = 1024  # values for each program
 NORM_TILE = 4096

@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_dlm_kernels.decoder.matmul import Matrices, multiply
 from lit_dlm_kernels.decoder.options import Options
 from lit_dlm_kernels.decoder.parts import add_parts
-from lit_dlm_kernels.decoder.tiles import cdiv
+from lit_dlm_kernels.sizes import cdiv
 
 #: Who multiplies. cuBLAS chooses its kernel by the shape, so "cublas_blocks" always gives it `BLOCK_ROWS` tokens.
 Matmuls = Literal["triton", "cublas", "cublas_blocks"]

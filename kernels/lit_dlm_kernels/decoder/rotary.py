@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_dlm_kernels.decoder.launching import launch_settings, let_next_start, wait
 from lit_dlm_kernels.decoder.options import Options
 from lit_dlm_kernels.decoder.parts import load_sum
-from lit_dlm_kernels.decoder.tiles import cdiv, power_of_two
+from lit_dlm_kernels.sizes import cdiv, power_of_two
 
 TILE = 512  # pairs of channels for each program
 

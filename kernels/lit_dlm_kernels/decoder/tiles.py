@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from lit_dlm_kernels.sizes import cdiv, power_of_two
 from lit_dlm_kernels.triton_backend import configs
 
 TABLE = Path(__file__).with_name("tiles.json")
@@ -91,15 +92,6 @@ def write_table(tuned: Mapping[MatmulShape, Tiles], device: torch.device, table:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
-
-
-def cdiv(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def power_of_two(count: int) -> int:
-    """The least that is `count` or more."""
-    return 1 << (count - 1).bit_length()
 
 
 @functools.cache

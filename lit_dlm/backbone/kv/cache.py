@@ -12,6 +12,7 @@ from torch import Tensor
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.transfer import int_tensor
 from lit_dlm_kernels import Spans, span_attention
+from lit_dlm_kernels.sizes import power_of_two
 
 
 class KVCache:
@@ -151,11 +152,6 @@ def lay_out_segments(cache: KVCache, segments: Sequence[Segment]) -> Pass:
     layout = Layout(int_tensor(positions), int_tensor(ranges, (-1, 4)), int_tensor([0] * len(tokens)))
     slots, widths = [segment.slot for segment in segments], [len(segment.ends) for segment in segments]
     return Pass(int_tensor(tokens), cache.lay_out(layout, layout.positions, slots, widths))
-
-
-def power_of_two(count: int) -> int:
-    """The least that is `count` or more."""
-    return 1 << (count - 1).bit_length()
 
 
 def round_up(count: int) -> int:

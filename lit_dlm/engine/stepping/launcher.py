@@ -10,12 +10,13 @@ from torch import Tensor
 
 from lit_dlm.backbone.compiling import call_compiled, may_vary
 from lit_dlm.backbone.decoders import Decoder
-from lit_dlm.backbone.kv.cache import Pass, power_of_two, round_up
+from lit_dlm.backbone.kv.cache import Pass, round_up
 from lit_dlm.backbone.kv.paged import PagedCache, PagedLayout
 from lit_dlm.backbone.kv.pages import PagePool
 from lit_dlm.backbone.transfer import map_tensors, pad_rows, upload
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping import graphs
+from lit_dlm_kernels.sizes import power_of_two
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.kv.cache import power_of_two
 from lit_dlm.backbone.kv.paged import PagedCache, PagedLayout
 from lit_dlm.backbone.kv.pages import PAGE, PagePool, gather_pages, pages_for
 from lit_dlm.backbone.transfer import int_tensor, upload
@@ -16,6 +15,7 @@ from lit_dlm.engine.stepping.launcher import LEAST_PAGES
 from lit_dlm.methods.dlite.layers import Attend
 from lit_dlm.methods.dlite.network import DraftNetwork
 from lit_dlm_kernels import Backend, Spans, span_attention
+from lit_dlm_kernels.sizes import power_of_two
 
 
 def history_in_batch(
