@@ -8,7 +8,7 @@ from lit_dlm.engine.row import Row
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.exporting import Export, causal_export
-from lit_dlm.methods.next_token import log_likelihoods as next_token_log_likelihoods
+from lit_dlm.methods.next_token import next_token_log_likelihoods
 from lit_dlm.training.distributed.sharding import ShardPlan
 
 __all__ = [

@@ -61,19 +61,3 @@ def kl_divergence(teacher_head: Head, teacher: Tensor, head: Head, hidden: Tenso
         return F.kl_div(head(hidden).float().log_softmax(-1), target, reduction="none").sum(-1)
 
     return map_chunks(of_chunk, teacher, hidden, width=vocab_size)
-
-
-def l1_distance(
-    teacher_head: Head, teacher: Tensor, log_normaliser: Tensor, head: Head, hidden: Tensor, *, vocab_size: int
-) -> Tensor:
-    """‖p_teacher − p_student‖₁, as [N]. The teacher gets no gradient.
-
-    The heads may cover only a part of the teacher's vocabulary, over all of which `log_normaliser` [N] is taken.
-    """
-
-    def of_chunk(teacher: Tensor, log_normaliser: Tensor, hidden: Tensor) -> Tensor:
-        with torch.no_grad():
-            target = (teacher_head(teacher).float() - log_normaliser[:, None]).exp()
-        return (head(hidden).float().softmax(-1) - target).abs().sum(-1) + 1 - target.sum(-1)
-
-    return map_chunks(of_chunk, teacher, log_normaliser, hidden, width=vocab_size)

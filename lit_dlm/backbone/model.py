@@ -1,7 +1,7 @@
 """The backbone: tokens and a layout in, hidden states out."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 import torch
@@ -15,7 +15,7 @@ from lit_dlm.backbone.evaluating import Evaluating
 from lit_dlm.backbone.families import adopt
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.linear import speed_up_linear_layers
-from lit_dlm.backbone.lora import LoRA, add_adapters, merge_adapters
+from lit_dlm.backbone.lora import LoRA, adapters_off, add_adapters, merge_adapters
 from lit_dlm.backbone.transfer import upload
 from lit_dlm.errors import require
 from lit_dlm_kernels import Backend
@@ -139,6 +139,10 @@ class Backbone(nn.Module):
                     yield
             finally:
                 _DECODERS.reset(outer)
+
+    def adapters_off(self) -> AbstractContextManager[None]:
+        """Inside it, training passes run as they did before any LoRA adapter was trained."""
+        return adapters_off(self)
 
     def free_decoders(self) -> None:
         self._decoders.clear()

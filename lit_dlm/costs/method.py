@@ -84,9 +84,14 @@ class Costs:
     def work(self, documents: Documents, stage: str) -> Work:
         """Of training on these documents in one pass."""
         targets = len(documents.next_token_targets)
-        return self.backbone_pass(len(documents.token_ids), targets, causal_pairs(documents)) + self.head(targets)
+        return self.backbone_pass(len(documents.token_ids), targets, self.causal_pairs(documents)) + self.head(targets)
 
     # The pieces
+
+    @staticmethod
+    def causal_pairs(documents: Documents) -> int:
+        """How many pairs of a query and a key causal attention meets in these documents."""
+        return int((documents.lengths * (documents.lengths + 1)).sum()) // 2
 
     def backbone_pass(self, rows: float, outputs: float, pairs: float, *, gradient: bool = True) -> Work:
         """`outputs` of the rows go through the last MLP, and attention meets `pairs` of a query and a key."""
@@ -153,7 +158,3 @@ class Costs:
     def _adapters(self) -> int:
         """In one layer."""
         return self.settings.lora.rank * self.backbone.projection_sides if self.settings.lora else 0
-
-
-def causal_pairs(documents: Documents) -> int:
-    return int((documents.lengths * (documents.lengths + 1)).sum()) // 2

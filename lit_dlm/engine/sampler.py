@@ -46,6 +46,11 @@ class Sampler:
         require(all(stops), "stop_strings must not hold an empty string.")
         object.__setattr__(self, "stop_strings", stops)
 
+    @property
+    def is_greedy(self) -> bool:
+        """Whether it takes the most likely token."""
+        return self.temperature == 0
+
     def plain(self) -> "Sampler":
         """Only the settings that all samplers have, which decode one token at a time."""
         return Sampler(**{field.name: getattr(self, field.name) for field in fields(Sampler)})
@@ -88,7 +93,7 @@ def seed_of(sampler: Sampler) -> int:
 
 
 def draw_tokens(weights: Tensor, uniform: Tensor) -> Tensor:
-    """[n, V] and [n] → [n] tokens, in proportion to the weights."""
+    """Weights [n, V] and uniform numbers [n] → [n] tokens, each drawn in proportion to its row's weights."""
     # A parallel sum in fp32 is not exactly flat over weights of 0.
     cumulative = weights.cumsum(-1, dtype=torch.float32 if weights.is_mps else torch.float64)
     # 1 − u is in (0, 1], so the first sum to reach it is never that of an impossible token.

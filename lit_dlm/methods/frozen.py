@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from lit_dlm.errors import UserError, require
-from lit_dlm.methods import next_token
 from lit_dlm.methods.base import Method
+from lit_dlm.methods.next_token import next_token_log_likelihoods
 from lit_dlm.storage import formats
 from lit_dlm.storage.fingerprint import fingerprint_weights
 from lit_dlm.storage.settings import import_class
@@ -46,7 +46,7 @@ class AroundFrozenModel(Method):
             require(saved.refers_to == self.refers_to, f"{backbone} was trained for another target than {target}.")
 
     def log_likelihoods(self, context: list[int], continuations: list[list[int]]) -> Tensor:  # type: ignore[override]
-        return next_token.log_likelihoods(self.backbone, context, continuations)
+        return next_token_log_likelihoods(self.backbone, context, continuations)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -8,8 +8,8 @@ from lit_dlm.backbone.model import Backbone
 from lit_dlm.data.batching.batch import Documents
 
 
-def log_likelihoods(backbone: Backbone, context: list[int], continuations: list[list[int]]) -> Tensor:
-    """One pass, in which each continuation sees the one copy of the context and then itself."""
+def next_token_log_likelihoods(backbone: Backbone, context: list[int], continuations: list[list[int]]) -> Tensor:
+    """log p(continuation | context) for each continuation, in one pass that reads the context once."""
     branches = [[context[-1], *continuation[:-1]] for continuation in continuations]
     tails = Documents.from_lists(branches, [[False] * len(branch) for branch in branches])
     shared = len(context) - 1

@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from lit_dlm.backbone import losses
+from lit_dlm.methods.dlite.objectives import l1_distance
 
 V = 11
 
@@ -21,7 +22,7 @@ CASES = {
         lambda p, q, _: (p * (p / q).log()).sum(-1),
     ),
     "L1": (
-        lambda head, teacher, hidden, _: losses.l1_distance(
+        lambda head, teacher, hidden, _: l1_distance(
             head,
             teacher,
             (teacher @ head.weight.detach().T + head.bias.detach()).logsumexp(-1),

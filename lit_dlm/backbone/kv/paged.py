@@ -14,13 +14,19 @@ from lit_dlm.backbone.kv.pages import BLANK_PAGE, PAGE, SCRAP_PAGE, PagePool, ga
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.transfer import int_tensor, pad_rows
 from lit_dlm_kernels import Spans, span_attention
+from lit_dlm_kernels.sizes import power_of_two
+
+LEAST_PAGES = 8  # in each row of a padded table
 
 
 class PagedCache(KVCache):
-    """A slot gets a page when a pass first writes there, and a copy of its own when it writes to a shared one.
+    """The engine's cache. A slot gets a page when a pass first writes there, and a copy when it writes to a shared one.
 
+    A stepper may `store` keys of its own in the same pages, which are then shared, swapped and freed with them.
     `clears_pages` is for attention that multiplies unseen keys by zero, and so must not meet another row's NaN.
     """
+
+    page_size = PAGE
 
     def __init__(self, pool: PagePool, slots: int, *, clears_pages: bool = True) -> None:
         self.pool, self.slots, self.capacity, self.clears_pages = pool, slots, 0, clears_pages
@@ -94,6 +100,35 @@ class PagedCache(KVCache):
         """[R, P]: each slot's pages for `length` keys, with the blank page where it has none."""
         count = max(1, pages_for(length))
         return int_tensor([(self.pages[slot] + [BLANK_PAGE] * count)[:count] for slot in slots])
+
+    def window(self, slots: Sequence[int], ranges: Tensor, *, widest: int, static: bool) -> tuple[Tensor, Tensor, int]:
+        """The pages [R, P] from each row's first range on, `ranges` [R, 4] counted from there, and how far they reach.
+
+        With `static`, for a recorded or compiled call, P is padded to a few sizes, up to the pages of `widest` keys.
+        """
+        skipped = ranges[:, :1] // PAGE
+        ranges = ranges - skipped * PAGE
+        length = int(ranges.max())
+        pages = pages_for(length)
+        if static:
+            pages = min(max(LEAST_PAGES, power_of_two(pages)), 1 + pages_for(widest))
+        table = self.table(slots, (int(skipped.max()) + pages) * PAGE).gather(1, skipped + torch.arange(pages))
+        return table, ranges, length
+
+    @staticmethod
+    def places(layout: Layout) -> Tensor:
+        """[N]: where a pass over this cache writes each of its tokens."""
+        assert isinstance(layout, PagedLayout)
+        return layout.places
+
+    def store(self, layer: Hashable, places: Tensor, k: Tensor, v: Tensor) -> None:
+        """Put k, v [N, Hkv, D] at `places` [N], from `places` or `claim`. The backbone's layers are the integers."""
+        self.pool.write(layer, places, k, v)
+
+    def read(self, layer: Hashable, table: Tensor, length: int | None) -> tuple[Tensor, Tensor]:
+        """Keys and values [R, Hkv, length, D] from the pages `table` [R, P]. A recorded call takes all, with None."""
+        keys, values = (gather_pages(x, table, length) for x in self.pool.layers[layer])
+        return keys, values
 
     def release(self, slot: int) -> None:
         # The last page first, so that a prefix is evicted from its end.

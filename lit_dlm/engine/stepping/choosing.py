@@ -1,7 +1,7 @@
 """Choosing tokens in a pass whose rows have temperatures, top-k and top-p of their own."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,6 +9,20 @@ from torch import Tensor
 from lit_dlm.engine.sampler import Sampler, draw_tokens
 
 GREEDY = Sampler()
+
+
+class Chooser(Protocol):
+    """Turns a pass's logits into tokens, by each row's temperature, top-k and top-p. A `Sampler` is one."""
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether every row takes the most likely token."""
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """[n, V] → the distributions that are sampled from."""
+
+    def choose(self, logits: Tensor, uniform: Tensor) -> Tensor:
+        """Logits [n, V] and uniform numbers [n] → [n] tokens."""
 
 
 class RowChooser(NamedTuple):
@@ -19,6 +33,10 @@ class RowChooser(NamedTuple):
 
     settings: Tensor  # [R, 3] temperature, top-k, top-p
     truncates: bool  # whether any row has a top-k or top-p, which takes a sort
+
+    @property
+    def is_greedy(self) -> bool:
+        return False
 
     def probabilities(self, logits: Tensor) -> Tensor:
         temperature, top_k, top_p = self.settings.repeat_interleave(len(logits) // len(self.settings), 0).split(1, 1)
@@ -40,9 +58,6 @@ class RowChooser(NamedTuple):
         return draw_tokens(self.probabilities(logits), uniform)
 
 
-Chooser = Sampler | RowChooser
-
-
 def chooser_for(samplers: Sequence[Sampler], *, as_tensors: bool) -> Chooser:
     """The cheapest that serves these rows. Unless `as_tensors`, rows that agree get their sampler itself."""
     if not any(sampler.temperature for sampler in samplers):
@@ -52,7 +67,3 @@ def chooser_for(samplers: Sequence[Sampler], *, as_tensors: bool) -> Chooser:
         return samplers[0]
     truncates = any(temperature and (top_k or top_p < 1) for temperature, top_k, top_p in settings)
     return RowChooser(torch.tensor(settings, dtype=torch.float32), truncates)
-
-
-def is_greedy(chooser: Chooser) -> bool:
-    return isinstance(chooser, Sampler) and chooser.temperature == 0

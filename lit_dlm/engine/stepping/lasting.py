@@ -15,7 +15,7 @@ from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.transfer import int_tensor, map_tensors, upload
 from lit_dlm.engine.row import Row
 from lit_dlm.engine.sampler import Sampler
-from lit_dlm.engine.stepping.choosing import Chooser, chooser_for, is_greedy
+from lit_dlm.engine.stepping.choosing import Chooser, chooser_for
 from lit_dlm.engine.stepping.stepper import Stepper
 
 
@@ -59,7 +59,7 @@ class LastingStepper(Stepper):
 
     def uniform(self, chooser: Chooser, rows: Sequence[Row], count: int) -> Tensor:
         """[rows, count] numbers to choose tokens with. A greedy row draws none, in whatever company."""
-        if self.mixes_settings and is_greedy(chooser):
+        if self.mixes_settings and chooser.is_greedy:
             return torch.zeros(len(rows), count)
         return torch.cat([row.sampler.uniform([row.generator], count) for row in rows])
 

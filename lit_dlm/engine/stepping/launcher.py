@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_dlm.backbone.compiling import call_compiled, may_vary
 from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.kv.cache import Pass, round_up
-from lit_dlm.backbone.kv.paged import PagedCache, PagedLayout
+from lit_dlm.backbone.kv.paged import LEAST_PAGES, PagedCache, PagedLayout
 from lit_dlm.backbone.kv.pages import PagePool
 from lit_dlm.backbone.transfer import map_tensors, pad_rows, upload
 from lit_dlm.engine.sampler import Sampler
@@ -20,8 +20,8 @@ from lit_dlm_kernels.sizes import power_of_two
 
 log = logging.getLogger(__name__)
 
-# The least width of a padded table. Padding is free for a decoder that reads pages in place.
-LEAST_PAGES, LEAST_PAGES_IN_PLACE = 8, 256
+# Padding a table of pages is free for a decoder that reads them in place.
+LEAST_PAGES_IN_PLACE = 256
 
 Result = TypeVar("Result")
 

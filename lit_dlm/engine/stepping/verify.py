@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lit_dlm.engine.sampler import draw_tokens
-from lit_dlm.engine.stepping.choosing import Chooser, is_greedy
+from lit_dlm.engine.stepping.choosing import Chooser
 
 NO_DRAFT = -1  # fills a row that has fewer drafts than others
 
@@ -22,7 +22,7 @@ def verify(chooser: Chooser, logits: Tensor, drafts: Tensor, uniform: Tensor, pr
         proposal: [R, K, V], the q that the drafts were drawn from. Without it they count as certain.
     """
     rows, count = drafts.shape
-    if is_greedy(chooser):
+    if chooser.is_greedy:
         best = logits.argmax(-1)
         accepted = (drafts == best[:, :-1]).cumprod(-1).sum(-1, keepdim=True)
         own = best.gather(1, accepted)

@@ -10,9 +10,9 @@ from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.lasting import NextTokenStepper
 from lit_dlm.errors import require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
-from lit_dlm.methods import next_token
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.exporting import Export, causal_export
+from lit_dlm.methods.next_token import next_token_log_likelihoods
 
 
 class Autoregressive(Method):
@@ -44,7 +44,7 @@ class Autoregressive(Method):
         return NextTokenStepper(self.backbone, sampler)
 
     def log_likelihoods(self, context: list[int], continuations: list[list[int]]) -> Tensor:  # type: ignore[override]
-        return next_token.log_likelihoods(self.backbone, context, continuations)
+        return next_token_log_likelihoods(self.backbone, context, continuations)
 
     def as_export(self) -> Export:
         return causal_export(self.sampler, "An autoregressive language model.")

@@ -10,7 +10,7 @@ from lit_dlm.errors import require
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.decoding import BlockStepper, CanvasStepper, DenoiserSettings
 from lit_dlm.methods.block_dlm.samplers import BlockSampler
-from lit_dlm.methods.shared.blocks import Answers, cut_blocks
+from lit_dlm.methods.shared.blocks import Answers
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class CleanPrefix(Attention):
     """A noisy block sees itself and the clean blocks before it, just as in decoding."""
 
     def cut(self, answers: Answers, block_size: int) -> MaskedBlocks:
-        return MaskedBlocks.after_clean_prefix(cut_blocks(answers, block_size))
+        return MaskedBlocks.after_clean_prefix(answers.blocks(block_size))
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class NoisyPrefix(Attention):
     """In training, a noisy block sees the earlier blocks of its answer in their noisy form."""
 
     def cut(self, answers: Answers, block_size: int) -> MaskedBlocks:
-        blocks = MaskedBlocks.after_clean_prefix(cut_blocks(answers, block_size))
+        blocks = MaskedBlocks.after_clean_prefix(answers.blocks(block_size))
         return replace(blocks, noisy_prefix=blocks.start - blocks.answer_start // block_size * block_size)
 
 
@@ -56,7 +56,7 @@ class Bidirectional(Attention):
         require(self.canvas >= 1, f"attention.canvas must be at least 1, not {self.canvas}.")
 
     def cut(self, answers: Answers, block_size: int) -> MaskedBlocks:
-        canvases = MaskedBlocks.after_clean_prefix(cut_blocks(answers, self.canvas, from_answer_start=True))
+        canvases = MaskedBlocks.after_clean_prefix(answers.blocks(self.canvas, from_answer_start=True))
         # Each copy holds all that precedes its canvas, as fixed text.
         return replace(
             canvases,

@@ -5,7 +5,7 @@ import torch
 from lit_dlm.costs.method import Costs
 from lit_dlm.costs.work import Work
 from lit_dlm.data.batching.batch import Documents
-from lit_dlm.methods.shared.blocks import find_answers
+from lit_dlm.methods.shared.blocks import Answers
 
 MASKED_SHARE = 0.5  # the mean of t
 
@@ -16,7 +16,7 @@ class BlockCosts(Costs):
     def work(self, documents: Documents, stage: str) -> Work:
         """One pass over both streams, and logits for the masked positions."""
         size = self.settings.block_size
-        blocks = self.settings.attention.cut(find_answers(documents, stop_token_ids=()), size)
+        blocks = self.settings.attention.cut(Answers.find(documents, stop_token_ids=()), size)
         seen = blocks.start - blocks.noisy_prefix
         clean = torch.zeros_like(documents.lengths).scatter_reduce(0, blocks.document, seen, "amax")
         pairs = int((clean * (clean + size)).sum()) / 2 + int((blocks.width * (blocks.start + blocks.width)).sum())

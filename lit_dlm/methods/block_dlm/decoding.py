@@ -12,7 +12,8 @@ from lit_dlm.backbone.kv.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.transfer import int_tensor
 from lit_dlm.engine.row import Row
-from lit_dlm.engine.stepping.choosing import GREEDY, Chooser, RowChooser
+from lit_dlm.engine.sampler import Sampler
+from lit_dlm.engine.stepping.choosing import Chooser
 from lit_dlm.engine.stepping.lasting import LastingStepper
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, ThresholdSampler
 
@@ -114,10 +115,10 @@ class BlockStepper(LastingStepper):
         thresholds: Tensor | None,
     ) -> Tensor:
         """[R, B]: the tokens that this step fills in, and −1 elsewhere."""
-        cells = masked if self.launch.may_read_values and not isinstance(chooser, RowChooser) else ...
+        cells = masked if self.launch.may_read_values and isinstance(chooser, Sampler) else ...
         wanted = outputs[cells]
         logits = self.backbone.logits(self.backbone(*inputs, wanted.flatten()))
-        if chooser is GREEDY:
+        if self.mixes_settings and chooser.is_greedy:
             chosen, probability = self.decoder.most_likely(logits, banned=self.mask_token_id)
         else:
             logits[:, self.mask_token_id] = -torch.inf

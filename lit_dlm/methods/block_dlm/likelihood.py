@@ -3,8 +3,8 @@
 import torch
 
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
-from lit_dlm.methods.block_dlm.masking import Masks, all_masks, bound_masks
-from lit_dlm.methods.shared.noise import gumbel, stratified_uniform
+from lit_dlm.methods.block_dlm.masking import Masks, all_masks, bound_masks, gumbel_noise
+from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.seeds import seeded_generator
 
 
@@ -21,7 +21,9 @@ def likelihood_draws(blocks: MaskedBlocks, *, draws: int, seed: int) -> tuple[Ma
             continue
         generator = seeded_generator(seed, "score", index)
         uniform = stratified_uniform(draws, generator)
-        masked, weight = bound_masks(blocks[torch.full((draws,), index)], uniform, gumbel((width, draws), generator).T)
+        masked, weight = bound_masks(
+            blocks[torch.full((draws,), index)], uniform, gumbel_noise((width, draws), generator).T
+        )
         parts.append(Masks(masked, weight / draws))
     repeated = torch.repeat_interleave(torch.tensor([len(part.weight) for part in parts]))
     return blocks[repeated], Masks(*(torch.cat(tensors) for tensors in zip(*parts, strict=True)))

@@ -91,3 +91,8 @@ def all_masks(scored: Tensor) -> Masks:
 def _top(priority: Tensor, allowed: Tensor, k: Tensor) -> Tensor:
     order = priority.masked_fill(~allowed, -torch.inf).argsort(dim=-1, descending=True)
     return (order.argsort(dim=-1) < k[:, None]) & allowed
+
+
+def gumbel_noise(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    uniform = torch.rand(shape, generator=generator, dtype=torch.float64)
+    return -(-uniform.clamp(min=torch.finfo(torch.float64).tiny).log()).log()

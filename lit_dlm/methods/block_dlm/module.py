@@ -22,15 +22,16 @@ from lit_dlm.methods.block_dlm.masking import (
     Masks,
     TiltedMasking,
     bound_masks,
+    gumbel_noise,
     training_masks,
 )
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, ThresholdSampler
 from lit_dlm.methods.block_dlm.sdar import sdar_export
 from lit_dlm.methods.block_dlm.streams import Streams, lay_out_streams
 from lit_dlm.methods.exporting import Export
-from lit_dlm.methods.shared.blocks import find_answers
-from lit_dlm.methods.shared.clean_stream import SCORING_PASS, CachedCleanStream
-from lit_dlm.methods.shared.noise import gumbel, stratified_uniform
+from lit_dlm.methods.shared.blocks import Answers
+from lit_dlm.methods.shared.clean_stream import CachedCleanStream
+from lit_dlm.methods.shared.noise import stratified_uniform
 
 
 class BlockDLM(Method):
@@ -134,7 +135,7 @@ class BlockDLM(Method):
             document = Documents.of_answer(context, continuation)
             blocks, masks = likelihood_draws(self._cut(document).for_likelihood(), draws=draws, seed=seed)
             total = torch.zeros((), device=self.backbone.device)
-            for chunk in torch.arange(len(blocks)).split(max(1, SCORING_PASS // blocks.max_width)):
+            for chunk in torch.arange(len(blocks)).split(max(1, CachedCleanStream.tokens_per_pass // blocks.max_width)):
                 streams = self._streams(document, blocks[chunk], masks.masked[chunk])
                 cache.keep(int(blocks.start[chunk[0]]) - self.token_shift)
                 hidden = cache(streams.token_ids, streams.layout, streams.outputs, streams.clean_length)
@@ -157,14 +158,14 @@ class BlockDLM(Method):
         )
 
     def _cut(self, documents: Documents) -> MaskedBlocks:
-        answers = find_answers(documents, self.codec.stop_token_ids, skip_first_token=self.token_shift)
+        answers = Answers.find(documents, self.codec.stop_token_ids, skip_first_token=self.token_shift)
         return self.attention.cut(answers, self.block_size)
 
     def _draw(self, batch: Batch, blocks: MaskedBlocks) -> tuple[Tensor, Tensor, Tensor]:
         """Which blocks are this share's, and their draws: a level, stratified over the step, and Gumbel noise."""
         generator, mine = batch.generator("masks"), batch.owns(blocks.document)
         uniform = stratified_uniform(len(blocks), generator)
-        return mine, uniform[mine], gumbel((len(blocks), blocks.max_width), generator)[mine]
+        return mine, uniform[mine], gumbel_noise((len(blocks), blocks.max_width), generator)[mine]
 
     def _streams(self, documents: Documents, blocks: MaskedBlocks, masked: Tensor) -> Streams:
         return lay_out_streams(

@@ -6,7 +6,8 @@ from lit_dlm.errors import require
 from lit_dlm.methods.block_dlm.attention import Attention, CleanPrefix, NoisyPrefix
 from lit_dlm.methods.block_dlm.samplers import BlockSampler
 from lit_dlm.methods.exporting import Export
-from lit_dlm.storage.foreign import SDAR
+
+SERVERS_MASK_ID = 151669
 
 # LMDeploy goes by the model type, which transformers does not know, so the folder has to bring a class for it.
 # SGLang reads `rope_theta` as an attribute, and would take 10,000 without a word if there were none.
@@ -53,7 +54,7 @@ def sdar_export(
     require(not found, f"The SDAR layout cannot express this model: {'; '.join(found)}.")
     decoded_size = sampler.block_size or block_size
     other_mask = (
-        f"This model's mask id is {mask_token_id}. SGLang and LMDeploy assume {SDAR.mask_token_id} whatever "
+        f"This model's mask id is {mask_token_id}. SGLang and LMDeploy assume {SERVERS_MASK_ID} whatever "
         "config.json says, and would decode it wrongly."
     )
     return Export(
@@ -63,7 +64,7 @@ def sdar_export(
         sampler=sampler,
         init_args={"block_size": block_size, "mask_token_id": mask_token_id},
         config_changes={
-            "architectures": [SDAR.architecture],
+            "architectures": ["SDARForCausalLM"],
             "model_type": "sdar",
             "auto_map": {"AutoConfig": "configuration_sdar.SDARConfig"},
             "tie_word_embeddings": False,
@@ -72,5 +73,5 @@ def sdar_export(
             "block_size": decoded_size,
         },
         files={"configuration_sdar.py": CONFIG_CLASS},
-        warnings=() if mask_token_id == SDAR.mask_token_id else (other_mask,),
+        warnings=() if mask_token_id == SERVERS_MASK_ID else (other_mask,),
     )

@@ -1,14 +1,14 @@
 """What training a drafter costs, stage by stage."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 
-from lit_dlm.costs.architecture import Layer, count
-from lit_dlm.costs.method import Costs, causal_pairs
-from lit_dlm.costs.work import Role, Weights, Work
+from lit_dlm.costs.method import Costs
+from lit_dlm.costs.work import Weights, Work
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.errors import require
 from lit_dlm.methods.dlite.building import build_network, draft_vocabulary_size, drafter_window, layer_sizes
@@ -51,9 +51,11 @@ class DrafterCosts(Costs):
         parts = [Weights(self.backbone.parameters, "frozen", "whole", bytes_each=size)]
         for name, network in self._networks.items():
             # They train in turn, and the teacher is the larger.
-            role: Role = "idle" if name == "drafter" and "teacher" in self._networks else "trained"
-            layers, is_cast = count(network.layers.parameters()), role == "trained"
-            rest, matrices = count(network.parameters()) - layers, _matrices(network) - _matrices(network.layers)
+            role: Literal["idle", "trained"] = (
+                "idle" if name == "drafter" and "teacher" in self._networks else "trained"
+            )
+            layers, is_cast = _parameters(network.layers), role == "trained"
+            rest, matrices = _parameters(network) - layers, _matrices(network) - _matrices(network.layers)
             parts.append(Weights(layers, role, "layers", len(network.layers), cast=layers * is_cast))
             parts.append(Weights(rest, role, cast=matrices * is_cast))
         return parts
@@ -65,7 +67,7 @@ class DrafterCosts(Costs):
         network = self._networks["teacher" if stage == "teacher" else "drafter"]
         features = tokens * len(network.taps.layers) * self.backbone.width * self.backbone_bytes
         work = (
-            self.backbone_pass(tokens, tokens, causal_pairs(documents), gradient=False)
+            self.backbone_pass(tokens, tokens, self.causal_pairs(documents), gradient=False)
             + self.head(int(documents.supervised.sum()), gradient=False)
             + Work(saved_bytes=features, passing_bytes=features)
             + self._drafting(network, load, gradient=True)
@@ -85,8 +87,13 @@ class DrafterCosts(Costs):
     def _drafting(self, network: DraftNetwork, load: Load, *, gradient: bool) -> Work:
         """The network, and its head up to the logits."""
         sizes, depth = layer_sizes(self.settings, self.backbone.config), len(network.layers)
-        layer = Layer(
-            sizes.width, sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim, sizes.intermediate, True
+        layer = replace(
+            self.backbone.layer,
+            width=sizes.width,
+            queries=sizes.heads * sizes.head_dim,
+            keys=sizes.kv_heads * sizes.head_dim,
+            intermediate=sizes.intermediate,
+            normalises_heads=True,
         )
         anchors, length, target_width = len(load.positions), self.settings.draft_length, self.backbone.width
         queries, slots, past = anchors * (length + 1), anchors * network.slot_count, load.tokens * bool(network.window)
@@ -111,6 +118,10 @@ class DrafterCosts(Costs):
         saved += anchors * length * (8 * layer.width + 32 * network.head.rank)
         # The target's states need no gradient.
         return Work(3 * inner + 4 * from_target, saved_bytes=saved, passing_bytes=passing)
+
+
+def _parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def _matrices(module: nn.Module) -> int:

@@ -4,19 +4,19 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lit_dlm.backbone.decoders import Decoder
 from lit_dlm.backbone.kv.cache import KVCache, Pass, Segment, lay_out_segments
-from lit_dlm.backbone.kv.paged import PagedCache, PagedLayout
+from lit_dlm.backbone.kv.paged import PagedCache
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.transfer import int_tensor
 from lit_dlm.engine.row import Row
 from lit_dlm.engine.sampler import Sampler, draw_tokens
-from lit_dlm.engine.stepping.choosing import Chooser, is_greedy
+from lit_dlm.engine.stepping.choosing import Chooser
 from lit_dlm.engine.stepping.lasting import LastingStepper
 from lit_dlm.engine.stepping.stopwatch import Stopwatch
 from lit_dlm.engine.stepping.verify import NO_DRAFT, read_verified, verify
@@ -113,7 +113,7 @@ class DraftStepper(LastingStepper):
         wanted = torch.arange(ends[-1]) if self.history else int_tensor(ends) - 1
         features = self.backbone(token_ids, layout, wanted, layers=self.network.taps.layers)
         if self.history:
-            self.history.store(cast(PagedLayout, layout), wanted, features)
+            self.history.store(self.cache, layout, wanted, features)
         ready = []
         for index, (row, end) in enumerate(zip(rows, ends, strict=True)):
             row.count_pass("prefill", forward=row.cached == row.prompt_length)
@@ -173,13 +173,13 @@ class DraftStepper(LastingStepper):
         if self.history is None or history is None:
             hidden = network(features, self.backbone.embed(token))
         else:
-            attends = self.history.attends(self.cache.pool, history)
+            attends = self.history.attends(self.cache, history)
             hidden = network(features, self.backbone.embed(token), history.anchors, attends)
         state, tokens, proposals = hidden.new_zeros(len(token), head.rank), [], []
         for index in range(uniform.shape[1]):
             state, found = head.step(state, hidden[:, index], head.embed(token))
             logits = head.logits(found, self.frozen_head)
-            if not is_greedy(chooser):
+            if not chooser.is_greedy:
                 proposals.append(chooser.probabilities(logits))
             token = self.vocabulary[draw_tokens(proposals[-1], uniform[:, index]) if proposals else logits.argmax(-1)]
             tokens.append(token)
@@ -200,7 +200,7 @@ class DraftStepper(LastingStepper):
         token_ids = inputs.fill(inputs.token_ids, drafts.flatten()) if drafts.numel() else inputs.token_ids
         features = target(token_ids, inputs.layout, outputs.flatten(), layers=self.network.taps.layers)
         if self.history:  # of all the drafts: the next round writes over those that are rejected
-            self.history.store(cast(PagedLayout, inputs.layout), outputs.flatten(), features)
+            self.history.store(self.cache, inputs.layout, outputs.flatten(), features)
         logits = target.logits(features[:, -1]).unflatten(0, outputs.shape)
         if proposals is not None:
             nothing = proposals.new_zeros(*drafts.shape, target.vocab_size)

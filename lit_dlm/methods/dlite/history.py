@@ -7,15 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.kv.paged import PagedCache, PagedLayout
-from lit_dlm.backbone.kv.pages import PAGE, PagePool, gather_pages, pages_for
+from lit_dlm.backbone.kv.paged import PagedCache
+from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.transfer import int_tensor, upload
 from lit_dlm.engine.row import Row
-from lit_dlm.engine.stepping.launcher import LEAST_PAGES
 from lit_dlm.methods.dlite.layers import Attend
 from lit_dlm.methods.dlite.network import DraftNetwork
 from lit_dlm_kernels import Backend, Spans, span_attention
-from lit_dlm_kernels.sizes import power_of_two
 
 
 def history_in_batch(
@@ -55,33 +53,27 @@ class PagedHistory:
         self.network, self.backend, self.window = network, backend, window
         self.own = network.slot_count + len(network.placeholders) + 1
 
-    def store(self, layout: PagedLayout, tokens: Tensor, features: Tensor) -> None:
+    def store(self, cache: PagedCache, layout: Layout, tokens: Tensor, features: Tensor) -> None:
         """Keep the features [n, layers, H] of these `tokens` [n] of a pass."""
-        places, positions = (upload(x[tokens], features.device) for x in (layout.places, layout.positions))
+        places, positions = (upload(x[tokens], features.device) for x in (cache.places(layout), layout.positions))
         for layer, (k, v) in enumerate(self.network.history(features, positions)):
-            layout.pool.write(("history", layer), places, k, v)
+            cache.store(("history", layer), places, k, v)
 
     def plan(self, cache: PagedCache, rows: Sequence[Row], *, static: bool) -> HistoryPlan:
         places = [cache.claim(row.slot, range(row.cached, row.cached + self.own)) for row in rows]
         anchors = int_tensor([row.cached for row in rows])
         start, end = self.network.visible_history(anchors, self.window)
-        skipped = (start // PAGE)[:, None]
-        ranges = torch.stack([start, end, anchors, anchors + self.own], dim=-1) - skipped * PAGE
-        length = int(ranges.max())
-        pages = pages_for(length)
-        if static:
-            pages = min(max(LEAST_PAGES, power_of_two(pages)), 1 + pages_for(self.window + self.own))
-        table = cache.table([row.slot for row in rows], (int(skipped.max()) + pages) * PAGE)
-        table = table.gather(1, skipped + torch.arange(pages))
+        ranges, slots = torch.stack([start, end, anchors, anchors + self.own], dim=-1), [row.slot for row in rows]
+        table, ranges, length = cache.window(slots, ranges, widest=self.window + self.own, static=static)
         return HistoryPlan(anchors, table, ranges, int_tensor(places), None if static else length)
 
-    def attends(self, pool: PagePool, plan: HistoryPlan) -> list[Attend]:
+    def attends(self, cache: PagedCache, plan: HistoryPlan) -> list[Attend]:
         ranges = plan.ranges[:, None].expand(-1, len(self.network.placeholders) + 1, -1)
-        spans = Spans(ranges, plan.length or plan.table.shape[1] * PAGE)
+        spans = Spans(ranges, plan.length or plan.table.shape[1] * cache.page_size)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            stored = pool.write(("history", layer), plan.places.flatten(), k.flatten(0, 1), v.flatten(0, 1))
-            keys, values = (gather_pages(whole, plan.table, plan.length) for whole in stored)
+            cache.store(("history", layer), plan.places.flatten(), k.flatten(0, 1), v.flatten(0, 1))
+            keys, values = cache.read(("history", layer), plan.table, plan.length)
             return span_attention(q.transpose(1, 2), keys, values, spans, backend=self.backend).transpose(1, 2)
 
         return [partial(attend, layer) for layer in range(len(self.network.layers))]

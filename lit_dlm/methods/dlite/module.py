@@ -25,7 +25,7 @@ from lit_dlm.methods.dlite.rounds import Examples, Rounds, draw_rounds, possible
 from lit_dlm.methods.dlite.target_states import TargetReader, TargetStates
 from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.frozen import AroundFrozenModel
-from lit_dlm.seeds import derive_seed
+from lit_dlm.seeds import seeded_generator
 from lit_dlm.training.distributed.sharding import ShardPlan, is_sharded
 from lit_dlm.training.optimizer import AdamW
 
@@ -149,7 +149,7 @@ class DLiteDrafter(AroundFrozenModel):
         )
         config, drafter = self.backbone.transformer.config, self.drafter
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seed(torch.initial_seed(), "history"))
+            torch.default_generator.manual_seed(seeded_generator(torch.initial_seed(), "history").initial_seed())
             drafter.add_history(config.hidden_size, drafter.placeholders.shape[1])
         drafter.load_state_dict(self._stored_history, strict=False)
         drafter.to(drafter.placeholders.device)

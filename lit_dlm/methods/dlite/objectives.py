@@ -1,12 +1,13 @@
 """A network's predictions on a batch's rounds, and the losses on them."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_dlm.backbone.losses import cross_entropy, kl_divergence, l1_distance, map_chunks
+from lit_dlm.backbone.losses import cross_entropy, kl_divergence, map_chunks
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.methods.dlite.history import history_in_batch
 from lit_dlm.methods.dlite.network import DraftNetwork
@@ -70,3 +71,25 @@ class Predictions:
 
     def _target_logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self._frozen_head)
+
+
+def l1_distance(
+    teacher_head: Callable[[Tensor], Tensor],
+    teacher: Tensor,
+    log_normaliser: Tensor,
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    *,
+    vocab_size: int,
+) -> Tensor:
+    """‖p_teacher − p_student‖₁, as [N]. The teacher gets no gradient.
+
+    The heads may cover only a part of the teacher's vocabulary, over all of which `log_normaliser` [N] is taken.
+    """
+
+    def of_chunk(teacher: Tensor, log_normaliser: Tensor, hidden: Tensor) -> Tensor:
+        with torch.no_grad():
+            target = (teacher_head(teacher).float() - log_normaliser[:, None]).exp()
+        return (head(hidden).float().softmax(-1) - target).abs().sum(-1) + 1 - target.sum(-1)
+
+    return map_chunks(of_chunk, teacher, log_normaliser, hidden, width=vocab_size)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lit_dlm.costs.method import causal_pairs
 from lit_dlm.costs.work import Weights, Work
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.errors import require
@@ -37,7 +36,7 @@ class StudentCosts(ContinuousCosts):
 
         def reading(copies: int, with_prefix: int, *, gradient: bool) -> Work:
             rows = copies * noisy.rows
-            pairs = causal_pairs(documents) + copies * noisy.own_pairs + with_prefix * noisy.prefix_pairs
+            pairs = self.causal_pairs(documents) + copies * noisy.own_pairs + with_prefix * noisy.prefix_pairs
             passed = self.backbone_pass(len(documents.token_ids) + rows, rows + targets, pairs, gradient=gradient)
             # Inputs and outputs of both passes stay until the losses are known.
             return self.inputs(rows, trained=False) + passed + Work(saved_bytes=2 * 4 * rows * self.backbone.width)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.lora import LoRA, adapters_off
+from lit_dlm.backbone.lora import LoRA
 from lit_dlm.backbone.losses import kl_divergence
 from lit_dlm.data.batching.batch import Batch
 from lit_dlm.engine.sampler import Sampler
@@ -17,8 +17,8 @@ from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.pdd.costs import StudentCosts
 from lit_dlm.methods.pdd.decoding import StudentSampler, StudentStepper
 from lit_dlm.methods.pdd.heads import ResidualHeads, roll_out
-from lit_dlm.methods.shared.noise import normal_by_document, stratified_uniform
-from lit_dlm.methods.sigma.continuous import ContinuousModel
+from lit_dlm.methods.shared.noise import stratified_uniform
+from lit_dlm.methods.sigma.continuous import ContinuousModel, normal_by_document
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
 from lit_dlm.methods.sigma.schedule import alpha
 from lit_dlm.methods.sigma.steering import guide
@@ -202,7 +202,7 @@ class PDDStudent(ContinuousModel):
 
         # The teacher reads the states that the student visits, with and without the prefix, and the same readout.
         chosen, asked = (torch.arange(nodes.shape[0], device=nodes.device)[:, None], nodes), nodes.shape[1]
-        with torch.no_grad(), adapters_off(self.backbone):
+        with torch.no_grad(), self.backbone.adapters_off():
             visited = roll_out(z[:, 0] / alpha(gamma[:, 0]), estimates, grid[0] - grid[1], self.score_temperature)
             levels = grid[segment[:, None] * span + nodes][..., None, None]
             branches = 1 if self.guidance == 1 else 2

@@ -11,26 +11,42 @@ from lit_dlm.data.batching.batch import Documents
 
 
 class Answers(NamedTuple):
-    """A runs of supervised tokens. A document of plain text is one answer."""
+    """The runs of supervised tokens in a batch, A in all. A document of plain text is one answer."""
 
     document: Tensor  # [A]
     start: Tensor  # [A] position in the document
     end: Tensor  # [A]
     complete: Tensor  # [A] bool: it ends with a stop token, and was not cut off
 
+    @classmethod
+    def find(cls, documents: Documents, stop_token_ids: Sequence[int], *, skip_first_token: bool = False) -> "Answers":
+        """The answers in these documents. With `skip_first_token`, a document's first token belongs to none."""
+        begins_document = documents.positions == 0
+        supervised = documents.supervised & ~begins_document if skip_first_token else documents.supervised
+        continues = supervised & supervised.roll(1) & ~begins_document
+        first = (supervised & ~continues).nonzero()[:, 0]
+        last = (supervised & ~continues.roll(-1)).nonzero()[:, 0]
+        return cls(
+            document=documents.document_index[first],
+            start=documents.positions[first],
+            end=documents.positions[last] + 1,
+            complete=torch.isin(documents.token_ids[last], torch.tensor(stop_token_ids, dtype=torch.int64)),
+        )
 
-def find_answers(documents: Documents, stop_token_ids: Sequence[int], *, skip_first_token: bool = False) -> Answers:
-    begins_document = documents.positions == 0
-    supervised = documents.supervised & ~begins_document if skip_first_token else documents.supervised
-    continues = supervised & supervised.roll(1) & ~begins_document
-    first = (supervised & ~continues).nonzero()[:, 0]
-    last = (supervised & ~continues.roll(-1)).nonzero()[:, 0]
-    return Answers(
-        document=documents.document_index[first],
-        start=documents.positions[first],
-        end=documents.positions[last] + 1,
-        complete=torch.isin(documents.token_ids[last], torch.tensor(stop_token_ids, dtype=torch.int64)),
-    )
+    def blocks(self, block_size: int, *, from_answer_start: bool = False) -> "Blocks":
+        """Every block that an answer touches, counted from the start of its document or of itself."""
+        first = self.start if from_answer_start else self.start // block_size * block_size
+        counts = (self.end - 1 - first) // block_size + 1
+        answer = torch.repeat_interleave(counts)
+        ordinal = torch.arange(len(answer)) - (counts.cumsum(0) - counts)[answer]
+        return Blocks(
+            document=self.document[answer],
+            start=first[answer] + ordinal * block_size,
+            width=torch.full_like(answer, block_size),
+            answer_start=self.start[answer],
+            answer_end=self.end[answer],
+            filled=self.complete[answer],
+        )
 
 
 @dataclass(frozen=True)
@@ -85,19 +101,3 @@ class Blocks:
     def for_likelihood(self) -> Self:
         """As a bound needs them: with no EOS fill to give the answer's length away."""
         return replace(self, filled=torch.zeros_like(self.filled))
-
-
-def cut_blocks(answers: Answers, block_size: int, *, from_answer_start: bool = False) -> Blocks:
-    """Every block that an answer touches, counted from the start of its document or of itself."""
-    first = answers.start if from_answer_start else answers.start // block_size * block_size
-    counts = (answers.end - 1 - first) // block_size + 1
-    answer = torch.repeat_interleave(counts)
-    ordinal = torch.arange(len(answer)) - (counts.cumsum(0) - counts)[answer]
-    return Blocks(
-        document=answers.document[answer],
-        start=first[answer] + ordinal * block_size,
-        width=torch.full_like(answer, block_size),
-        answer_start=answers.start[answer],
-        answer_end=answers.end[answer],
-        filled=answers.complete[answer],
-    )

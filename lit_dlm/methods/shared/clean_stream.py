@@ -10,8 +10,6 @@ from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.data.batching.batch import Documents
 
-SCORING_PASS = 2048  # noisy tokens in one pass of `score`
-
 
 class CleanStream(NamedTuple):
     token_ids: Tensor  # [C]
@@ -31,6 +29,9 @@ def clean_stream(documents: Documents, document: Tensor, seen: Tensor, block_siz
 
 class CachedCleanStream:
     """For scoring, in which many passes begin with the same clean tokens: they are read once."""
+
+    #: How many noisy tokens to put into one pass.
+    tokens_per_pass = 2048
 
     def __init__(self, backbone: Backbone) -> None:
         self._backbone, self._cache, self._length = backbone, KVCache(slots=1, capacity=0), 0

@@ -10,8 +10,8 @@ from torch import Tensor
 from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.errors import require
 from lit_dlm.methods.base import Method
-from lit_dlm.methods.shared.blocks import Blocks, cut_blocks, find_answers
-from lit_dlm.methods.shared.clean_stream import SCORING_PASS, CachedCleanStream
+from lit_dlm.methods.shared.blocks import Answers, Blocks
+from lit_dlm.methods.shared.clean_stream import CachedCleanStream
 from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.methods.sigma.bound import Terms, diffusion_term, prior_term
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
@@ -60,7 +60,7 @@ class ContinuousModel(Method):
             )
 
     def cut(self, documents: Documents) -> Blocks:
-        return cut_blocks(find_answers(documents, self.codec.stop_token_ids), self.block_size, from_answer_start=True)
+        return Answers.find(documents, self.codec.stop_token_ids).blocks(self.block_size, from_answer_start=True)
 
     def own_blocks(self, batch: Batch, blocks: Blocks) -> tuple[Tensor, Blocks]:
         """Which of the step's blocks are this share's, and those blocks as they lie in `batch.local`."""
@@ -143,10 +143,20 @@ class ContinuousModel(Method):
                 t = torch.cat([torch.zeros(reconstruction_draws), stratified_uniform(draws, generator)])
                 noise = torch.randn(count, self.block_size, self.denoiser.latent_size, generator=generator)
                 parts = []
-                for chunk in torch.arange(count).split(max(1, SCORING_PASS // self.block_size)):
+                for chunk in torch.arange(count).split(max(1, CachedCleanStream.tokens_per_pass // self.block_size)):
                     copies = self.likelihood_draws(blocks[torch.full_like(chunk, index)], t[chunk], noise[chunk])
                     parts.append(torch.stack(self.terms(document, copies, cache=cache)[0][:2]))
                 cross_entropy, diffusion = torch.cat(parts, dim=1)
                 total = total + cross_entropy[:reconstruction_draws].mean() + diffusion[reconstruction_draws:].mean()
             totals.append(-total)
         return torch.stack(totals)
+
+
+def normal_by_document(batch: Batch, document: Tensor, shape: tuple[int, ...], purpose: str) -> Tensor:
+    """[len(document), *shape], for `document` in rising order. A share need not draw the other shares' noise."""
+    owners, counts = document.unique_consecutive(return_counts=True)
+    draws = [
+        torch.randn(count, *shape, generator=batch.generator(purpose, owner))
+        for owner, count in zip(owners.tolist(), counts.tolist(), strict=True)
+    ]
+    return torch.cat(draws) if draws else torch.empty(0, *shape)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lit_dlm.costs.method import Costs, causal_pairs
+from lit_dlm.costs.method import Costs
 from lit_dlm.costs.work import Weights, Work
 from lit_dlm.data.batching.batch import Documents
-from lit_dlm.methods.shared.blocks import cut_blocks, find_answers
+from lit_dlm.methods.shared.blocks import Answers
 from lit_dlm.methods.sigma.denoiser import FREQUENCIES
 from lit_dlm.methods.sigma.inherited import inherit
 from lit_dlm.methods.sigma.schedule import UNITS
@@ -25,7 +25,7 @@ class Noisy(NamedTuple):
 class ContinuousCosts(Costs):
     def noisy(self, documents: Documents) -> Noisy:
         size = self.settings.block_size
-        blocks = cut_blocks(find_answers(documents, stop_token_ids=()), size, from_answer_start=True)
+        blocks = Answers.find(documents, stop_token_ids=()).blocks(size, from_answer_start=True)
         rows = size * len(blocks)
         return Noisy(rows, int(blocks.scored_count.sum()), size * rows, size * int(blocks.start.sum()))
 
@@ -67,7 +67,7 @@ class SigmaCosts(ContinuousCosts):
         """A pass without gradient for the self-conditioned share, then one over both streams."""
         noisy, targets = self.noisy(documents), len(documents.next_token_targets)
         rows, conditional = len(documents.token_ids) + noisy.rows, 1 - self.settings.prefix_dropout
-        pairs = causal_pairs(documents) + noisy.own_pairs + conditional * noisy.prefix_pairs
+        pairs = self.causal_pairs(documents) + noisy.own_pairs + conditional * noisy.prefix_pairs
         share = self.settings.self_conditioning
         estimated = share * conditional * noisy.rows
         return (

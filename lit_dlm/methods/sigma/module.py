@@ -14,9 +14,9 @@ from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.shared.blocks import Blocks
-from lit_dlm.methods.shared.noise import normal_by_document, stratified_uniform
+from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.methods.sigma.bound import route_gradients
-from lit_dlm.methods.sigma.continuous import ContinuousModel, Draws
+from lit_dlm.methods.sigma.continuous import ContinuousModel, Draws, normal_by_document
 from lit_dlm.methods.sigma.costs import SigmaCosts
 from lit_dlm.methods.sigma.denoiser import Denoiser
 from lit_dlm.methods.sigma.diagnostics import describe_geometry

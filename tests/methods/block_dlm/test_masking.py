@@ -8,20 +8,20 @@ from scipy.stats import chisquare
 
 from lit_dlm.methods.block_dlm import RightmostMasking, TiltedMasking, UniformMasking
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
-from lit_dlm.methods.block_dlm.masking import bound_masks, training_masks
-from lit_dlm.methods.shared.blocks import Answers, cut_blocks
-from lit_dlm.methods.shared.noise import gumbel, stratified_uniform
+from lit_dlm.methods.block_dlm.masking import bound_masks, gumbel_noise, training_masks
+from lit_dlm.methods.shared.blocks import Answers
+from lit_dlm.methods.shared.noise import stratified_uniform
 
 
 def blocks_of(count, size, answer_start=0):
     zero = torch.zeros(count, dtype=torch.int64)
     return MaskedBlocks.after_clean_prefix(
-        cut_blocks(Answers(torch.arange(count), zero + answer_start, zero + size, zero.bool()), size)
+        Answers(torch.arange(count), zero + answer_start, zero + size, zero.bool()).blocks(size)
     )
 
 
 def draw(masking, count, size, t, answer_start=0):
-    noise = gumbel((count, size), torch.Generator().manual_seed(0))
+    noise = gumbel_noise((count, size), torch.Generator().manual_seed(0))
     return training_masks(masking, blocks_of(count, size, answer_start), torch.full((count,), t).double(), noise)
 
 
@@ -60,7 +60,9 @@ def test_in_a_block_that_is_partly_prompt_only_the_answer_counts():
 
 def test_the_bound_draws_each_count_equally_often_with_weight_n_over_k():
     generator = torch.Generator().manual_seed(0)
-    masked, weight = bound_masks(blocks_of(300, 8, 5), stratified_uniform(300, generator), gumbel((300, 8), generator))
+    masked, weight = bound_masks(
+        blocks_of(300, 8, 5), stratified_uniform(300, generator), gumbel_noise((300, 8), generator)
+    )
     assert masked.sum(-1).bincount().tolist() == [0, 100, 100, 100]
     torch.testing.assert_close(weight * masked.sum(-1), torch.full((300,), 3.0).double())
 

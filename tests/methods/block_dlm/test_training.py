@@ -171,7 +171,7 @@ def bound_by_orders(model, context, continuation):
 @pytest.mark.parametrize("shift", [False, True])
 @pytest.mark.parametrize("attention", [CleanPrefix(), NoisyPrefix(), Bidirectional(canvas=4)])
 def test_score_equals_the_mean_over_all_orders(attention, shift, monkeypatch):
-    monkeypatch.setattr(module, "SCORING_PASS", 5 * B)
+    monkeypatch.setattr(module.CachedCleanStream, "tokens_per_pass", 5 * B)
     model = model_of(attention=attention, token_shift=shift)
     lengths = (9, 3, 1)
     contexts, continuations = (

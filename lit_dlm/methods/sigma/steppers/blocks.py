@@ -12,13 +12,12 @@ from lit_dlm.backbone.losses import map_chunks
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.engine.row import Row
 from lit_dlm.engine.stepping.choosing import Chooser
-from lit_dlm.engine.stepping.lasting import is_built_in
 from lit_dlm.engine.stepping.stopwatch import Stopwatch
 from lit_dlm.engine.stepping.verify import read_verified, verify
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence, expected_embedding
 from lit_dlm.methods.sigma.samplers import DiffusionSampler
 from lit_dlm.methods.sigma.schedule import alpha
-from lit_dlm.methods.sigma.solvers import DDPM, Noise, Point
+from lit_dlm.methods.sigma.solvers import DDPM, Noise, Point, Solver
 from lit_dlm.methods.sigma.steering import guide, sharpen
 from lit_dlm.methods.sigma.steppers.window_stepper import Read, Walk, WindowStepper
 
@@ -37,7 +36,8 @@ class DiffusionStepper(WindowStepper):
         if sampler.guidance != 1:
             self.branches = True, sampler.guide_against == "no_self_conditioning"
         # A solver from outside may draw as it likes, or keep state on the host, so it runs between the launches.
-        self.draws = 1 + self.solver_steps * isinstance(sampler.solver, DDPM) if is_built_in(sampler.solver) else None
+        is_built_in = type(sampler.solver).__module__ == Solver.__module__
+        self.draws = 1 + self.solver_steps * isinstance(sampler.solver, DDPM) if is_built_in else None
         self._warn_of_overshoot(self.levels[: self.solver_steps + 1])
 
     def denoise(self, read: Read, noise: Noise) -> Walk[tuple[Tensor, Tensor | None]]:
