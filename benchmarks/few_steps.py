@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import lit_dlm
+from lit_dlm.cli.commands import fit
 from lit_dlm.console import set_up_console
 from lit_dlm.methods.base import Method
-from lit_dlm.runs.setting_up import CLI
 
 FEW, MANY = "teacher, 4 steps", "teacher, 32 steps"
 IMITATED = "teacher, 32 steps, no self-conditioning"  # what the student is trained on
@@ -56,13 +56,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     arguments, flags = parser.parse_known_args()
     set_up_console()
-    folder = CLI(["fit", "--config", "tiny/sigma_hard"]).run_folder.path
+    folder = fit.main(["fit", "--config", "tiny/sigma_hard"]).path
     teacher = lit_dlm.load(folder, device="cpu")
     best = tune(teacher, folder / "tuned_samplers.json")
     steering = [f"--model.{key}={best[IMITATED][key]}" for key in ("guidance", "score_temperature")]
     rows: dict[str, list[float]] = {}
     for seed in range(arguments.seeds):
-        run = CLI(["fit", "--config", "tiny/pdd_hard", f"--seed_everything={seed}", *steering, *flags]).run_folder
+        run = fit.main(["fit", "--config", "tiny/pdd_hard", f"--seed_everything={seed}", *steering, *flags])
         found = {name: accuracy(teacher, "test", seed=seed, **settings) for name, settings in best.items()}
         student = found["student, 4 steps"] = accuracy(lit_dlm.load(run.path, device="cpu"), "test", seed=seed)
         found["share recovered"] = (student - found[FEW]) / (found[MANY] - found[FEW])

@@ -8,7 +8,8 @@ import yaml
 
 from lit_dlm import Autoregressive, SigmaContinuous
 from lit_dlm.config.files import default_run_folder
-from lit_dlm.runs.setting_up import CLI
+from lit_dlm.config.parsed import Parsed
+from lit_dlm.runs.setting_up import set_up
 from tests.tiny import ROOT, write_rows
 
 CONFIGS = ROOT / "configs"
@@ -81,7 +82,9 @@ def test_a_shipped_config_takes_a_step(path, lab, tmp_path, monkeypatch):
     stand_ins["data"] |= {"batch_size": 2, "max_length": 64}
     (tmp_path / "stand_ins.yaml").write_text(json.dumps(stand_ins))
     configs = [part for layer in (*layers, "stand_ins.yaml") for part in ("--config", str(layer))]
-    trainer = CLI(["fit", *configs, *flags]).trainer
+    ready = set_up(Parsed(["fit", *configs, *flags]))
+    ready.training().try_out()
+    trainer = ready.model.trainer
     assert trainer.global_step == 1
     assert math.isfinite(trainer.callback_metrics["train/loss"])
     assert 0 < trainer.callback_metrics["train/gradient_norm"] < math.inf

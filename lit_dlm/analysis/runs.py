@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lit_dlm.analysis.figures import new_figure
 from lit_dlm.errors import require
-from lit_dlm.runs.folder import LOG_FOLDER
+from lit_dlm.storage.formats import LOG_FOLDER
 
 
 def read_run(folder: str | Path) -> pd.DataFrame:

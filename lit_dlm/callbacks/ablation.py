@@ -16,7 +16,7 @@ from lit_dlm.errors import require
 from lit_dlm.escaping import for_markdown
 from lit_dlm.methods.base import Method
 from lit_dlm.storage.settings import to_json
-from lit_dlm.training.steps import step_is_complete
+from lit_dlm.training.lightning_internals import step_is_complete
 
 log = logging.getLogger(__name__)
 

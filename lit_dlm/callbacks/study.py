@@ -1,9 +1,10 @@
 """What ablations and diagnostics have in common: they are checked together, and measure at validation."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import combinations
-from typing import Any
+from typing import Any, Self
 
 from lightning import Callback, Trainer
 
@@ -15,6 +16,18 @@ from lit_dlm.training.distributed.sharding import own_class
 
 class Study(Callback):
     """It has no state to resume. Unless it has `turning_points`, it leaves training as it is."""
+
+    #: The arguments that leave training as it is, so that a run may resume with others.
+    free_settings: tuple[str, ...] = ("decode", "problems", "batch_size")
+    _call: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        study = super().__new__(cls)
+        study._call = args, kwargs  # a subclass need not keep them itself
+        return study
+
+    def __init__(self) -> None:
+        super().__init__()
 
     @property
     def turning_points(self) -> Sequence[int]:
@@ -44,6 +57,37 @@ class Study(Callback):
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if not trainer.sanity_checking:
             self.measure(trainer, module)
+
+
+def given_arguments(study: Study) -> dict[str, Any]:
+    """What it was made with, and the defaults of its class's own arguments."""
+    args, kwargs = study._call
+    positional = zip(inspect.signature(study.__init__).parameters, args, strict=False)  # type: ignore[misc]
+    defaults = {name: one.default for name, one in _own_parameters(study).items() if one.default is not one.empty}
+    return {**defaults, **dict(positional), **kwargs}
+
+
+def deciding_arguments(study: Study) -> set[str] | None:
+    """Of a class from outside the package that changes training: the arguments that are part of the experiment."""
+    if _is_ours(type(study)) or type(study).apply is Study.apply:
+        return None
+    return _own_parameters(study).keys() - set(study.free_settings)
+
+
+def _own_parameters(study: Study) -> dict[str, inspect.Parameter]:
+    """Those of its outside classes. A subclass's hide those of its bases."""
+    outside = [cls for cls in type(study).__mro__ if issubclass(cls, Study) and not _is_ours(cls)]
+    found: dict[str, inspect.Parameter] = {}
+    for init in (vars(cls)["__init__"] for cls in outside if "__init__" in vars(cls)):
+        _, *parameters = inspect.signature(init).parameters.values()
+        found = {one.name: one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)} | found
+        if not any(one.kind is one.VAR_KEYWORD for one in parameters):
+            break
+    return found
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("lit_dlm.")
 
 
 def studies(trainer: Trainer) -> list[Study]:

@@ -9,7 +9,7 @@ from typing import NoReturn
 from lit_dlm.cli.interrupts import insisting_on_ctrl_c, leaving_on_ctrl_c
 from lit_dlm.errors import Interrupted, SharedError, UserError, did_you_mean
 from lit_dlm.escaping import for_terminal
-from lit_dlm.program import is_first_process, program
+from lit_dlm.program import COMMANDS, is_first_process, program
 
 USAGE = """\
 usage: {program} COMMAND [--config FILE] [--key value ...]
@@ -21,29 +21,13 @@ usage: {program} COMMAND [--config FILE] [--key value ...]
 Set LIT_DLM_TRACEBACK=1 to see where an error came from."""
 STOPPED = "Stopped."
 
-#: Each command's module, whose `main` takes the arguments from the command on, and its line of help.
-COMMANDS = {
-    "plan": ("plan", "Estimate a config's parameters, memory, steps and GPU-hours"),
-    "prepare": ("prepare", "Fetch a config's models and tokenise its data, so that `fit` works offline"),
-    "fit": ("lightning", "Train a model, or resume its run"),
-    "validate": ("lightning", "Measure a model's loss or bound on validation data"),
-    "test": ("lightning", "Answer questions, and report accuracy and speed"),
-    "predict": ("lightning", "Answer prompts into a JSON Lines file"),
-    "generate": ("generate", "Stream an answer, or chat, and watch how it is decoded"),
-    "compare": ("compare", "Set two results of `test` side by side, with paired bootstrap intervals"),
-    "harness": ("harness", "Run tasks or a paper's suite of the lm-evaluation-harness"),
-    "mteb": ("mteb", "Run embedding tasks of MTEB"),
-    "sweep": ("sweep", "Train and test a grid of settings, into a table and a figure"),
-    "export": ("export", "Write a model for transformers or a server, with a model card"),
-    "demo": ("demo", "Train and compare the methods on the built-in task"),
-}
 STARTING_OTHERS = ("sweep", "demo")
 
 
 def main(args: Sequence[str] | None = None) -> None:
     args = list(sys.argv[1:] if args is None else args)
     if not args or args[0] in ("-h", "--help"):
-        commands = "\n".join(f"  {name:<9} {summary}" for name, (_, summary) in COMMANDS.items())
+        commands = "\n".join(f"  {name:<9} {summary}" for name, summary in COMMANDS.items())
         print(USAGE.format(program=program(), commands=commands))
         return
     try:
@@ -88,5 +72,5 @@ def _run(args: list[str]) -> None:
         from lit_dlm.console import set_up_console
 
         set_up_console()
-        command = import_module(f"lit_dlm.cli.commands.{COMMANDS[args[0]][0]}")
+        command = import_module(f"lit_dlm.cli.commands.{args[0]}")
     command.main(args)

@@ -9,8 +9,8 @@ from lit_dlm.config.files import SUFFIXES, locate_config, read_config
 from lit_dlm.config.yaml_text import unambiguous_yaml
 from lit_dlm.errors import UserError, require
 from lit_dlm.methods.loading import stored_config
-from lit_dlm.runs.folder import CONFIG_FILE, RECORD_FILE
 from lit_dlm.storage import formats
+from lit_dlm.storage.formats import CONFIG_FILE, RECORD_FILE
 from lit_dlm.storage.settings import check_classes
 
 # These describe the run's own files, and do not pass to another that the user names.

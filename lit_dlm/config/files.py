@@ -9,8 +9,7 @@ import lit_dlm
 from lit_dlm.config.yaml_text import load_yaml
 from lit_dlm.data.readers.text import open_text
 from lit_dlm.errors import UserError, did_you_mean, require
-from lit_dlm.runs.folder import CONFIG_FILE
-from lit_dlm.storage.formats import LAST_CHECKPOINT, MODEL_FOLDER
+from lit_dlm.storage.formats import CONFIG_FILE, LAST_CHECKPOINT, MODEL_FOLDER
 
 SUFFIXES = (".yaml", ".yml")
 

@@ -1,10 +1,10 @@
-"""`--help` for the LightningCLI's commands: the settings that matter to each, and not Lightning's whole manual."""
+"""`--help` for `fit`, `validate`, `test` and `predict`: the settings that matter to each, and not Lightning's whole manual."""
 
 import argparse
 
 from jsonargparse import DefaultHelpFormatter
 
-from lit_dlm.cli import COMMANDS, program
+from lit_dlm.program import COMMANDS, program
 
 EXAMPLES = {
     "fit": "--config FILE [--data.train FILE]",
@@ -49,7 +49,7 @@ class _Formatter(DefaultHelpFormatter):
 def shorten_help(parser: argparse.ArgumentParser, command: str) -> None:
     """Only for a parser that is about to print its help: jsonargparse leaves hidden settings out of configs too."""
     parser.usage = f"{program()} {command} {EXAMPLES[command]} [--section.key value ...]"
-    parser.description = f"{COMMANDS[command][1]}. Flags beat --config, which beats --ckpt_path."
+    parser.description = f"{COMMANDS[command]}. Flags beat --config, which beats --ckpt_path."
     parser.epilog = (
         f"`{program()} {command} --model.help BlockDLM` explains a method's settings, and "
         "`--model BlockDLM --model.sampler.help ThresholdSampler` a sampler's. The other settings of Lightning's "

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -167,7 +168,17 @@ class DataModule(LightningDataModule):
     @property
     def budget_steps(self) -> int | None:
         """The number of steps that comes nearest to `token_budget`."""
-        return None if self.token_budget is None else self._train().steps_for(self.token_budget, self.batch_size)
+        return None if self.token_budget is None else self.steps_for(self.token_budget)
+
+    def steps_for(self, tokens: float) -> int:
+        return self._train().steps_for(round(tokens), self.batch_size)
+
+    def epoch_steps(self, limit: float = 1.0) -> Fraction:
+        """The steps of one pass over the training data. `limit` is a share of them, or as an integer their most."""
+        whole = Fraction(self.train_examples, self.batch_size)
+        if isinstance(limit, int):
+            return min(whole, Fraction(limit))
+        return whole if limit == 1 else Fraction(max(1, int(limit * whole)))
 
     def train_documents(self) -> Iterator[Documents]:
         """The training data a piece at a time, for statistics. Of a mixture or a huge source, a fixed sample."""
@@ -208,7 +219,9 @@ class DataModule(LightningDataModule):
 
     def train_dataloader(self) -> TrainingLoader:
         training, seed = self._train(), self._attached().seed
-        steps = TrainingSteps(training.examples, training.mixture(seed), self._sharing(), seed)
+        overfit = self.trainer.overfit_batches if self.trainer else 0  # type: ignore[attr-defined]
+        period = math.ceil(self.epoch_steps(overfit)) if overfit else None
+        steps = TrainingSteps(training.examples, training.mixture(seed), self._sharing(), seed, period)
         return TrainingLoader(steps, self._first_step, self.num_workers)
 
     def val_dataloader(self) -> ValidationLoader:

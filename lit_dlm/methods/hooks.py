@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from lightning import LightningModule
+from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
 from lit_dlm.backbone.compiling import call_compiled, may_vary
@@ -29,8 +29,9 @@ from lit_dlm.evaluation.replay import Replaying
 from lit_dlm.training.distributed.fsdp import FSDP
 from lit_dlm.training.distributed.sharding import ShardPlan, is_sharded, shard, unsharded
 from lit_dlm.training.gradients import GradientGate, spread_non_finite
+from lit_dlm.training.lightning_internals import align_progress
 from lit_dlm.training.optimizer import AdamW
-from lit_dlm.training.steps import align_progress, check_trainer, planned_steps
+from lit_dlm.training.steps import check_trainer, count_in_steps, validate_between_steps
 
 Result = TypeVar("Result")
 
@@ -119,6 +120,12 @@ class TrainerHooks(LightningModule, ABC):
 
     # fit
 
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Trainer | None) -> None:
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if isinstance(trainer, Trainer):
+            validate_between_steps(trainer)  # no hook runs before the callbacks' `setup`
+
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self._schedulers.clear()
@@ -153,8 +160,7 @@ class TrainerHooks(LightningModule, ABC):
             align_progress(checkpoint, self.trainer.accumulate_grad_batches)
 
     def on_fit_start(self) -> None:
-        self.trainer.fit_loop.epoch_loop.max_steps = planned_steps(self.trainer, self.data)
-        self.trainer.limit_train_batches = 1.0  # `fast_dev_run` is to count steps, and leave the stream endless
+        count_in_steps(self.trainer, self.data)
         self._gate = GradientGate(self.trainer.max_steps, loss_is_scaled=self.trainer.precision == "16-mixed")
         self.train()
 

@@ -1,132 +1,177 @@
-"""`fit`: find the run's folder, then start, resume, or say that it has finished."""
+"""Training in a run folder: find the folder, then start, resume, or say that the run has finished."""
 
 import logging
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
-from lightning import Callback
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Timer
 
 from lit_dlm import ranks
 from lit_dlm.callbacks.runtime.board import Board
 from lit_dlm.callbacks.runtime.checkpoint import AtomicCheckpointIO, LastCheckpoint
 from lit_dlm.callbacks.runtime.sample_text import SampleText
-from lit_dlm.callbacks.study import studies
-from lit_dlm.config.files import default_run_folder
+from lit_dlm.callbacks.study import check_studies
+from lit_dlm.config.files import read_config
+from lit_dlm.data.module import DataModule
 from lit_dlm.errors import explain_out_of_memory, require
+from lit_dlm.methods.base import Method
 from lit_dlm.methods.loading import stored_config
-from lit_dlm.program import program
 from lit_dlm.runs.experiment import training_experiment
-from lit_dlm.runs.folder import LOG_FOLDER, RunFolder
-from lit_dlm.runs.job import hold_on_first_rank
+from lit_dlm.runs.folder import RunFolder
+from lit_dlm.runs.job import connect, hold_on_first_rank
+from lit_dlm.runs.trainers import Trainers, as_list
+from lit_dlm.storage.formats import CONFIG_FILE, LOG_FOLDER
 from lit_dlm.training.distributed.sharding import is_sharded
-from lit_dlm.training.steps import planned_steps
+from lit_dlm.training.steps import Limits, check_trainer, planned_steps
 from lit_dlm.training.training_log import TrainingLog
-
-if TYPE_CHECKING:
-    from lit_dlm.runs.setting_up import CLI
 
 log = logging.getLogger(__name__)
 
 LESS_MEMORY = "data.batch_size or data.max_length, or raise trainer.accumulate_grad_batches"
 
 
-def fit_in_run_folder(cli: "CLI") -> None:
-    if cli.settings.trainer.fast_dev_run:
-        cli.make_trainer([TrainingLog()]).fit(cli.model, cli.datamodule)
+def prepare_training(model: Method, data: DataModule, trainer: Trainer) -> None:
+    """Read the data, and raise whatever would stop training, before a folder is made."""
+    check_trainer(trainer)
+    data.load_training_data()
+    planned_steps(trainer, data)
+    model.prepare_for(data)
+    check_studies(trainer, model, data)
+
+
+@dataclass
+class Training:
+    """One `fit` of a prepared model. All ranks make the same calls."""
+
+    model: Method
+    data: DataModule
+    trainers: Trainers
+    config: Mapping[str, Any]  # as `config.yaml` has it
+    folder: Path  # Unless the config names it, another experiment gets a numbered one beside it.
+
+    def try_out(self) -> None:
+        """For `fast_dev_run`."""
+        connect(self.trainers.plain)
+        self.trainers.make([TrainingLog()]).fit(self.model, self.data)
         log.info("The trial run passed. Nothing was saved.")
-        return
-    run = cli.run_folder = ranks.on_first(lambda: _claim(cli))
-    steps = planned_steps(cli.trainer, cli.datamodule)
-    if not ranks.on_first(lambda: _has_finished(cli, run, steps)):
-        _finish(cli, run, steps)
-    if cli.before_training is None:
-        log.info(f"Next: {program()} predict --ckpt_path {run.path} --data.predict PROMPTS --output out.jsonl")
 
+    def claim(self) -> RunFolder:
+        """This experiment's folder."""
+        connect(self.trainers.plain)
+        return ranks.on_first(self._claim)
 
-def _finish(cli: "CLI", run: RunFolder, steps: int) -> None:
-    if (before_training := cli.before_training) is not None:
-        # It may save the model, which transformers does on rank 0 alone.
-        ranks.on_first(lambda: before_training(cli.model))
-    with ExitStack() as held:
-        # Several jobs may need the same earlier run. One trains it, and the others wait.
-        hold_on_first_rank(held, run.locked(wait=cli.before_training is not None))
-        if ranks.on_first(lambda: run.model_step >= steps):
-            return
-        _train(cli, run)
-    reached = cli.trainer.global_step
-    if reached < steps:
-        log.warning(f"Training stopped early, at step {reached:,} of {steps:,}.")
-    log.info(f"The model is in {run.model}.")
+    def finish(self, run: RunFolder, rehearse: Callable[[Method], None] | None = None) -> bool:
+        """Train until the run has finished, and return whether there was anything left to do.
 
-
-def _has_finished(cli: "CLI", run: RunFolder, steps: int) -> bool:
-    if run.code_has_changed():
-        log.warning(f"{run.path} was trained with other source code. Delete the folder to train it afresh.")
-    if run.model_step >= steps:
-        if stored_config(run.model)["init_args"]["sampler"] != cli.model.settings()["init_args"]["sampler"]:
-            log.warning("The saved model keeps its own sampler settings. Give the new ones to `predict` or `test`.")
-        run.tidy_if_idle()
-        log.info(f"{run.path} has finished, at step {run.model_step:,}.")
+        `rehearse` gets the untrained model first, if this is the parent of another run.
+        """
+        if ranks.on_first(lambda: self._has_finished(run)):
+            return False
+        if rehearse is not None:
+            # It may save the model, which transformers does on rank 0 alone.
+            ranks.on_first(lambda: rehearse(self.model))
+        with ExitStack() as held:
+            # Several jobs may need the same parent. One trains it, and the others wait.
+            hold_on_first_rank(held, run.locked(wait=rehearse is not None))
+            if ranks.on_first(lambda: run.model_step >= self._last_step(run)):
+                return False
+            self._train(run)
+        log.info(f"The model is in {run.model}.")
         return True
-    require(
-        run.checkpoint.is_file() or not run.model_step,
-        f"{run.path} has a model but no checkpoint to go on from: name it as --model.backbone for a new run.",
-    )
-    return False
+
+    def as_parent(self, rehearse: Callable[[Method], None]) -> RunFolder:
+        """The run, for another to start from. One that has finished with fewer steps is taken as it is."""
+        run = self.claim()
+        if not ranks.on_first(lambda: self._finished_sooner(run)):
+            self.finish(run, rehearse)
+        return run
+
+    def _claim(self) -> RunFolder:
+        # A run may move to other devices, and their default precision comes with them.
+        precision = self.trainers.precision.replace(self.trainers.default_precision, "default")
+        experiment = training_experiment(self.config, self.model, self.data, precision, self.trainers.callbacks)
+        return RunFolder.claim(self.folder, experiment, named=bool(self.config["trainer"]["default_root_dir"]))
+
+    def _last_step(self, run: RunFolder) -> int:
+        planned = planned_steps(self.trainers.plain, self.data)
+        return min(planned, run.stopped_at() or planned)
+
+    def _has_finished(self, run: RunFolder) -> bool:
+        if run.code_has_changed():
+            log.warning(f"{run.path} was trained with other source code. Delete the folder to train it afresh.")
+        if run.model_step >= self._last_step(run):
+            if stored_config(run.model)["init_args"]["sampler"] != self.model.settings()["init_args"]["sampler"]:
+                log.warning("The saved model keeps its own sampler settings. Give the new ones to `predict` or `test`.")
+            run.tidy_if_idle()
+            cause = ", where a callback stopped it" if run.stopped_at() else ""
+            log.info(f"{run.path} has finished, at step {run.model_step:,}{cause}.")
+            return True
+        require(
+            run.checkpoint.is_file() or not run.model_step,
+            f"{run.path} has a model but no checkpoint to go on from: name it as --model.backbone for a new run.",
+        )
+        return False
+
+    def _finished_sooner(self, run: RunFolder) -> bool:
+        """Whether the last `fit` in this folder asked for fewer steps than this one, and got them."""
+        if not 0 < run.model_step < self._last_step(run):
+            return False
+        last = read_config(run.path / CONFIG_FILE)
+        if run.model_step < Limits.in_config(last).steps(self.data):
+            return False
+        log.warning(
+            f"{run.path} finished at step {run.model_step:,} and is used as it is, though its config now asks for "
+            f"{self._last_step(run):,}. To train it further, `fit` that config itself."
+        )
+        return True
+
+    def _train(self, run: RunFolder) -> None:
+        step = ranks.on_first(run.checkpoint_step)
+        ranks.on_first(run.tidy)
+        log.info(f"Resuming {run.path} from step {step:,}." if step else f"Training in {run.path}.")
+        saves = self.trainers.settings.get("enable_checkpointing") is not False
+        last = LastCheckpoint(run.checkpoint, self.config["checkpoint_minutes"])
+        callbacks: list[Callback] = [TrainingLog(), SampleText(), *([last] if saves else [])]
+        trainer = self.trainers.make(callbacks, **self._trainer_settings(run, step))
+        ranks.on_first(lambda: run.record_start(step, yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)))
+        with last.deferring_signals(trainer) if saves else nullcontext():
+            try:
+                with explain_out_of_memory("training", LESS_MEMORY):
+                    trainer.fit(self.model, self.data, ckpt_path=run.checkpoint if step else None, weights_only=True)
+            except BaseException:
+                if trainer.is_global_zero and trainer.global_step == 0:
+                    run.give_up()
+                raise
+            if trainer.global_step < trainer.max_steps:
+                ranks.on_first(lambda: _note_early_stop(run, trainer))
+            with ranks.together():
+                if trainer.is_global_zero or is_sharded(self.model):
+                    self.model.save(run.model)
+
+    def _trainer_settings(self, run: RunFolder, step: int) -> dict[str, Any]:
+        configured, plain = self.trainers.settings, self.trainers.plain
+        settings = {
+            "default_root_dir": run.path,
+            "plugins": [*as_list(configured.get("plugins")), AtomicCheckpointIO()],
+        }
+        if configured.get("logger") in (None, True):
+            settings["logger"] = Board(run.path / LOG_FOLDER, first_step=step + 1)
+        if isinstance(interval := configured.get("val_check_interval"), int):
+            # In steps, like `max_steps`, so that accumulation moves nothing.
+            settings["val_check_interval"] = interval * plain.accumulate_grad_batches
+        if stopped_at := ranks.on_first(run.stopped_at):  # and killed before its model was saved
+            settings["max_steps"] = stopped_at
+        return settings
 
 
-def _claim(cli: "CLI") -> RunFolder:
-    # A run may move to other devices, and their default precision comes with them.
-    precision = "default" if cli.precision() == cli.default_precision() else cli.precision()
-    config = yaml.safe_load(cli.resolved_config())
-    experiment = training_experiment(config, cli.model, cli.datamodule, precision, studies(cli.trainer))
-    named, configs = cli.settings.trainer.default_root_dir, cli.arguments.configs
-    default = default_run_folder(configs[0]) if configs else Path("runs") / type(cli.model).__name__
-    run = RunFolder.claim(Path(named or default), experiment, named=named is not None)
-    if named is None and run.path != default:
-        log.info(f"{default} holds another experiment, so this one is in {run.path}.")
-    return run
-
-
-def _train(cli: "CLI", run: RunFolder) -> None:
-    step = ranks.on_first(run.checkpoint_step)
-    ranks.on_first(run.tidy)
-    checkpoint = run.checkpoint if step else None
-    log.info(f"Resuming {run.path} from step {step:,}." if checkpoint else f"Training in {run.path}.")
-    if cli.arguments.model_name is not None and not checkpoint:
-        log.info(f"This is a new run, from the weights of {cli.arguments.model_name}.")
-
-    saves = cli.settings.trainer.enable_checkpointing is not False
-    last = LastCheckpoint(run.checkpoint, cli.settings.checkpoint_minutes)
-    callbacks: list[Callback] = [TrainingLog(), SampleText(), *([last] if saves else [])]
-    trainer = cli.make_trainer(callbacks, **_trainer_settings(cli, run, step))
-    cli.settings.ckpt_path = None
-    ranks.on_first(lambda: run.record_start(step, cli.resolved_config()))
-    with last.deferring_signals(trainer) if saves else nullcontext():
-        try:
-            with explain_out_of_memory("training", LESS_MEMORY):
-                trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
-        except BaseException:
-            if trainer.is_global_zero and trainer.global_step == 0:
-                run.give_up()
-            raise
-        with ranks.together():
-            if trainer.is_global_zero or is_sharded(cli.model):
-                cli.model.save(run.model)
-
-
-def _trainer_settings(cli: "CLI", run: RunFolder, step: int) -> dict[str, Any]:
-    configured = cli.config_init["fit"].trainer
-    plugins = configured.plugins or []
-    settings = {
-        "default_root_dir": run.path,
-        "plugins": [*(plugins if isinstance(plugins, list) else [plugins]), AtomicCheckpointIO()],
-    }
-    if configured.logger in (None, True):
-        settings["logger"] = Board(run.path / LOG_FOLDER, first_step=step + 1)
-    if isinstance(configured.val_check_interval, int):
-        # In steps, like `max_steps`, so that accumulation moves nothing.
-        settings["val_check_interval"] = configured.val_check_interval * configured.accumulate_grad_batches
-    return settings
+def _note_early_stop(run: RunFolder, trainer: Trainer) -> None:
+    """A run that a callback has stopped is finished. One that has only run out of `max_time` is not."""
+    log.warning(f"Training stopped early, at step {trainer.global_step:,} of {trainer.max_steps:,}.")
+    timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
+    if not any((left := timer.time_remaining()) is not None and left <= 0 for timer in timers):
+        run.record_stop(trainer.global_step)

@@ -1,6 +1,7 @@
 """A run's folder. The same experiment resumes in it, and no other is ever written there."""
 
 import json
+import logging
 import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
@@ -10,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from lit_dlm.errors import UserError, require
+from lit_dlm.runs.experiment import complete_experiment
 from lit_dlm.storage import formats, source_code
 from lit_dlm.storage.atomic import clear_up, leftovers, replacing, writing
 from lit_dlm.storage.checkpoints import open_checkpoint, remove_unused_shards
+from lit_dlm.storage.formats import CONFIG_FILE, LOG_FOLDER, RECORD_FILE
 from lit_dlm.storage.locks import exclusive
 
-RECORD_FILE = "run.json"
-CONFIG_FILE = "config.yaml"
-LOG_FOLDER = "tensorboard"
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,12 @@ class RunFolder:
         if (path / RECORD_FILE).exists() and cls(path)._obstacle(experiment) is None:
             return cls(path)  # without a lock, so that a finished run may be read-only
         with exclusive(path.parent / ".claim.lock", "", wait=True):
-            for number in count(1):
-                run = cls(path if number == 1 else path.with_name(f"{path.name}-{number}"))
-                obstacle = run._obstacle(experiment)
-                if obstacle is None:
-                    break
+            run, obstacle = cls(path), cls(path)._obstacle(experiment)
+            if obstacle is not None:
                 require(not named, f"{path} {obstacle}: set trainer.default_root_dir to a new folder.")
+                numbered = (cls(path.with_name(f"{path.name}-{number}")) for number in count(2))
+                run = next(other for other in numbered if other._obstacle(experiment) is None)
+                log.info(f"{path} {obstacle}, so this one is in {run.path}.")
             if not (run.path / RECORD_FILE).exists():
                 run._write({"format_version": formats.FORMAT_VERSION, "experiment": experiment, "code": []})
         return run
@@ -66,13 +67,28 @@ class RunFolder:
         except UserError as error:
             raise UserError(f"{str(error).rstrip('.')}. Restore it, or move it away to train from step 0.") from error
 
+    def stopped_at(self) -> int | None:
+        """The step at which a callback, such as `EarlyStopping`, ended the run."""
+        record = self._read()
+        if "stopped_at" in record or not (self.model_step and self.checkpoint.is_file()):
+            return record.get("stopped_at")
+        # Records of the first release lack the entry. There, `EarlyStopping` has left its verdict in the checkpoint.
+        with suppress(UserError):
+            if any(state.get("stopping_reason") for state in open_checkpoint(self.checkpoint)["callbacks"].values()):
+                return self.model_step
+        return None
+
+    def record_stop(self, step: int) -> None:
+        self._write({**self._read(), "stopped_at": step})
+
     def code_has_changed(self) -> bool:
         return any(entry["fingerprint"] != source_code.FINGERPRINT for entry in self._read()["code"])
 
     def record_start(self, step: int, config: str) -> None:
         record = self._read()
         entry = {"from_step": step, "fingerprint": source_code.FINGERPRINT, "version": formats.package_version()}
-        self._write({**record, "code": [*(old for old in record["code"] if old["from_step"] < step), entry]})
+        code = [*(old for old in record["code"] if old["from_step"] < step), entry]
+        self._write({**record, "code": code, "stopped_at": self.stopped_at()})
         with replacing(self.path / CONFIG_FILE) as partial:
             partial.write_text(config, encoding="utf-8")
 
@@ -106,7 +122,7 @@ class RunFolder:
             ours = (formats.MODEL_FOLDER, "checkpoints", CONFIG_FILE, LOG_FOLDER)
             taken = self.path.is_file() or any((self.path / name).exists() for name in ours)
             return "holds files that are not from a lit-dlm run" if taken else None
-        stored = self._read()["experiment"]
+        stored = complete_experiment(self._read()["experiment"], self.path / CONFIG_FILE, experiment)
         changes = [
             f"{key} ({stored.get(key)}, now {experiment.get(key)})"
             for key in {**experiment, **stored}

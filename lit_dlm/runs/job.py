@@ -17,6 +17,7 @@ from lit_dlm import ranks
 from lit_dlm.errors import Interrupted, SharedError, UserError, require
 from lit_dlm.training.distributed.fsdp import FSDP
 from lit_dlm.training.distributed.signals import POLL_SECONDS, end_with
+from lit_dlm.training.lightning_internals import start_other_ranks, starts_ranks_as_scripts
 
 EXIT_SECONDS = 60
 # How long this rank may take to notice by itself that another has ended. In NCCL or a rendezvous it never would.
@@ -72,7 +73,7 @@ def connect(trainer: Trainer) -> None:
     wanted = trainer.num_devices * trainer.num_nodes
     require(
         isinstance(strategy, FSDP | SingleDeviceStrategy)
-        or (isinstance(strategy, DDPStrategy) and strategy._start_method == "popen"),
+        or (isinstance(strategy, DDPStrategy) and starts_ranks_as_scripts(strategy)),
         "trainer.strategy must be auto, ddp or lit_dlm.FSDP (--config configs/trainer/fsdp.yaml).",
     )
     if wanted == trainer.world_size == 1:
@@ -92,10 +93,9 @@ def hold_on_first_rank(stack: ExitStack, lock: Any) -> None:
 
 
 def _start_children(launcher: Any) -> None:
-    """Without Lightning's observer, which answers any exit status but 0 by killing this process without a word."""
     os.environ[PARENT_VARIABLE] = str(os.getpid())
     try:
-        launcher._call_children_scripts()
+        start_other_ranks(launcher)
     finally:
         del os.environ[PARENT_VARIABLE]
         _children.extend(launcher.procs)

@@ -17,8 +17,13 @@ from lit_dlm.errors import require
 from lit_dlm.storage.atomic import replacing
 
 FORMAT_VERSION = 1
+# In a run folder
+RECORD_FILE = "run.json"
+CONFIG_FILE = "config.yaml"
+LOG_FOLDER = "tensorboard"
 MODEL_FOLDER = "model"
 LAST_CHECKPOINT = "checkpoints/last.ckpt"
+# In a model folder or checkpoint
 DESCRIPTION_FILE = "lit_dlm.json"
 METHOD_WEIGHTS_FILE = "method.safetensors"
 CHECKPOINT_KEY = "lit_dlm"

@@ -1,18 +1,91 @@
 """Training is counted in optimiser steps. To Lightning, the data is one endless epoch."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from lightning import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateMonitor
+from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler
 
 from lit_dlm.data.module import DataModule
 from lit_dlm.errors import require
+from lit_dlm.training.lightning_internals import validate_on_time_together
 
 UNFIT_CALLBACKS = {
-    LearningRateMonitor: "the rates are logged already, as learning_rate/*",
-    GradientAccumulationScheduler: "data.batch_size alone sets the examples of a step",
+    GradientAccumulationScheduler: "Leave GradientAccumulationScheduler out of trainer.callbacks: "
+    "data.batch_size alone sets the examples of a step.",
+    BatchSizeFinder: "scale_batch_size does not apply, as data.batch_size is part of the experiment: "
+    "keep it, and raise accumulate_grad_batches until a step fits in memory.",
 }
+
+
+class Limits(NamedTuple):
+    """The settings that end a run, as the user gave them."""
+
+    max_steps: int
+    max_epochs: int | None
+    limit_train_batches: float
+    token_budget: float | None = None  # by default the data's
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Limits":
+        now = cls(trainer.max_steps, trainer.max_epochs, trainer.limit_train_batches)
+        given, planned = _planned.get(trainer, (now, None))
+        return now._replace(
+            max_steps=given.max_steps if now.max_steps == planned else now.max_steps,
+            limit_train_batches=given.limit_train_batches,
+        )
+
+    @classmethod
+    def in_config(cls, config: Mapping[str, Any]) -> "Limits":
+        trainer = config["trainer"]
+        limit = trainer.get("overfit_batches") or trainer.get("limit_train_batches") or 1.0
+        return cls(trainer.get("max_steps", -1), trainer.get("max_epochs"), limit, config["data"].get("token_budget"))
+
+    def steps(self, data: DataModule) -> int:
+        """The lowest of `max_steps` and the steps that `max_epochs` and the token budget come to."""
+        limits = [self.max_steps] if self.max_steps >= 0 else []
+        if self.max_epochs is not None and self.max_epochs >= 0:
+            limits.append(math.ceil(self.max_epochs * data.epoch_steps(self.limit_train_batches)))
+        if budget := self.token_budget or data.token_budget:
+            limits.append(data.steps_for(budget))
+        require(
+            limits,
+            "Set trainer.max_steps or trainer.max_epochs to 1 or more, or data.token_budget: "
+            "the learning rate's schedule needs an end.",
+        )
+        return min(limits)
+
+
+# For each Trainer whose limits we have replaced: the user's own, and the steps that they came to.
+_planned: WeakKeyDictionary[Trainer, tuple[Limits, int]] = WeakKeyDictionary()
+
+
+def planned_steps(trainer: Trainer, data: DataModule) -> int:
+    return Limits.of(trainer).steps(data)
+
+
+def count_in_steps(trainer: Trainer, data: DataModule) -> None:
+    """Turn the Trainer's limits into `max_steps`, and leave the stream of batches endless."""
+    limits = Limits.of(trainer)
+    _planned[trainer] = limits, limits.steps(data)
+    trainer.fit_loop.epoch_loop.max_steps, trainer.limit_train_batches = limits.steps(data), 1.0
+
+
+def validate_between_steps(trainer: Trainer) -> None:
+    """Before the callbacks are set up, which would otherwise wait for the end of the endless epoch."""
+    if trainer.check_val_every_n_epoch == 1 and trainer.limit_val_batches:
+        trainer.check_val_every_n_epoch = None
+    validate_on_time_together(trainer)
+
+
+def schedule_by_steps(trainer: Trainer, data: DataModule) -> None:
+    """A scheduler that asks to step once an epoch does so after each pass over the data."""
+    batches = math.ceil(data.epoch_steps(Limits.of(trainer).limit_train_batches)) * trainer.accumulate_grad_batches
+    for config in trainer.lr_scheduler_configs:
+        if config.interval == "epoch" and not config.reduce_on_plateau:
+            config.interval, config.frequency = "step", config.frequency * batches
 
 
 def check_trainer(trainer: Trainer) -> None:
@@ -21,6 +94,7 @@ def check_trainer(trainer: Trainer) -> None:
         trainer.max_steps != 0 and trainer.max_epochs != 0,
         "trainer.max_steps and max_epochs must be at least 1.",
     )
+    require(trainer.limit_train_batches != 0, "trainer.limit_train_batches must not be 0.")
     require(trainer.accumulate_grad_batches >= 1, "trainer.accumulate_grad_batches must be at least 1.")
     check_precision(trainer)
     require((trainer.gradient_clip_val or 0) >= 0, "trainer.gradient_clip_val must be 0 (off) or more.")
@@ -30,11 +104,6 @@ def check_trainer(trainer: Trainer) -> None:
         f"trainer.val_check_interval must be a number of steps or a time, not {interval}.",
     )
     require(
-        getattr(trainer, "fast_dev_run", False)
-        or (trainer.limit_train_batches == 1 and isinstance(trainer.limit_train_batches, float)),
-        "trainer.limit_train_batches and overfit_batches do not apply to an endless stream: set trainer.max_steps.",
-    )
-    require(
         trainer.check_val_every_n_epoch in (1, None),
         "trainer.check_val_every_n_epoch does not apply to an endless stream: set trainer.val_check_interval.",
     )
@@ -42,9 +111,12 @@ def check_trainer(trainer: Trainer) -> None:
         not (trainer.min_steps or trainer.min_epochs),
         "trainer.min_steps and min_epochs do not apply to an endless stream: leave them out.",
     )
-    for kind, reason in UNFIT_CALLBACKS.items():
-        is_given = any(isinstance(callback, kind) for callback in trainer.callbacks)  # type: ignore[attr-defined]
-        require(not is_given, f"Leave {kind.__name__} out of trainer.callbacks: {reason}.")
+    check_callbacks(trainer)
+
+
+def check_callbacks(trainer: Trainer) -> None:
+    for kind, refusal in UNFIT_CALLBACKS.items():
+        require(not any(isinstance(callback, kind) for callback in trainer.callbacks), refusal)  # type: ignore[attr-defined]
 
 
 def check_precision(trainer: Trainer) -> None:
@@ -52,39 +124,3 @@ def check_precision(trainer: Trainer) -> None:
         trainer.precision in ("32-true", "bf16-mixed", "16-mixed"),
         f"trainer.precision {trainer.precision} does not keep the weights in fp32: use 32-true or bf16-mixed.",
     )
-
-
-def planned_steps(trainer: Trainer, data: DataModule) -> int:
-    """The lowest of `max_steps` and the steps that `max_epochs` and `data.token_budget` come to."""
-    limits = [trainer.max_steps] if trainer.max_steps >= 0 else []
-    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
-        limits.append(math.ceil(trainer.max_epochs * data.train_examples / data.batch_size))
-    if data.budget_steps is not None:
-        limits.append(data.budget_steps)
-    require(
-        limits,
-        "Set trainer.max_steps or trainer.max_epochs to 1 or more, or data.token_budget: "
-        "the learning rate's schedule needs an end.",
-    )
-    return min(limits)
-
-
-def step_is_complete(trainer: Trainer) -> bool:
-    """After a training batch: whether it was the last of its optimiser step."""
-    return not trainer.fit_loop._should_accumulate()
-
-
-def align_progress(checkpoint: dict[str, Any], accumulate_grad_batches: int) -> None:
-    """Rewrite Lightning's counters from the step alone, so that a run resumes alike wherever in a step it was
-    saved, and with any accumulation."""
-    loop = checkpoint["loops"]["fit_loop"]
-    step = checkpoint["global_step"]
-    for key, count in (
-        ("epoch_loop.batch_progress", step * accumulate_grad_batches),
-        ("epoch_loop.val_loop.batch_progress", 0),
-    ):
-        counters = dict.fromkeys(("ready", "started", "processed", "completed"), count)
-        loop[key] = {"total": counters, "current": dict(counters), "is_last_batch": False}
-    in_first_epoch = {"ready": 1, "started": 1, "processed": 0, "completed": 0}
-    loop["epoch_progress"] = {"total": in_first_epoch, "current": dict(in_first_epoch)}
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step

@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_dlm.costs.architecture import Architecture
 from lit_dlm.costs.gpus import gpu_of
 from lit_dlm.data.batching.batch import Batch, Documents
-from lit_dlm.training.steps import step_is_complete
+from lit_dlm.training.lightning_internals import step_is_complete
 
 
 class TrainingLog(Callback):

@@ -1,6 +1,7 @@
 """Running commands, and reading what they leave behind."""
 
 import shlex
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,11 @@ from lit_dlm.storage import source_code
 
 def run(command):
     main(shlex.split(command))
+
+
+def figures_of(arguments):
+    """What `test` or `validate` measured."""
+    return import_module(f"lit_dlm.cli.commands.{arguments[0]}").main(arguments)
 
 
 def refused(command, capsys):

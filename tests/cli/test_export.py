@@ -14,10 +14,10 @@ import lit_dlm
 from lit_dlm import Autoregressive, BlockDLM, LoRA, Sampler
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.cli.commands import export
+from lit_dlm.config.parsed import Parsed
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.block_dlm import Bidirectional, NoisyPrefix, ThresholdSampler
 from lit_dlm.methods.dlite import DraftSampler
-from lit_dlm.runs.setting_up import Parsed
 from tests.cli.shell import curve, refused, run
 from tests.methods.every_method import METHODS
 from tests.tiny import block_causal, masked_logits, random_tokens, stock, tiny

@@ -308,7 +308,7 @@ def test_a_trial_run_takes_its_steps_validates_and_saves_nothing(flags, steps, m
         ("--trainer.check_val_every_n_epoch 2", "set trainer.val_check_interval"),
         ("--trainer.min_steps 2", "min_steps and min_epochs do not apply"),
         ("--trainer.min_epochs 1", "min_steps and min_epochs do not apply"),
-        ("--trainer.callbacks LearningRateMonitor", "logged already"),
+        ("--trainer.limit_train_batches 0", "must not be 0"),
         ("--trainer.callbacks GradientAccumulationScheduler --trainer.callbacks.scheduling '{0: 2}'", "batch_size"),
         ("--trainer.strategy ddp_spawn", "must be auto, ddp or lit_dlm.FSDP"),
         ("--trainer.devices -1", "devices"),

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from lit_dlm.config.files import read_config
+from lit_dlm.config.parsed import Parsed
 from lit_dlm.errors import UserError
-from lit_dlm.runs.setting_up import Parsed
 from tests.cli.shell import run
 
 CONFIG = """\

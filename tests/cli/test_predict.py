@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import lit_dlm
-from lit_dlm.runs.setting_up import CLI
-from tests.cli.shell import assert_warns_only_of_other_code, curve, refused, run
+from lit_dlm.config.parsed import Parsed
+from lit_dlm.runs.setting_up import set_up
+from tests.cli.shell import assert_warns_only_of_other_code, curve, figures_of, refused, run
 from tests.tiny import ROOT, read_rows, write_rows
 
 PREDICT = "predict --ckpt_path runs/lab-dlm --data.predict prompts.jsonl --trainer.accelerator cpu"
@@ -64,7 +65,9 @@ def test_another_result_is_never_overwritten(capsys):
 def test_flags_beat_the_config_which_beats_the_checkpoint():
     Path("longer.yaml").write_text("model: {init_args: {sampler: {init_args: {max_new_tokens: 9, top_k: 7}}}}")
     for name in ("runs/lab-dlm", "runs/lab-dlm/model", "runs/lab-dlm/checkpoints/last.ckpt"):
-        model = CLI(["test", "--model.sampler.top_k=3", "--config", "longer.yaml", "--ckpt_path", name]).model
+        model = set_up(
+            Parsed(["test", "--model.sampler.top_k=3", "--config", "longer.yaml", "--ckpt_path", name])
+        ).model
         assert (model.sampler.top_k, model.sampler.max_new_tokens, model.block_size) == (3, 9, 4)
 
 
@@ -86,20 +89,20 @@ def test_test_counts_the_right_answers_and_the_passes():
     write_rows(
         Path("graded.jsonl"), [{**row["input"], "answer": text} for row, text in zip(rows, references, strict=True)]
     )
-    figures = CLI(
+    figures = figures_of(
         ["test", "--ckpt_path=runs/lab-dlm", "--data.test=graded.jsonl", "--model.sampler.threshold=0"]
-    ).figures
+    )
     assert figures["test/accuracy"] == pytest.approx(0.4)
     write_rows(
         Path("patterns.jsonl"), [{**rows[0]["input"], "answer_pattern": pattern} for pattern in ("(?s).*", "no")]
     )
-    assert CLI(["test", "--ckpt_path=runs/lab-dlm", "--data.test=patterns.jsonl"]).figures["test/accuracy"] == 0.5
+    assert figures_of(["test", "--ckpt_path=runs/lab-dlm", "--data.test=patterns.jsonl"])["test/accuracy"] == 0.5
     tokens, passes = sum(len(row["token_ids"]) for row in rows), sum(row["stats"]["passes"]["decode"] for row in rows)
     assert figures["test/tpf"] == pytest.approx(tokens / passes)
 
 
 def test_validate_gives_the_bound_that_training_logged_at_any_batch_size():
-    figures = CLI(["validate", "--ckpt_path=runs/lab-dlm", "--data.batch_size=1", "--seed_everything=5"]).figures
+    figures = figures_of(["validate", "--ckpt_path=runs/lab-dlm", "--data.batch_size=1", "--seed_everything=5"])
     assert figures["val/bound"] == pytest.approx(curve("runs/lab-dlm", "val/bound")[4], rel=1e-5)
 
 

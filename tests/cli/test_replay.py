@@ -3,8 +3,7 @@ from pathlib import Path
 import pytest
 
 import lit_dlm
-from lit_dlm.runs.setting_up import CLI
-from tests.cli.shell import run
+from tests.cli.shell import figures_of, run
 from tests.tiny import read_rows, write_rows
 
 
@@ -19,7 +18,7 @@ def test_each_turn_is_answered_as_if_alone_after_the_recorded_or_its_own_answers
     too_long = [*recorded[:2], says("user", "x" * 9000), *recorded[1:3]]
     write_rows(Path("talks.jsonl"), [{"messages": recorded}, {"turns": ["six", "seven"]}, {"messages": too_long}])
     flags = ["--ckpt_path", f"runs/lab-{method}", "--data.replay", "true", "--trainer.accelerator", "cpu"]
-    CLI(["predict", *flags, "--data.predict", "talks.jsonl"])
+    figures_of(["predict", *flags, "--data.predict", "talks.jsonl"])
 
     model, rows = lit_dlm.load(f"runs/lab-{method}", device="cpu"), read_rows("predictions.jsonl")
     own = [says("user", "six"), says("assistant", rows[1]["turns"][0]["text"]), says("user", "seven")]
@@ -28,7 +27,7 @@ def test_each_turn_is_answered_as_if_alone_after_the_recorded_or_its_own_answers
     assert [row["turns_left_out"] for row in rows] == [0, 0, 2]
     assert rows[0]["turns"][1]["stats"]["reused_tokens"] >= 8
 
-    figures = CLI(["test", *flags, "--data.test", "talks.jsonl"]).figures
+    figures = figures_of(["test", *flags, "--data.test", "talks.jsonl"])
     assert figures["test/turns_left_out"] == 2
     for name in ("context_256/speed_up", "drafter/tau", "drafter/accepted_at_7", "drafter/draft_ms"):
         assert (f"test/{name}" in figures) == (method == "dlite")

@@ -17,9 +17,8 @@ from lit_dlm.analysis import read_run, read_sweep
 from lit_dlm.cli.commands import sweep as sweep_command
 from lit_dlm.config.files import read_config
 from lit_dlm.runs.processes.pool import make_slots
-from lit_dlm.runs.setting_up import CLI
 from lit_dlm.runs.sweeping.file import Sweep
-from tests.cli.shell import curve, refused, run
+from tests.cli.shell import curve, figures_of, refused, run
 from tests.tiny import ROOT, read_rows, write_rows
 
 GRID = {"model.block_size": [2, 4], "model.sampler.threshold": [0, 1]}
@@ -45,7 +44,7 @@ def test_a_sweep_trains_once_for_each_training_and_reports_what_the_commands_giv
             f"fit --config lab/dlm.yaml --model.block_size 2 --seed_everything {seed} --trainer.default_root_dir {seed}"
         )
         alone.append(curve(seed, "val/bound")[4])
-    tpf = CLI(["test", "--ckpt_path=1", "--model.sampler.threshold=0"]).figures["test/tpf"]
+    tpf = figures_of(["test", "--ckpt_path=1", "--model.sampler.threshold=0"])["test/tpf"]
 
     results = read_sweep("study")
     assert list(results.rows["seed"]) == [0, 1] * 4

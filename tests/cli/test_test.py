@@ -8,9 +8,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_dlm
-from lit_dlm.runs.setting_up import CLI
 from tests.cli.lab import METHODS
-from tests.cli.shell import refused, run
+from tests.cli.shell import figures_of, refused, run
 from tests.tiny import read_rows, stock, write_rows
 
 TEST = "test --ckpt_path runs/lab-ar --trainer.accelerator cpu"
@@ -40,7 +39,7 @@ def test_perplexity_is_that_of_transformers_on_the_expected_answers():
         prompt, answer = model.codec.encode_prompt(row["question"]), model.tokenizer.encode(row["answer"])
         loss = stock(model)(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss
         nats, count = nats + loss.item() * len(answer), count + len(answer)
-    assert CLI(TEST.split()).figures["test/perplexity"] == pytest.approx(math.exp(nats / count), rel=1e-4)
+    assert figures_of(TEST.split())["test/perplexity"] == pytest.approx(math.exp(nats / count), rel=1e-4)
 
 
 def test_samples_and_seeds_give_pass_at_k_repeats_and_errors(capsys):
@@ -100,4 +99,4 @@ def test_a_stored_result_is_reused_only_under_the_same_source_code():
     stored = json.loads(Path("out.json").read_text())
     for code, tpf in ((stored["code"], 7), ("other", 1)):
         Path("out.json").write_text(json.dumps({**stored, "code": code, "figures": {"tpf": 7}}))
-        assert CLI(command.split()).figures["test/tpf"] == tpf
+        assert figures_of(command.split())["test/tpf"] == tpf

@@ -10,14 +10,8 @@ from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
 
 from lit_dlm.cli.commands.plan import Plan
-from lit_dlm.runs.setting_up import CLI
-
-
-class Built(CLI):
-    """The model and data of `fit`, untrained."""
-
-    def fit(self, **_):
-        pass
+from lit_dlm.config.parsed import Parsed
+from lit_dlm.runs.setting_up import set_up
 
 
 class PeakTensorMemory(Callback):
@@ -41,9 +35,9 @@ class PeakTensorMemory(Callback):
 
 def estimated_and_measured(arguments):
     """In bytes, on this rank."""
-    fit, memory = Built(["fit", *arguments]), PeakTensorMemory()
-    trainer = fit.make_trainer([memory], logger=False, enable_checkpointing=False, limit_val_batches=0)
-    trainer.fit(fit.model, fit.datamodule)
+    fit, memory = set_up(Parsed(["fit", *arguments])), PeakTensorMemory()
+    trainer = fit.trainers.make([memory], logger=False, enable_checkpointing=False, limit_val_batches=0)
+    trainer.fit(fit.model, fit.data)
     return sum(Plan.of(arguments).memory().values()), memory.peak
 
 

@@ -18,7 +18,7 @@ from tests.tiny import ROOT
 FSDP = "--trainer.devices 2 --config trainer/fsdp"
 PATIENCE = 120
 PRELOADED = [
-    "lit_dlm.runs.setting_up",
+    "lit_dlm.cli.commands.fit",
     "lit_dlm.console",
     *(f"lit_dlm.methods.{name}.module" for name in ("autoregressive", "block_dlm", "dlite", "pdd", "sigma")),
     "tests.ranks.probes",

@@ -17,8 +17,13 @@ from lit_dlm.errors import Interrupted
 from lit_dlm.storage.atomic import writing
 from lit_dlm.storage.checkpoints import assemble, open_checkpoint, write_checkpoint
 from lit_dlm.training.distributed.signals import listening
-from lit_dlm.training.steps import step_is_complete
-from lit_dlm.training.validation import start_even_if_done, validate_now, validation_follows
+from lit_dlm.training.lightning_internals import (
+    dump_checkpoint,
+    enter_loop_even_if_done,
+    step_is_complete,
+    validate_now,
+    validation_follows,
+)
 
 DUE_KEY = "lit_dlm_validation_is_due"
 
@@ -46,7 +51,7 @@ class LastCheckpoint(Checkpoint):
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._validation_is_due = checkpoint.get(DUE_KEY, False)
         if self._validation_is_due:
-            start_even_if_done(trainer)
+            enter_loop_even_if_done(trainer)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._saved, self._saved_at = self._position(trainer), time.monotonic()
@@ -95,7 +100,7 @@ class LastCheckpoint(Checkpoint):
         if self._position(trainer) != self._saved:
             # `trainer.save_checkpoint` would leave the other ranks waiting for one that could not write.
             with ranks.together(), writing(Path(tempfile.gettempdir())):  # the tokenizer's files pass through there
-                checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+                checkpoint = dump_checkpoint(trainer)
             with ranks.together():
                 trainer.strategy.save_checkpoint(checkpoint, self.path)
             self._saved, self._saved_at = self._position(trainer), time.monotonic()

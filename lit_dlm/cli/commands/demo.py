@@ -14,14 +14,16 @@ import torch
 from lit_dlm.analysis import Plot, SweepResults
 from lit_dlm.cli.flags import Flags
 from lit_dlm.config.files import locate_config, read_config
+from lit_dlm.config.parsed import Parsed
 from lit_dlm.console import each_warning_once, quiet
 from lit_dlm.digests import digest
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.results import RESULTS_FILE, read_results
 from lit_dlm.program import program
+from lit_dlm.runs.folder import RunFolder
 from lit_dlm.runs.planning.fetching import earlier_configs
 from lit_dlm.runs.processes.pool import Processes, Slot
-from lit_dlm.runs.setting_up import CLI, Parsed
+from lit_dlm.runs.setting_up import set_up
 from lit_dlm.storage.atomic import replacing
 
 log = logging.getLogger(__name__)
@@ -35,7 +37,8 @@ HEADER = f"{'method':<16}{'setting':<28}{'accuracy':>9}{'TPF':>7}{'tokens/s':>10
 class Training:
     config: str
     needs: list["Training"]
-    finished: CLI | None = None
+    finished: RunFolder | None = None
+    method: str = ""
 
     @property
     def name(self) -> str:
@@ -46,7 +49,9 @@ class Training:
 
     def conclude(self) -> None:
         with quiet(logging.WARNING):  # the command itself has given them
-            self.finished = CLI(self.command(), before_training=lambda _: None)  # finds the run's folder
+            ready = set_up(Parsed(self.command()))
+            self.finished = ready.training().claim()
+        self.method = type(ready.model).__module__.removeprefix("lit_dlm.methods.").partition(".")[0]
 
 
 @dataclass(eq=False)
@@ -62,22 +67,20 @@ class Test:
         return f"testing {self.needs[0].name}"
 
     @property
-    def run(self) -> CLI:
+    def run(self) -> RunFolder:
         assert self.needs[0].finished is not None
         return self.needs[0].finished
 
     @property
     def results(self) -> Path:
-        return (
-            self.run.run_folder.path / "tests" / f"demo-{digest([self.overrides, self.run.run_folder.model_step], 8)}"
-        )
+        return self.run.path / "tests" / f"demo-{digest([self.overrides, self.run.model_step], 8)}"
 
     def command(self) -> list[str]:
-        own = {"ckpt_path": self.run.run_folder.path, "output": self.results / RESULTS_FILE, "reuse": True}
+        own = {"ckpt_path": self.run.path, "output": self.results / RESULTS_FILE, "reuse": True}
         return ["test", *(f"--{key}={value}" for key, value in (self.overrides | own).items())]
 
     def conclude(self) -> None:
-        method = type(self.run.model).__module__.removeprefix("lit_dlm.methods.").partition(".")[0]
+        method = self.needs[0].method
         results = read_results(self.results)
         figures, self.problems = results["figures"], len(results["examples"])
         self.row = {"method": method, "setting": self.setting, **{name: figures[name] for name in MEASURES}}
@@ -97,7 +100,7 @@ def main(args: list[str]) -> None:
     _write(rows)
     print("\n".join([f"\nOn {tests[0].problems} unseen problems:\n", HEADER, *map(_line, rows), ""]))
     log.info(f"TPF is tokens per forward pass, and tokens/s are of one core. {FOLDER} has figure.png and results.json.")
-    example = tests[-1].run.run_folder.path
+    example = tests[-1].run.path
     log.info(f'Next: {program()} generate {example} "Ann has 7 pens , buys 5 , loses 3 . how many ?" --pause 0.2')
 
 

@@ -15,7 +15,7 @@ from lit_dlm.engine.session import Session
 from lit_dlm.errors import UserError, require
 from lit_dlm.methods.base import Method
 from lit_dlm.program import program
-from lit_dlm.runs.setting_up import Loaded
+from lit_dlm.runs.setting_up import set_up_on_device
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ MODEL_FLAGS = ("--model", "--trainer", "--config", "--seed_everything", "--trust
 
 def main(args: list[str]) -> None:
     options, model_arguments = _parse(args[1:])
-    model = Loaded([f"--ckpt_path={options.model}", *model_arguments]).model
+    model = set_up_on_device([f"--ckpt_path={options.model}", *model_arguments]).model
     conversation = Conversation(model, system=options.system, raw=options.raw)
     if options.prompt is None:
         _chat(conversation, options.pause)

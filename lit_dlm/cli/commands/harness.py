@@ -19,7 +19,7 @@ from lit_dlm.errors import explain_out_of_memory, require
 from lit_dlm.evaluation.code_runner import CodeRunner
 from lit_dlm.program import program
 from lit_dlm.runs.experiment import prediction_fingerprint
-from lit_dlm.runs.setting_up import Loaded
+from lit_dlm.runs.setting_up import set_up_on_device
 from lit_dlm.storage import source_code
 from lit_dlm.storage.locks import sole_writer
 
@@ -51,15 +51,15 @@ def main(args: list[str]) -> None:
     for name, entry in suite.tasks.items():
         tasks.find(name, entry)  # A misspelt name should not wait for the model to load.
         report.describe(name, entry)
-    cli = Loaded(model_arguments)
-    model, given = cli.model, {key: getattr(cli.model.sampler, key) for key in _named_settings(model_arguments)}
+    ready = set_up_on_device(model_arguments)
+    model, given = ready.model, {key: getattr(ready.model.sampler, key) for key in _named_settings(model_arguments)}
     entries = {name: replace(entry, **given) for name, entry in suite.tasks.items()}
     models = {
         name: HarnessLM(model, batch_size=suite.batch_size, draws=options.draws, overlong=entry.overlong)
         for name, entry in entries.items()
     }
     settings = {
-        "model, sampler, seed or precision": prediction_fingerprint(model, cli.precision(), False),
+        "model, sampler, seed or precision": prediction_fingerprint(model, ready.trainers.precision, False),
         "device": torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else model.device.type,
         "batch_size": suite.batch_size,
         "scoring": next(iter(models.values())).options,
@@ -69,7 +69,7 @@ def main(args: list[str]) -> None:
     }
     stem = Path(options.suite or next(iter(entries))).stem
     output = Path(options.output or f"runs/harness/{stem}-{digest(settings, 8)}.json").expanduser()
-    about = {"model": model.settings(), "seed": model.decoding_seed, "precision": cli.precision()}
+    about = {"model": model.settings(), "seed": model.decoding_seed, "precision": ready.trainers.precision}
     with ExitStack() as held:
         output.parent.mkdir(parents=True, exist_ok=True)
         held.enter_context(sole_writer(output))

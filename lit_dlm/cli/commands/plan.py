@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lit_dlm.cli.flags import Flags
+from lit_dlm.config.parsed import Parsed
 from lit_dlm.costs.gpus import GPUS
 from lit_dlm.costs.memory import memory_by_part
 from lit_dlm.costs.method import Costs
@@ -20,7 +21,6 @@ from lit_dlm.errors import require
 from lit_dlm.program import program
 from lit_dlm.runs.planning.planned_model import PlannedModel, planned_model
 from lit_dlm.runs.planning.planned_run import PlannedRun
-from lit_dlm.runs.setting_up import Parsed
 
 log = logging.getLogger(__name__)
 

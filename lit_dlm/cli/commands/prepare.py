@@ -5,11 +5,11 @@ import os
 import shlex
 
 from lit_dlm.cli.flags import Flags
+from lit_dlm.config.parsed import Parsed
 from lit_dlm.data.readers.sources import check_names
 from lit_dlm.errors import require
 from lit_dlm.program import program
 from lit_dlm.runs.planning.fetching import earlier_configs, fetch_models
-from lit_dlm.runs.setting_up import Parsed
 
 log = logging.getLogger(__name__)
 

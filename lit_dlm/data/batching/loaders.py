@@ -42,16 +42,20 @@ class Sharing:
         return [Batch(whole, range(start, stop), seed) for start, stop in itertools.pairwise(edges)]
 
 
+@dataclass
 class TrainingSteps(Dataset[list[Batch]]):
     """This rank's batches of any optimiser step, as a function of the seed and the step alone."""
 
-    def __init__(self, examples: Examples, mixture: Mixture, sharing: Sharing, seed: int) -> None:
-        self._examples, self._mixture, self._sharing, self._seed = examples, mixture, sharing, seed
+    examples: Examples
+    mixture: Mixture
+    sharing: Sharing
+    seed: int
+    period: int | None = None  # for `overfit_batches`: the examples repeat after so many steps, and the noise does not
 
     def __getitem__(self, step: int) -> list[Batch]:
-        chosen = self._mixture.step(step, self._sharing.batch_size)
-        seed = derive_seed(self._seed, "train", step)
-        return self._sharing.batches(self._examples, chosen, seed, self._sharing.accumulation)
+        chosen = self.mixture.step(step % self.period if self.period else step, self.sharing.batch_size)
+        seed = derive_seed(self.seed, "train", step)
+        return self.sharing.batches(self.examples, chosen, seed, self.sharing.accumulation)
 
 
 @dataclass

@@ -14,9 +14,9 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from lit_dlm.config.files import SUFFIXES, config_of_run, locate_config
+from lit_dlm.config.parsed import Parsed
 from lit_dlm.data.chat.codec import Codec
 from lit_dlm.errors import UserError, first_line, require
-from lit_dlm.runs.setting_up import Parsed
 from lit_dlm.storage import formats
 from lit_dlm.storage.sources import Pretrained, open_source
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from jsonargparse import Namespace
 
 from lit_dlm.config.files import config_of_run
+from lit_dlm.config.parsed import Parsed
 from lit_dlm.config.parser import Parser
 from lit_dlm.costs.architecture import Architecture
 from lit_dlm.costs.method import Costs
 from lit_dlm.errors import require
 from lit_dlm.runs.planning.planned_run import PlannedRun
-from lit_dlm.runs.setting_up import Parsed
 from lit_dlm.storage.settings import import_class
 from lit_dlm.storage.sources import open_source
 

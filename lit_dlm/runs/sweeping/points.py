@@ -10,12 +10,13 @@ from typing import Any, NoReturn
 
 import yaml
 
+from lit_dlm.config.parsed import Parsed
 from lit_dlm.data.module import DataModule
 from lit_dlm.digests import digest
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.results import RESULTS_FILE
 from lit_dlm.methods.base import Method
-from lit_dlm.runs.setting_up import CLI, Parsed
+from lit_dlm.runs.setting_up import set_up
 from lit_dlm.runs.sweeping.file import Setting
 from lit_dlm.storage.settings import check_classes, from_json
 
@@ -54,7 +55,7 @@ def plan_points(settings: Iterable[Setting], seeds: Sequence[int], home: Path) -
     for setting in settings:
         if setting.training not in configs:
             with blame(setting):
-                configs[setting.training] = yaml.safe_load(Parsed(["fit", *setting.training]).resolved_config())
+                configs[setting.training] = Parsed(["fit", *setting.training]).resolved()
         config = configs[setting.training]
         name = f"{config['model']['class_path'].rpartition('.')[2]}-{digest(_what_is_trained(config), 8)}"
         for seed in seeds:
@@ -82,7 +83,7 @@ def check(point: Point) -> None:
         readable = []
         for setting in point.settings:
             with blame(setting):
-                config = yaml.safe_load(Parsed(["test", f"--config={stored}", *setting.decoding]).resolved_config())
+                config = Parsed(["test", f"--config={stored}", *setting.decoding]).resolved()
                 require(config["data"]["test"], "there is no test data: set data.test.")
                 if config["data"] not in readable:
                     (data := DataModule(**config["data"])).attach(model.codec, model.context_length, point.seed)
@@ -99,11 +100,6 @@ def blame(setting: Setting) -> Iterator[None]:
         raise UserError(f"At {setting}: {error}") from error
 
 
-class _SetUp(CLI):
-    def _run_subcommand(self, subcommand: str) -> None:
-        pass
-
-
 class _Ready(Exception):
     """An earlier run would have to be trained now. The model stands on that run's untrained weights."""
 
@@ -113,7 +109,7 @@ def _rehearse(command: list[str]) -> Method:
         raise _Ready(model)
 
     try:
-        return _SetUp(command, before_training=stop).model
+        return set_up(Parsed(command), rehearsal=stop).model
     except _Ready as ready:
         return ready.args[0]
 

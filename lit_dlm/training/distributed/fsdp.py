@@ -15,6 +15,7 @@ from lit_dlm import ranks
 from lit_dlm.errors import require
 from lit_dlm.storage import checkpoints
 from lit_dlm.storage.checkpoints import Rows
+from lit_dlm.training.lightning_internals import connect_mesh
 
 
 class FSDP(ModelParallelStrategy):
@@ -39,10 +40,10 @@ class FSDP(ModelParallelStrategy):
     def setup_environment(self) -> None:
         copies, left_over = divmod(self.world_size, self.shard_size)
         require(not left_over, f"shard_size {self.shard_size} does not divide the {self.world_size} ranks.")
-        self._setup_distributed()
-        if self._device_mesh is None:
-            sizes = {"replicate": copies, "shard": self.shard_size} if copies > 1 else {"shard": self.shard_size}
-            self._device_mesh = init_device_mesh(self.root_device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
+        sizes = {"replicate": copies, "shard": self.shard_size} if copies > 1 else {"shard": self.shard_size}
+        connect_mesh(
+            self, lambda: init_device_mesh(self.root_device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
+        )
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:

@@ -8,20 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning import Trainer
-
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 POLL_SECONDS = 0.2
 
 _listeners: set[int] = set()  # process ids
-
-
-def without_lightning_handlers(trainer: Trainer) -> Trainer:
-    """They talk to the other ranks in mid-step, exit with status 0, and under SLURM save and requeue on their own."""
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-    # With nothing to announce, this would only make the host wait for the GPU before every batch.
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
-    return trainer
 
 
 @contextmanager

@@ -3,27 +3,27 @@
 import logging
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lit_dlm import ranks
 from lit_dlm.callbacks.runtime.prediction_writer import PredictionWriter
+from lit_dlm.config.parsed import Parsed
 from lit_dlm.console import print_figures
 from lit_dlm.errors import SharedError
 from lit_dlm.program import program
 from lit_dlm.runs.experiment import prediction_fingerprint
-from lit_dlm.runs.job import connect, hold_on_first_rank
-
-if TYPE_CHECKING:
-    from lit_dlm.runs.setting_up import CLI
+from lit_dlm.runs.job import connect, hold_on_first_rank, job
+from lit_dlm.runs.setting_up import set_up
 
 log = logging.getLogger(__name__)
 
 
-def run_predict(cli: "CLI") -> None:
-    model, data, output = cli.model, cli.datamodule, Path(cli.settings.output)
+@job()
+def main(args: list[str]) -> None:
+    ready = set_up(Parsed(args))
+    model, data, output = ready.model, ready.data, Path(ready.parsed.settings.output)
     questions = data.prompts("predict")
-    writer = PredictionWriter(output, prediction_fingerprint(model, cli.precision(), data.replay))
-    connect(trainer := cli.decoding_trainer([writer]))
+    writer = PredictionWriter(output, prediction_fingerprint(model, ready.trainers.precision, data.replay))
+    connect(trainer := ready.decoding_trainer([writer]))
     with ExitStack() as held:
         hold_on_first_rank(held, writer.locked())
         places = data.unanswered = ranks.on_first(lambda: writer.resume(questions))

@@ -5,7 +5,7 @@ import re
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from lit_dlm import ranks
 from lit_dlm.config.arguments import run_folder_of
+from lit_dlm.config.parsed import Parsed
 from lit_dlm.console import print_figures
 from lit_dlm.data.questions import Question
 from lit_dlm.digests import digest
@@ -23,37 +24,39 @@ from lit_dlm.evaluation.outcomes import Failure, Outcome
 from lit_dlm.evaluation.results import RESULTS_FILE, read_results, summarise, write_results
 from lit_dlm.program import program
 from lit_dlm.runs.experiment import prediction_fingerprint
-from lit_dlm.runs.job import hold_on_first_rank
+from lit_dlm.runs.job import connect, hold_on_first_rank, job
+from lit_dlm.runs.setting_up import SetUp, set_up
+from lit_dlm.runs.trainers import as_list
 from lit_dlm.storage import source_code
 from lit_dlm.storage.locks import sole_writer
-
-if TYPE_CHECKING:
-    from lit_dlm.runs.setting_up import CLI
 
 log = logging.getLogger(__name__)
 
 
-def run_test(cli: "CLI", trainer: Trainer) -> dict[str, float]:
-    model, questions = cli.model, cli.datamodule.prompts("test")
-    seeds = [model.decoding_seed + offset for offset in range(cli.settings.seeds)]
-    fingerprint = _fingerprint(cli, questions)
-    output = Path(cli.settings.output or _default_folder(cli, fingerprint) / RESULTS_FILE)
+@job()
+def main(args: list[str]) -> dict[str, float]:
+    ready = set_up(Parsed(args))
+    connect(trainer := ready.decoding_trainer())
+    model, questions = ready.model, ready.data.prompts("test")
+    seeds = [model.decoding_seed + offset for offset in range(ready.parsed.settings.seeds)]
+    fingerprint = _fingerprint(ready, questions)
+    output = Path(ready.parsed.settings.output or _default_folder(ready, fingerprint) / RESULTS_FILE)
     description = {
         "model": model.backbone_name,
         "weights": model.start_fingerprint,
-        "data": cli.datamodule.test,
+        "data": ready.data.test,
         "settings": model.settings(),
     }
     with ExitStack() as held:
         lock = sole_writer(output)
         hold_on_first_rank(held, lock)
         stored = ranks.on_first(lambda: _stored(output, fingerprint))
-        if stored and cli.settings.reuse and stored["code"] == source_code.FINGERPRINT:
+        if stored and ready.parsed.settings.reuse and stored["code"] == source_code.FINGERPRINT:
             results = stored
         else:
-            by_seed = {seed: _answer(cli, trainer, seed) for seed in seeds}
+            by_seed = {seed: _answer(ready, trainer, seed) for seed in seeds}
             questions = questions[: len(model.outcomes)]
-            results = summarise(questions, by_seed, _losses(cli, questions, seeds[0]))
+            results = summarise(questions, by_seed, _losses(ready, questions, seeds[0]))
             ranks.on_first(
                 lambda: write_results(
                     output, {"fingerprint": fingerprint, "code": source_code.FINGERPRINT, **description, **results}
@@ -62,7 +65,9 @@ def run_test(cli: "CLI", trainer: Trainer) -> dict[str, float]:
     figures = {f"test/{name}": value for name, value in results["figures"].items() if value is not None}
     errors = {f"test/{name}": value for name, value in results["two_standard_errors"].items()}
     if results is not stored:
-        _log(cli, output.parent if output.name == RESULTS_FILE else output.with_suffix(".tensorboard"), figures, errors)
+        _log(
+            ready, output.parent if output.name == RESULTS_FILE else output.with_suffix(".tensorboard"), figures, errors
+        )
     print_figures(figures, errors)
     if errors:
         log.info(f"± is 2 standard errors over {len(seeds)} seeds.")
@@ -71,38 +76,38 @@ def run_test(cli: "CLI", trainer: Trainer) -> dict[str, float]:
     return figures
 
 
-def _answer(cli: "CLI", trainer: Trainer, seed: int) -> list[Outcome]:
-    cli.model.sampler = replace(cli.model.sampler, seed=seed)
-    trainer.test(cli.model, cli.datamodule, verbose=False)
-    for outcome in cli.model.outcomes:
+def _answer(ready: SetUp, trainer: Trainer, seed: int) -> list[Outcome]:
+    ready.model.sampler = replace(ready.model.sampler, seed=seed)
+    trainer.test(ready.model, ready.data, verbose=False)
+    for outcome in ready.model.outcomes:
         if isinstance(failure := outcome.answers[0], Failure):
             raise SharedError(failure.error)
-    return cli.model.outcomes
+    return ready.model.outcomes
 
 
-def _losses(cli: "CLI", questions: list[Question], seed: int) -> list[Sums]:
-    if not cli.settings.perplexity or cli.datamodule.replay:
+def _losses(ready: SetUp, questions: list[Question], seed: int) -> list[Sums]:
+    if not ready.parsed.settings.perplexity or ready.data.replay:
         return [{} for _ in questions]
     # Lightning has taken the model off its device.
-    losses = reference_losses(cli.model.to(cli.trainer.strategy.root_device), questions, seed)
-    quiet = cli.settings.trainer.enable_progress_bar is False or ranks.rank() > 0
+    losses = reference_losses(ready.model.to(ready.model.trainer.strategy.root_device), questions, seed)
+    quiet = ready.parsed.settings.trainer.enable_progress_bar is False or ranks.rank() > 0
     return list(tqdm(losses, "Scoring", len(questions), leave=False, unit="answer", disable=quiet or None))
 
 
-def _fingerprint(cli: "CLI", questions: list[Question]) -> str:
-    data, settings = cli.datamodule, cli.settings
+def _fingerprint(ready: SetUp, questions: list[Question]) -> str:
+    data, settings = ready.data, ready.parsed.settings
     described = [
-        prediction_fingerprint(cli.model, cli.precision(), data.replay),
+        prediction_fingerprint(ready.model, ready.trainers.precision, data.replay),
         [data.samples, data.batch_size, settings.seeds, settings.perplexity, settings.trainer.limit_test_batches],
         [(question.record, question.token_ids) for question in questions],
     ]
     return digest(described)
 
 
-def _default_folder(cli: "CLI", fingerprint: str) -> Path:
-    name = str(cli.model.backbone_name)
+def _default_folder(ready: SetUp, fingerprint: str) -> Path:
+    name = str(ready.model.backbone_name)
     home = run_folder_of(name) or Path("runs") / _slug(name)
-    return home / "tests" / f"{_slug(Path(str(cli.datamodule.test)).stem)}-{fingerprint[:8]}"
+    return home / "tests" / f"{_slug(Path(str(ready.data.test)).stem)}-{fingerprint[:8]}"
 
 
 def _slug(name: str) -> str:
@@ -122,10 +127,10 @@ def _stored(output: Path, fingerprint: str) -> dict[str, Any] | None:
     return results and {key: results.get(key) for key in ("code", "figures", "two_standard_errors")}
 
 
-def _log(cli: "CLI", folder: Path, figures: dict[str, float], errors: dict[str, float]) -> None:
-    chosen: Any = cli.config_init["test"].trainer.logger
+def _log(ready: SetUp, folder: Path, figures: dict[str, float], errors: dict[str, float]) -> None:
+    chosen = ready.trainers.settings["logger"]
     if chosen in (None, True):
         chosen = TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
-    for logger in chosen if isinstance(chosen, list) else [chosen] if chosen else []:
+    for logger in as_list(chosen):
         logger.log_metrics(figures | {f"{name}_two_standard_errors": error for name, error in errors.items()}, step=0)
         logger.finalize("success")

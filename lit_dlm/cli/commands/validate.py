@@ -1,0 +1,26 @@
+"""`validate`: a model's loss or bound on validation data."""
+
+import logging
+
+from lit_dlm.config.parsed import Parsed
+from lit_dlm.console import print_figures
+from lit_dlm.errors import explain_out_of_memory
+from lit_dlm.program import program
+from lit_dlm.runs.job import connect, job
+from lit_dlm.runs.setting_up import set_up
+from lit_dlm.training.steps import check_precision
+
+log = logging.getLogger(__name__)
+
+
+@job()
+def main(args: list[str]) -> dict[str, float]:
+    ready = set_up(Parsed(args))
+    check_precision(ready.trainers.plain)
+    connect(trainer := ready.trainers.make(logger=ready.trainers.settings["logger"] or False))
+    with explain_out_of_memory("validating", "data.batch_size or data.max_length"):
+        trainer.validate(ready.model, ready.data, verbose=False)
+    figures = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    print_figures(figures)
+    log.info(f"Nothing is stored. Next: {program()} test --ckpt_path {ready.model.backbone_name} --data.test FILE")
+    return figures
