@@ -13,7 +13,7 @@ MAX_DEPTH = 100  # well below where `json`, `pickle` and templates run out of st
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep; flatten it"
 
 
-class Row(NamedTuple):
+class SourceRow(NamedTuple):
     record: dict[str, Any]
     where: str  # for messages: "train.jsonl, line 3"
 
@@ -29,7 +29,7 @@ class BadRow(NamedTuple):
         return cls(text[:200].strip(), f"{where}: {reason}")
 
 
-def strictly(rows: Iterable[Row | BadRow]) -> Iterator[Row]:
+def strictly(rows: Iterable[SourceRow | BadRow]) -> Iterator[SourceRow]:
     for row in rows:
         if isinstance(row, BadRow):
             raise UserError(row.error)
@@ -37,7 +37,7 @@ def strictly(rows: Iterable[Row | BadRow]) -> Iterator[Row]:
 
 
 @contextmanager
-def located(row: Row) -> Iterator[None]:
+def located(row: SourceRow) -> Iterator[None]:
     """Put the row's file and line before any `UserError`."""
     try:
         yield
@@ -45,7 +45,7 @@ def located(row: Row) -> Iterator[None]:
         raise UserError(f"{row.where}: {error}") from None
 
 
-def numbered(records: Iterable[dict[str, Any]], name: str) -> Iterator[Row | BadRow]:
+def numbered(records: Iterable[dict[str, Any]], name: str) -> Iterator[SourceRow | BadRow]:
     """The rows of a source that has no lines."""
     for number, record in enumerate(records, 1):
         where = f"{name}, row {number}"
@@ -55,7 +55,7 @@ def numbered(records: Iterable[dict[str, Any]], name: str) -> Iterator[Row | Bad
         except UserError as error:
             yield BadRow.at(where, "", error)
         else:
-            yield Row(record, where)
+            yield SourceRow(record, where)
 
 
 def check_size(characters: int) -> None:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.sources import check_names, open_source
-from lit_dlm.data.rows import Row
+from lit_dlm.data.rows import SourceRow
 from lit_dlm.errors import UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -23,7 +23,7 @@ def read(path, content, **options):
     """Each row's record, or its error from the line on."""
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     rows = open_source(str(path), ReadOptions(**options)).read(as_prompts=True)
-    return [row.record if isinstance(row, Row) else row.error.removeprefix(f"{path}, ") for row in rows]
+    return [row.record if isinstance(row, SourceRow) else row.error.removeprefix(f"{path}, ") for row in rows]
 
 
 def table(rows, **dialect):

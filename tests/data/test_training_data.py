@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lit_dlm.data.chat.codec import Codec
 from lit_dlm.data.module import DataModule
-from lit_dlm.data.token_cache import writing as sharding
+from lit_dlm.data.token_cache import writing
 from lit_dlm.data.token_cache.shards import pack
 from lit_dlm.data.word_problems import EOS, build_tokenizer
 from lit_dlm.errors import UserError
@@ -251,8 +251,8 @@ def test_the_error_lines_of_predict_are_skipped_and_counted(attached, write, cap
 
 
 def test_the_same_content_is_tokenised_once_wherever_it_lies_and_however_many_ask(attached, write, monkeypatch):
-    calls, tokenise = [], sharding.tokenise
-    monkeypatch.setattr(sharding, "tokenise", lambda chunk, **rest: calls.append(1) or tokenise(chunk, **rest))
+    calls, tokenise = [], writing.tokenise
+    monkeypatch.setattr(writing, "tokenise", lambda chunk, **rest: calls.append(1) or tokenise(chunk, **rest))
     modules = [attached(train=write(pairs(50), f"{rank}.jsonl")) for rank in range(3)]
     with ThreadPoolExecutor() as pool:
         assert len(set(pool.map(DataModule.fingerprint, modules))) == 1
@@ -276,8 +276,8 @@ def test_another_template_meets_no_stale_cache(attached, write, codec):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(attached, write, monkeypatch, tmp_path):
-    tokenise = sharding.tokenise
-    monkeypatch.setattr(sharding, "tokenise", lambda chunk, **rest: write(pairs(3)) and tokenise(chunk, **rest))
+    tokenise = writing.tokenise
+    monkeypatch.setattr(writing, "tokenise", lambda chunk, **rest: write(pairs(3)) and tokenise(chunk, **rest))
     with pytest.raises(UserError, match="changed while it was read"):
         attached(val=write(pairs(2))).val_documents()
     assert not list(tmp_path.glob("cache/*/manifest.json"))

@@ -12,7 +12,7 @@ from lit_dlm.data.readers.json_rows import json_rows
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.tables import table_rows
 from lit_dlm.data.readers.text import check_text, numbered_lines, open_text, undecoded
-from lit_dlm.data.rows import BadRow, Row, numbered
+from lit_dlm.data.rows import BadRow, SourceRow, numbered
 from lit_dlm.errors import UserError
 
 FORMATS = {
@@ -36,7 +36,9 @@ def file_format(path: Path) -> str:
     return FORMATS[extension(path)]
 
 
-def read_file(path: Path, kind: str, name: str, options: ReadOptions, *, as_prompts: bool) -> Iterator[Row | BadRow]:
+def read_file(
+    path: Path, kind: str, name: str, options: ReadOptions, *, as_prompts: bool
+) -> Iterator[SourceRow | BadRow]:
     """A text file is one document, or with `as_prompts` a prompt on each line. `name` is for messages."""
     with reading(name), _open(path) as binary:
         if kind == "parquet":
@@ -67,7 +69,7 @@ def _open(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
 
 
-def _prompt_lines(text: IO[str], name: str) -> Iterator[Row | BadRow]:
+def _prompt_lines(text: IO[str], name: str) -> Iterator[SourceRow | BadRow]:
     for number, line in numbered_lines(text):
         if line.strip():
             where = f"{name}, line {number}"
@@ -76,10 +78,10 @@ def _prompt_lines(text: IO[str], name: str) -> Iterator[Row | BadRow]:
             except UserError as error:
                 yield BadRow.at(where, line, error)
             else:
-                yield Row({"prompt": line.strip()}, where)
+                yield SourceRow({"prompt": line.strip()}, where)
 
 
-def _document(text: IO[str], name: str) -> Iterator[Row]:
+def _document(text: IO[str], name: str) -> Iterator[SourceRow]:
     document = text.read(rows.MAX_CHARACTERS + 2)
     try:
         check_text(document)
@@ -88,10 +90,10 @@ def _document(text: IO[str], name: str) -> Iterator[Row]:
         where = f"{name}, line {bad[0] + 1}" if bad else f"{name}, which is one row"
         raise UserError(f"{where}: {error}") from None
     if document.strip():
-        yield Row({"text": document}, name)
+        yield SourceRow({"text": document}, name)
 
 
-def _parquet_rows(binary: IO[bytes], name: str) -> Iterator[Row | BadRow]:
+def _parquet_rows(binary: IO[bytes], name: str) -> Iterator[SourceRow | BadRow]:
     import pyarrow
     import pyarrow.parquet
 

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from lit_dlm.data.chat.messages import preview
 from lit_dlm.data.readers.text import check_text, numbered_lines
-from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, Row, check_depth, check_size
+from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, SourceRow, check_depth, check_size
 from lit_dlm.errors import UserError
 
 _CHUNK = 1 << 16
@@ -39,13 +39,13 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=_WrittenFloat, object_pairs_hook=_object)
 
 
-def json_rows(text: IO[str], name: str) -> Iterator[Row | BadRow]:
+def json_rows(text: IO[str], name: str) -> Iterator[SourceRow | BadRow]:
     is_array = _Array(text, name).peek() == "["
     text.seek(0)
     return _Array(text, name).rows() if is_array else _json_lines(text, name)
 
 
-def _json_lines(text: IO[str], name: str) -> Iterator[Row | BadRow]:
+def _json_lines(text: IO[str], name: str) -> Iterator[SourceRow | BadRow]:
     for number, line in numbered_lines(text):
         if line.strip():
             where = f"{name}, line {number}"
@@ -55,7 +55,7 @@ def _json_lines(text: IO[str], name: str) -> Iterator[Row | BadRow]:
             except (ValueError, RecursionError) as error:
                 yield BadRow.at(where, line, _reason(error))
             else:
-                yield Row(record, where)
+                yield SourceRow(record, where)
 
 
 def _record(value: Any, text: str) -> dict[str, Any]:
@@ -86,7 +86,7 @@ class _Array:
         self._text, self._name = text, name
         self._buffer, self._position, self._line = "", 0, 1
 
-    def rows(self) -> Iterator[Row | BadRow]:
+    def rows(self) -> Iterator[SourceRow | BadRow]:
         self._take("[")
         while self.peek() != "]":
             yield (row := self._row())
@@ -112,12 +112,12 @@ class _Array:
             raise UserError(f"{self._where()}: {_invalid(f'Expecting {character!r} or the end of the array')}")
         self._advance(self._position + 1)
 
-    def _row(self) -> Row | BadRow:
+    def _row(self) -> SourceRow | BadRow:
         """Moves past a good row only."""
         try:
             value, end = self._decode()
             check_text(text := self._buffer[self._position : end])
-            row = Row(_record(value, text), self._where())
+            row = SourceRow(_record(value, text), self._where())
         except (ValueError, RecursionError) as error:
             lines = self._buffer.count("\n", self._position, getattr(error, "pos", 0))
             return BadRow.at(self._where(lines), self._buffer[self._position : self._position + 200], _reason(error))

@@ -18,7 +18,7 @@ from lit_dlm.data.batching.mixture import weighted_sources
 from lit_dlm.data.readers import stdin
 from lit_dlm.data.readers.files import FORMATS, extension, file_format, read_file, reading
 from lit_dlm.data.readers.options import ReadOptions
-from lit_dlm.data.rows import BadRow, Row, numbered, strictly
+from lit_dlm.data.rows import BadRow, SourceRow, numbered, strictly
 from lit_dlm.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -31,20 +31,20 @@ _LOOKS_LIKE_HUB = re.compile(r"[\w-][\w.-]*/[\w.-]+(:.*)?")
 # Every rank digests its sources, so larger ones are known by their files' names, sizes and times.
 HASHED_UP_TO = 1 << 26
 
-Part = Callable[[], Iterator[Row]]
+Part = Callable[[], Iterator[SourceRow]]
 
 
 class Source(ABC):
     name: str
 
     @abstractmethod
-    def read(self, *, as_prompts: bool) -> Iterator[Row | BadRow]: ...
+    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]: ...
 
     @abstractmethod
     def digest(self) -> str:
         """Names the content, without the network and without reading much."""
 
-    def rows(self, *, as_prompts: bool) -> Iterator[Row]:
+    def rows(self, *, as_prompts: bool) -> Iterator[SourceRow]:
         """Raises at the first that cannot be parsed."""
         return strictly(self.read(as_prompts=as_prompts))
 
@@ -81,7 +81,7 @@ class LocalSource(Source):
         with reading(name):
             self._files = {path: file_format(path) for path in _find_files(name)}
 
-    def read(self, *, as_prompts: bool) -> Iterator[Row | BadRow]:
+    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
         for path in self._files:
             yield from self._read(path, as_prompts)
 
@@ -101,10 +101,10 @@ class LocalSource(Source):
                 total.update(kind.encode() + hashlib.file_digest(file, "sha256").digest())
         return total.hexdigest()
 
-    def _part(self, path: Path) -> Iterator[Row]:
+    def _part(self, path: Path) -> Iterator[SourceRow]:
         return strictly(self._read(path, False))
 
-    def _read(self, path: Path, as_prompts: bool) -> Iterator[Row | BadRow]:
+    def _read(self, path: Path, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
         return read_file(path, self._files[path], str(path), self._options, as_prompts=as_prompts)
 
 
@@ -115,7 +115,7 @@ class StdinSource(Source):
         stdin.require_one_process()
         self.name, self._kind, self._options = stdin.NAME, stdin.stdin_format(name), options
 
-    def read(self, *, as_prompts: bool) -> Iterator[Row | BadRow]:
+    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
         for row in read_file(stdin.stdin_copy()[0], self._kind, self.name, self._options, as_prompts=as_prompts):
             if isinstance(row, BadRow) and self._kind == "json" and not row.start.startswith("{"):
                 row = row._replace(error=f"{row.error}. For another format, write stdin:txt, stdin:csv or the like")
@@ -136,7 +136,7 @@ class HubSource(Source):
         self.name = name
         self._repo, self._config, self._split = parts.groups()
 
-    def read(self, *, as_prompts: bool) -> Iterator[Row | BadRow]:
+    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
         # Downloaded, so that `datasets` has the prompts next time.
         return self._rows_of(self._load(self._split), self.name)
 
@@ -159,12 +159,12 @@ class HubSource(Source):
         with self._explained():
             return datasets.load_dataset(self._repo, self._config, split=split, **options)
 
-    def _part(self, stream: Any, index: int) -> Iterator[Row]:
+    def _part(self, stream: Any, index: int) -> Iterator[SourceRow]:
         count = stream.num_shards
         name = f"{self.name}, file {index + 1}" if count > 1 else self.name
         return strictly(self._rows_of(stream.shard(count, index), name))
 
-    def _rows_of(self, records: Iterable[dict[str, Any]], name: str) -> Iterator[Row | BadRow]:
+    def _rows_of(self, records: Iterable[dict[str, Any]], name: str) -> Iterator[SourceRow | BadRow]:
         with self._explained():
             yield from numbered(records, name)
 
@@ -191,9 +191,9 @@ class BuiltinSource(Source):
         self.name = name
         self._split = splits[name]
 
-    def read(self, *, as_prompts: bool) -> Iterator[Row | BadRow]:
+    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
         records = enumerate(_generated(*self._split), 1)
-        return (Row(dict(record), f"{self.name}, row {number}") for number, record in records)
+        return (SourceRow(dict(record), f"{self.name}, row {number}") for number, record in records)
 
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(_generated(*self._split)).encode()).hexdigest()

@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 from lit_dlm.data import rows
 from lit_dlm.data.chat.messages import field_name, preview
 from lit_dlm.data.readers.text import check_text, numbered_lines
-from lit_dlm.data.rows import BadRow, Row
+from lit_dlm.data.rows import BadRow, SourceRow
 from lit_dlm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class _Header(NamedTuple):
         return sum(map(bool, self.names))
 
 
-def table_rows(text: IO[str], name: str, separator: str, fields: Collection[str]) -> Iterator[Row | BadRow]:
+def table_rows(text: IO[str], name: str, separator: str, fields: Collection[str]) -> Iterator[SourceRow | BadRow]:
     """`separator` holds unless the header has another. `fields` are names by which a header is known."""
     csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_CHARACTERS + 2))
     header = _find_header(text, name, separator, fields)
@@ -56,7 +56,7 @@ def table_rows(text: IO[str], name: str, separator: str, fields: Collection[str]
             yield BadRow.at(lines.where(name), lines.text, error)
         else:
             if record is not None:
-                yield Row(record, lines.where(name))
+                yield SourceRow(record, lines.where(name))
 
 
 def _record(cells: list[str], header: _Header) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lit_dlm.data.chat.messages import preview
 from lit_dlm.data.chat.schemas import is_failed_prediction, named_field
 from lit_dlm.data.readers.sources import Source
-from lit_dlm.data.rows import Row, located, size_of
+from lit_dlm.data.rows import SourceRow, located, size_of
 from lit_dlm.errors import UserError
 
 # Enough for the tokenizer's threads to share, and little enough to keep memory flat.
@@ -22,7 +22,7 @@ class Position(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    rows: list[Row]
+    rows: list[SourceRow]
     end: Position
 
 
@@ -32,7 +32,7 @@ class SourceChangedError(Exception):
 
 def read_chunks(source: Source, text_field: str | None, start: Position) -> Generator[Chunk, None, None]:
     parts = source.parts()
-    rows: list[Row] = []
+    rows: list[SourceRow] = []
     size, found = 0, not start.rows
     for part in range(start.part, len(parts)):
         for number, whole_row in enumerate(parts[part](), 1):
@@ -56,17 +56,17 @@ def read_chunks(source: Source, text_field: str | None, start: Position) -> Gene
         yield Chunk(rows, Position(*last, _landmark(rows[-1], len(parts))))
 
 
-def _only(field: str, row: Row) -> Row:
+def _only(field: str, row: SourceRow) -> SourceRow:
     if is_failed_prediction(row.record):
         return row  # It has no such field, and is counted later.
     with located(row):
         value = named_field(row.record, field)
         if isinstance(value, list | dict | bool | bytes):
             raise UserError(f"`{field}` must be text, not {preview(value)}")
-    return Row({"text": "" if value is None else value}, row.where)
+    return SourceRow({"text": "" if value is None else value}, row.where)
 
 
-def _landmark(row: Row, parts: int) -> str:
+def _landmark(row: SourceRow, parts: int) -> str:
     # Other objects, such as images, print with their address.
     text = json.dumps([parts, row.record], default=lambda value: type(value).__name__)
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -21,7 +21,7 @@ from lit_dlm.data.chat.schemas import (
     recognise,
     with_unread,
 )
-from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, Row, located
+from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, SourceRow, located
 from lit_dlm.data.token_cache import long_text
 from lit_dlm.data.token_cache.chunks import Chunk, Position
 from lit_dlm.data.token_cache.pieces import Piece, Pieces
@@ -138,7 +138,7 @@ def prediction_ids(prediction: Prediction, codec: Codec) -> tuple[list[int], lis
 
 
 def _render(
-    row: Row, fields: Mapping[str, str] | None, codec: Codec, lengths: Lengths, report: Report
+    row: SourceRow, fields: Mapping[str, str] | None, codec: Codec, lengths: Lengths, report: Report
 ) -> _Pending | None:
     """None for a row that is skipped."""
     with located(row):

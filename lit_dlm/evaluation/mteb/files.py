@@ -14,9 +14,9 @@ from mteb.abstasks.clustering_legacy import AbsTaskClusteringLegacy
 
 from lit_dlm.data.chat.codec import valid_unicode
 from lit_dlm.data.chat.messages import preview
-from lit_dlm.data.readers.files import Row
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.sources import LocalSource
+from lit_dlm.data.rows import SourceRow
 from lit_dlm.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ def _check_known(name: str, known: Container[str], where: str, file: str) -> Non
     require(name in known, f"{where}: there is no id {name!r} in {file}.")
 
 
-def _unique(rows: list[Row], column: str) -> set[str]:
+def _unique(rows: list[SourceRow], column: str) -> set[str]:
     seen: set[str] = set()
     for record, where in rows:
         require(record[column] not in seen, f"{where}: the {column} {record[column]!r} is there twice.")
@@ -113,7 +113,7 @@ def _unique(rows: list[Row], column: str) -> set[str]:
     return seen
 
 
-def _read(folder: Folder, name: str, columns: Columns) -> list[Row]:
+def _read(folder: Folder, name: str, columns: Columns) -> list[SourceRow]:
     """The file or folder of this name, whatever its extension."""
     found = [path for path in folder.path.iterdir() if path.name.partition(".")[0] == name]
     require(len(found) == 1, f"{folder} must hold one file such as {name}.jsonl, but has {len(found)}.")
@@ -122,7 +122,7 @@ def _read(folder: Folder, name: str, columns: Columns) -> list[Row]:
     return rows
 
 
-def _convert(row: Row, columns: Columns) -> Row:
+def _convert(row: SourceRow, columns: Columns) -> SourceRow:
     given = {**row.record, "title": row.record.get("title") or ""}
     if "_id" in given:  # BEIR's name for it
         given.setdefault("id", given["_id"])
@@ -135,10 +135,10 @@ def _convert(row: Row, columns: Columns) -> Row:
             raise UserError(f"{row.where}: {error}") from None
         except ValueError as error:
             raise UserError(f"{row.where}: {column} must be {error}, not {preview(given[column])}.") from None
-    return Row(record, row.where)
+    return SourceRow(record, row.where)
 
 
-def _dataset(rows: list[Row]) -> Dataset:
+def _dataset(rows: list[SourceRow]) -> Dataset:
     return Dataset.from_list([row.record for row in rows])
 
 
