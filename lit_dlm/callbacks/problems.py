@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from lit_dlm.callbacks.overrides import label, replaced
+from lit_dlm.data.chat.codec import Codec
 from lit_dlm.data.module import DataModule
 from lit_dlm.data.questions import Question, question_from_document
 from lit_dlm.data.readers.sources import is_on_hub
@@ -36,19 +37,19 @@ class Problems:
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
         self.count, self.batch_size = count, batch_size
         self.questions: list[Question] = []
-        self._data: DataModule | None = None
+        self._loaded_for: tuple[DataModule, Codec] | None = None
 
     @property
     def are_graded(self) -> bool:
         return any(question.reference is not None or question.pattern for question in self.questions)
 
     def load(self, module: Method, data: DataModule) -> None:
-        if data is self._data:
+        if self._loaded_for == (data, module.codec):
             return
         documents = data.val_documents()
         is_plain_text = documents.supervised[documents.starts].tolist()
         # `fit` must work offline, and the Hub would hand over a whole split for a few rows.
-        if data.val is not None and not is_on_hub(str(data.val)) and not any(is_plain_text):
+        if data.val is not None and not is_on_hub(data.val) and not any(is_plain_text):
             # Reading the validation data has refused bad rows already, or has counted them as left out.
             self.questions = [question for question in data.read_questions("val", self.count) if not question.error]
         else:
@@ -57,7 +58,7 @@ class Problems:
                 question = question_from_document(index, documents.select(range(index, index + 1)), module.codec)
                 # The rest of a text is not the one right answer to its opening.
                 self.questions.append(replace(question, reference=None) if is_plain else question)
-        self._data = data
+        self._loaded_for = data, module.codec
 
     def answer(self, module: Method, changes: Mapping[str, Any]) -> Answered:
         """Inside `module.decodable()`, on all ranks."""

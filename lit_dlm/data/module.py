@@ -1,6 +1,7 @@
 """The DataModule that every method shares."""
 
 import hashlib
+import inspect
 import logging
 import math
 import os
@@ -15,11 +16,19 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.data.batching.examples import Examples
 from lit_dlm.data.batching.loaders import InOrder, Sharing, TrainingLoader, TrainingSteps, ValidationLoader
-from lit_dlm.data.batching.mixture import WeightedSource, token_shares, weighted_sources
+from lit_dlm.data.batching.mixture import token_shares
 from lit_dlm.data.batching.training_data import TrainingData, describe
 from lit_dlm.data.chat.codec import Codec
 from lit_dlm.data.chat.schemas import describe_unread
 from lit_dlm.data.questions import Question, question_from_document, read_questions, warn_of_ungraded
+from lit_dlm.data.readers.inputs import (
+    InMemory,
+    SourceLike,
+    WeightedSource,
+    as_source,
+    as_training_source,
+    weighted_sources,
+)
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.sources import Source, check_names, open_source
 from lit_dlm.data.token_cache.corpus import Corpus, cached_corpus, default_cache_dir
@@ -35,7 +44,11 @@ VALIDATION_PROMPTS = 4
 class _Attachment(NamedTuple):
     codec: Codec
     context_length: int
-    seed: int
+    given_seed: int | None
+
+    @property
+    def seed(self) -> int:
+        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.given_seed is None else self.given_seed
 
 
 class DataModule(LightningDataModule):
@@ -68,10 +81,10 @@ class DataModule(LightningDataModule):
 
     def __init__(
         self,
-        train: str | list[WeightedSource] | None = None,
-        val: str | None = None,
-        test: str | None = None,
-        predict: str | None = None,
+        train: SourceLike | list[WeightedSource] | None = None,
+        val: SourceLike | None = None,
+        test: SourceLike | None = None,
+        predict: SourceLike | None = None,
         max_length: int = 1024,
         batch_size: int = 8,
         val_size: int = 256,
@@ -98,10 +111,12 @@ class DataModule(LightningDataModule):
             token_budget is None or 1 <= token_budget < math.inf,
             f"data.token_budget must be at least 1 or null, not {token_budget}",
         )
-        weighted_sources(train)
         self._options = ReadOptions(fields, encoding)
         self.token_budget = None if token_budget is None else round(token_budget)
-        self.train, self.val, self.test, self.predict = train, val, test, predict
+        self.train = None if train is None else as_training_source(train, (fields or {}).values())
+        self.val = None if val is None else as_source(val, "data.val")
+        self.test = None if test is None else as_source(test, "data.test")
+        self.predict = None if predict is None else as_source(predict, "data.predict")
         self.max_length = max_length
         self.batch_size = batch_size
         self.val_size = val_size
@@ -111,6 +126,8 @@ class DataModule(LightningDataModule):
         self.overlong = overlong
         self.num_workers = num_workers
         self.cache_dir = cache_dir
+        self.fields = fields
+        self.encoding = encoding
         self.unanswered: Sequence[int] | None = None  # of the prompts of `predict`, if not all
         self._attachment: _Attachment | None = None
         self._training: TrainingData | None = None
@@ -129,14 +146,21 @@ class DataModule(LightningDataModule):
         if isinstance(trainer, Trainer) and self.token_budget and trainer.max_epochs is None:
             trainer.fit_loop.max_epochs = -1
 
-    def attach(self, codec: Codec, context_length: int, seed: int) -> None:
-        """Say which model the data is for. If nobody does, it is the trainer's."""
+    def settings(self) -> dict[str, Any]:
+        """The `data` section of a config, as the command line writes it. A source that is in memory is None."""
+        return {name: _setting(name, getattr(self, name)) for name in inspect.signature(DataModule).parameters}
+
+    def attach(self, codec: Codec, context_length: int, seed: int | None) -> None:
+        """Say which model the data is for. A trainer's model takes the place of any other."""
         if self._attachment is None or self._attachment[:2] != (codec, context_length):
             self._training, self._validation, self._prompts = None, None, {}
         self._attachment = _Attachment(codec, context_length, seed)
 
     def setup(self, stage: str) -> None:
         self._restored_step = 0
+        model: Any = getattr(self.trainer, "lightning_module", None)
+        if self._attachment and hasattr(model, "codec") and model.codec is not self._attachment.codec:
+            self.attach(model.codec, model.context_length, self._attachment.given_seed)
         if self.trainer is not None and self.trainer.world_size > 1:
             splits = {"fit": ("train", "val"), "validate": ("val" if self.val else "train",)}.get(stage, (stage,))
             for split in splits:
@@ -260,14 +284,13 @@ class DataModule(LightningDataModule):
             if self.trainer is None:
                 raise RuntimeError("Call attach(codec, context_length, seed) first, or use a Trainer.")
             model: Any = self.trainer.lightning_module
-            seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-            self._attachment = _Attachment(model.codec, model.context_length, seed)
+            self._attachment = _Attachment(model.codec, model.context_length, None)
         return self._attachment
 
     def _source(self, split: str) -> Source:
         name = getattr(self, split)
         require(name is not None, f"there is no {split} data; give it with --data.{split}")
-        return open_source(str(name), self._options)
+        return open_source(name, self._options)
 
     def _train(self, workers: int = 1) -> TrainingData:
         if self._training is None:
@@ -282,7 +305,7 @@ class DataModule(LightningDataModule):
                 # The held-out rows come with the first shard, so `validate` reads no further.
                 self._validation = (self._training or self._open_training(0, workers)).held_out(self.val_size)
             else:
-                corpus = self._corpus(WeightedSource(str(self.val)), math.inf, 0, workers)
+                corpus = self._corpus(WeightedSource(self.val), math.inf, 0, workers)
                 self._validation = Examples([(corpus.folder, shard) for shard in corpus.shards])
                 log.info(f"{self.val}: {describe(corpus)}.")
         return self._validation
@@ -295,7 +318,7 @@ class DataModule(LightningDataModule):
         step, rounding = self.batch_size * self._lengths.window, len(entries) * self._lengths.window
         needs = [share * (budget + step) + rounding if budget else 1 for share in map(float, shares)]
         corpora = [self._corpus(entry, need, hold_out, workers) for entry, need in zip(entries, needs, strict=True)]
-        return TrainingData([entry.source for entry in entries], corpora, shares)
+        return TrainingData([str(entry.source) for entry in entries], corpora, shares)
 
     @property
     def _lengths(self) -> Lengths:
@@ -323,3 +346,12 @@ class DataModule(LightningDataModule):
         if report.copies:
             log.warning(f"{source.name}: left out {report.copies:,} document(s) that repeat held-out ones.")
         return corpus
+
+
+def _setting(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [{key: _setting(key, item) for key, item in vars(entry).items()} for entry in value]
+    if value is None or isinstance(value, InMemory):
+        return None
+    convert: Any = {"weight": float, "token_budget": float, "cache_dir": os.fspath, "fields": dict}.get(name)
+    return convert(value) if convert else value

@@ -1,6 +1,6 @@
 """What a reader yields, and the limits on one row."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -45,12 +45,14 @@ def located(row: SourceRow) -> Iterator[None]:
         raise UserError(f"{row.where}: {error}") from None
 
 
-def numbered(records: Iterable[dict[str, Any]], name: str) -> Iterator[SourceRow | BadRow]:
+def numbered(
+    items: Iterable[Any], name: str, to_record: Callable[[Any], dict[str, Any]] = dict
+) -> Iterator[SourceRow | BadRow]:
     """The rows of a source that has no lines."""
-    for number, record in enumerate(records, 1):
+    for number, item in enumerate(items, 1):
         where = f"{name}, row {number}"
         try:
-            check_size(size_of(record))
+            check_size(size_of(record := to_record(item)))
             check_depth(record)
         except UserError as error:
             yield BadRow.at(where, "", error)

@@ -1,60 +1,16 @@
 """Several sources in one stream, each with its share of the tokens."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from fractions import Fraction
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
 
 from lit_dlm.data.batching.order import Order
-from lit_dlm.data.chat.messages import preview
-from lit_dlm.data.readers.options import ReadOptions
-from lit_dlm.errors import require
+from lit_dlm.data.readers.inputs import WeightedSource
 from lit_dlm.seeds import seeded_generator
-
-
-@dataclass(frozen=True)
-class WeightedSource:
-    """One source of a mixture.
-
-    Args:
-        source: A file, folder or pattern, `hub:repo[:config]:split`, or a built-in task.
-        weight: Its share of the training tokens, relative to the sum of the weights.
-        text_field: Read only this field of each row, as plain text.
-        fields: In place of `data.fields`, for this source. {} for no mapping.
-        encoding: In place of `data.encoding`, for this source.
-    """
-
-    source: str
-    weight: float | None = None
-    text_field: str | None = None
-    fields: dict[str, str] | None = None
-    encoding: str | None = None
-
-    def options(self, default: ReadOptions = ReadOptions()) -> ReadOptions:
-        own = self.fields is not None or self.text_field is not None
-        return ReadOptions(self.fields if own else default.fields, self.encoding or default.encoding, self.text_field)
-
-
-def weighted_sources(train: Any) -> list[WeightedSource]:
-    """`data.train` in any of its forms, checked."""
-    if not isinstance(train, list | tuple):
-        return [] if train is None else [WeightedSource(str(train))]
-    require(train, "data.train is an empty list; give it at least one source")
-    entries = [_entry(item) for item in train]
-    for entry in entries:
-        weight = 1 if entry.weight is None and len(entries) == 1 else entry.weight
-        require(
-            isinstance(weight, int | float) and 0 < weight < math.inf,
-            f"data.train: the weight of {entry.source} must be a positive number, not {preview(entry.weight)}",
-        )
-        twins = [other for other in entries if (other.source, other.options()) == (entry.source, entry.options())]
-        require(len(twins) == 1, f"data.train lists {entry.source} twice; list it once, with the sum of the weights")
-    return entries
 
 
 def token_shares(entries: Sequence[WeightedSource]) -> list[Fraction]:
@@ -92,15 +48,3 @@ class Mixture:
             counts.append(math.floor(total * share + Fraction(1, 2)))
             total -= counts[-1]
         return counts
-
-
-def _entry(item: Any) -> WeightedSource:
-    if isinstance(item, WeightedSource):
-        return item
-    fields = item if isinstance(item, Mapping) else getattr(item, "__dict__", {})  # a parser's namespace
-    require(
-        isinstance(fields.get("source"), str) and set(fields) <= WeightedSource.__dataclass_fields__.keys(),
-        f"data.train: an entry has `source`, `weight` and perhaps `text_field`, `fields` or `encoding`, "
-        f"unlike {preview(item)}",
-    )
-    return WeightedSource(**fields)

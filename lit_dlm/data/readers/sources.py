@@ -1,4 +1,4 @@
-"""What a source string names: local files, standard input, a Hub data set or the built-in task."""
+"""The kinds of source: local files, standard input, a Hub data set, the built-in task or rows in memory."""
 
 import glob
 import hashlib
@@ -6,19 +6,20 @@ import json
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from lit_dlm.data import word_problems
-from lit_dlm.data.batching.mixture import weighted_sources
+from lit_dlm.data.chat.messages import preview
 from lit_dlm.data.readers import stdin
 from lit_dlm.data.readers.files import FORMATS, extension, file_format, read_file, reading
+from lit_dlm.data.readers.inputs import InMemory, SourceLike, as_source, weighted_sources
 from lit_dlm.data.readers.options import ReadOptions
-from lit_dlm.data.rows import BadRow, SourceRow, numbered, strictly
+from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, SourceRow, numbered, strictly
 from lit_dlm.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -53,11 +54,13 @@ class Source(ABC):
         return [partial(self.rows, as_prompts=False)]
 
 
-def is_on_hub(name: str) -> bool:
-    return name.startswith("hub:")
+def is_on_hub(name: object) -> bool:
+    return isinstance(name, str) and name.startswith("hub:")
 
 
-def open_source(name: str, options: ReadOptions = ReadOptions()) -> Source:
+def open_source(given: SourceLike, options: ReadOptions = ReadOptions()) -> Source:
+    if isinstance(name := as_source(given, "the data"), InMemory):
+        return MemorySource(name)
     if is_on_hub(name):
         return HubSource(name)
     if name.startswith("builtin:"):
@@ -200,6 +203,48 @@ class BuiltinSource(Source):
 
 
 _generated = cache(word_problems.generate)  # A run and each run that it starts from ask for the same rows.
+
+
+class MemorySource(Source):
+    """An item is a row, a list of messages, or a string: a text for training, and otherwise a prompt."""
+
+    def __init__(self, given: InMemory) -> None:
+        self.name, self._items = given.name, given.rows
+
+    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
+        return numbered(self._items, self.name, partial(_as_record, as_prompts=as_prompts))
+
+    def digest(self) -> str:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        total = hashlib.sha256()
+        for row in self.rows(as_prompts=False):
+            total.update(ascii(row.record).encode())
+        return total.hexdigest()
+
+
+def _as_record(item: Any, as_prompts: bool) -> dict[str, Any]:
+    match _plain(item):
+        case dict(record):
+            return record
+        case str(text):
+            return {"prompt": text.strip()} if as_prompts else {"text": text}
+        case [dict(), *_] as messages:
+            return {"messages": messages}
+        case other:
+            raise UserError(f"a row must be a dict, a string or a list of messages, not {preview(other)}")
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy with JSON's containers in place of other mappings, tuples, arrays and tensors."""
+    require(depth <= MAX_DEPTH, TOO_DEEP)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+    return [_plain(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _find_files(name: str) -> list[Path]:
