@@ -1,4 +1,4 @@
-"""`--help` for `fit`, `validate`, `test` and `predict`: the settings that matter to each, and not Lightning's whole manual."""
+"""`--help` for `fit`, `validate`, `test` and `predict`: only the settings that matter to each."""
 
 import argparse
 

@@ -14,7 +14,7 @@ from lit_dlm.storage.settings import arguments_of, classes_in
 
 _UNKNOWN_KEY = re.compile(
     r"(?:(?P<section>[\w.]+): )?"
-    r"(?:Option '|Subcommand '\w+' does not accept option '|unrecognized arguments: --)(?P<key>[\w.-]+)"
+    r"(?:Option '|Group '(?P<group>[\w.]+)' does not accept option '|unrecognized arguments: --)(?P<key>[\w.-]+)"
 )
 _UNKNOWN_CLASS = re.compile(r"(?P<key>[\w.]+): Expected a dot import path string: (?P<name>\S+)")
 

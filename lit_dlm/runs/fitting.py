@@ -93,7 +93,7 @@ class Training:
 
     def _claim(self) -> RunFolder:
         # A run may move to other devices, and their default precision comes with them.
-        precision = self.trainers.precision.replace(self.trainers.default_precision, "default")
+        precision = "default" if self.trainers.precision == self.trainers.default_precision else self.trainers.precision
         experiment = training_experiment(self.config, self.model, self.data, precision, self.trainers.callbacks)
         return RunFolder.claim(self.folder, experiment, named=bool(self.config["trainer"]["default_root_dir"]))
 

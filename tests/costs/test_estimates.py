@@ -11,9 +11,11 @@ from lit_dlm import Autoregressive, SigmaContinuous
 from lit_dlm.backbone import losses
 from lit_dlm.backbone.linear import Linear
 from lit_dlm.cli.commands.plan import Plan
+from lit_dlm.config.parsed import Parsed
+from lit_dlm.runs.setting_up import set_up
 from lit_dlm_kernels import attention
 from lit_dlm_kernels.spans import visible_keys
-from tests.costs.measuring import Built, estimated_and_measured, random_text
+from tests.costs.measuring import estimated_and_measured, random_text
 from tests.tiny import chat, documents, random_tokens, whole_batch
 
 SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4, "vocab_size": 1024}
@@ -92,7 +94,7 @@ def counted_flops(model, whole, monkeypatch):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_parameters_and_flops_are_those_of_the_real_module(name, monkeypatch):
-    plan, model = Plan.of(arguments(name)), Built(["fit", *arguments(name)]).model
+    plan, model = Plan.of(arguments(name)), set_up(Parsed(["fit", *arguments(name)])).model
     sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
     assert plan.parameters() == (sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
 
