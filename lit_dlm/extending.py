@@ -1,29 +1,85 @@
 """What a method outside this package is built from. See "Adding a method" in the manual."""
 
-from lit_dlm.backbone.kv.cache import KVCache, Segment, lay_out_segments
+from lit_dlm.backbone.decoders import Decoder
+from lit_dlm.backbone.kv.cache import KVCache, Pass, Segment, lay_out_segments
+from lit_dlm.backbone.kv.paged import PagedCache
 from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.linear import Linear
+from lit_dlm.backbone.losses import cross_entropy, kl_divergence, map_chunks
+from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.transfer import int_tensor, upload
 from lit_dlm.costs.method import Costs
+from lit_dlm.costs.work import Weights, Work
 from lit_dlm.data.batching.batch import Batch, Documents
+from lit_dlm.data.chat.codec import MASK_TOKEN
 from lit_dlm.engine.row import Row
+from lit_dlm.engine.sampler import draw_tokens
+from lit_dlm.engine.stepping.choosing import Chooser
+from lit_dlm.engine.stepping.lasting import LastingStepper, NextTokenStepper
 from lit_dlm.engine.stepping.stepper import Stepper
+from lit_dlm.engine.stepping.stopwatch import Stopwatch
+from lit_dlm.engine.stepping.verify import NO_DRAFT, read_verified, verify
+from lit_dlm.errors import require
+from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.exporting import Export, causal_export
+from lit_dlm.methods.frozen import AroundFrozenModel
 from lit_dlm.methods.next_token import next_token_log_likelihoods
-from lit_dlm.training.distributed.sharding import ShardPlan
+from lit_dlm.methods.shared.blocks import Answers, Blocks
+from lit_dlm.methods.shared.clean_stream import CachedCleanStream, clean_stream
+from lit_dlm.methods.shared.noise import stratified_uniform
+from lit_dlm.seeds import seeded_generator
+from lit_dlm.storage.settings import to_json
+from lit_dlm.training.distributed.sharding import ShardPlan, is_sharded, own_class, whole
 
 __all__ = [
+    "MASK_TOKEN",
+    "NO_DRAFT",
+    "Answers",
+    "AroundFrozenModel",
+    "Backbone",
     "Batch",
+    "Blocks",
+    "CachedCleanStream",
+    "Chooser",
     "Costs",
+    "Decoder",
     "Documents",
     "Export",
+    "Fraction",
     "KVCache",
+    "LastingStepper",
     "Layout",
+    "Linear",
     "Method",
+    "NextTokenStepper",
+    "PagedCache",
+    "Pass",
     "Row",
     "Segment",
     "ShardPlan",
     "Stepper",
+    "Stopwatch",
+    "Weights",
+    "Work",
     "causal_export",
+    "clean_stream",
+    "cross_entropy",
+    "draw_tokens",
+    "int_tensor",
+    "is_sharded",
+    "kl_divergence",
     "lay_out_segments",
+    "map_chunks",
     "next_token_log_likelihoods",
+    "own_class",
+    "perplexity",
+    "read_verified",
+    "require",
+    "seeded_generator",
+    "stratified_uniform",
+    "to_json",
+    "upload",
+    "verify",
+    "whole",
 ]

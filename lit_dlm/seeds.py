@@ -12,5 +12,5 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def seeded_generator(*parts: int | str) -> torch.Generator:
-    """A generator on the host, so that the draws do not depend on the device either."""
+    """A random generator that is the same for the same parts. It is on the host, so the device plays no part."""
     return torch.Generator().manual_seed(derive_seed(*parts))

@@ -42,7 +42,7 @@ def has_kernels() -> bool:
 
 
 class Linear(nn.Linear):
-    """Decodes through our kernel on any processor, and trains through the faster library.
+    """`nn.Linear`, faster in fp32 on the CPU: it decodes through our kernel, and trains through the faster library.
 
     torch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors. On Intel's it beats oneDNN.
     """

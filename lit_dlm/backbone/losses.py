@@ -44,7 +44,7 @@ def map_chunks(function: Callable[..., Tensor], *rows: Tensor, width: int) -> Te
 
 
 def cross_entropy(head: Head, hidden: Tensor, targets: Tensor, *, vocab_size: int) -> Tensor:
-    """−log softmax(head(hidden))[target], as [N]."""
+    """−log softmax(head(hidden))[target], as [N]. The logits are made a chunk at a time."""
 
     def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(head(hidden).float(), targets, reduction="none")
@@ -53,7 +53,7 @@ def cross_entropy(head: Head, hidden: Tensor, targets: Tensor, *, vocab_size: in
 
 
 def kl_divergence(teacher_head: Head, teacher: Tensor, head: Head, hidden: Tensor, *, vocab_size: int) -> Tensor:
-    """KL(teacher ‖ student), as [N]. The teacher gets no gradient."""
+    """KL(teacher ‖ student), as [N], from logits that are made a chunk at a time. The teacher gets no gradient."""
 
     def of_chunk(teacher: Tensor, hidden: Tensor) -> Tensor:
         with torch.no_grad():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def int_tensor(values: Any, shape: tuple[int, ...] | None = None) -> Tensor:
-    """`torch.tensor` for lists of ints, in a third of its time."""
+    """Lists of ints as an int64 tensor on the host, in a third of the time of `torch.tensor`."""
     array = np.array(values, dtype=np.int64)
     return torch.from_numpy(array if shape is None else array.reshape(shape))
 

@@ -7,13 +7,12 @@ from typing import Any
 
 from lightning import Trainer
 
-from lit_dlm.callbacks.overrides import change_setting, check_changeable, label
+from lit_dlm.callbacks.overrides import change_setting, check_changeable
 from lit_dlm.callbacks.problems import Grid, Problems
-from lit_dlm.callbacks.reporting import boards, log_figure, log_scalars
+from lit_dlm.callbacks.reporting import log_figure, log_scalars, log_text
 from lit_dlm.callbacks.study import Study
 from lit_dlm.data.module import DataModule
 from lit_dlm.errors import require
-from lit_dlm.escaping import for_markdown
 from lit_dlm.methods.base import Method
 from lit_dlm.storage.settings import to_json
 from lit_dlm.training.lightning_internals import step_is_complete
@@ -115,8 +114,8 @@ class Ablation(Study):
         step, interval = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
         tag, value, is_new = f"ablation/{self.setting}", self.value_at(step - 1), step - 1 in self.schedule
         if not self._is_numeric:
-            for board in boards(trainer) if is_new else ():
-                board.experiment.add_text(tag, for_markdown(label(value)), step)
+            if is_new:
+                log_text(trainer, tag, value)
         # On both sides of a change, so that the curve shows a jump and no ramp.
         elif is_new or step in (*self.schedule, trainer.max_steps) or (interval and step % interval == 0):
             log_scalars(trainer, {tag: float(value)})

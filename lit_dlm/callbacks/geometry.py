@@ -1,19 +1,32 @@
 """Where a continuous model's tokens lie, and how it noises them."""
 
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from lightning import Trainer
+from torch import Tensor
 
-from lit_dlm.callbacks.projector import write_projector
-from lit_dlm.callbacks.reporting import boards, log_figure, log_scalars, plot_by_index
-from lit_dlm.callbacks.study import Study, require_offer
+from lit_dlm.callbacks.projector import log_embeddings
+from lit_dlm.callbacks.reporting import log_figure, log_scalars, plot_by_index
+from lit_dlm.callbacks.study import Study
 from lit_dlm.errors import require
 from lit_dlm.methods.base import Method
+from lit_dlm.training.distributed.sharding import own_class
 
 QUANTILES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
 INTERVALS = 20
+
+
+@runtime_checkable
+class HasLatentEmbeddings(Protocol):
+    def latent_embeddings(self) -> tuple[Tensor, Tensor]:
+        """On the host: the table [V, d], and the distances from a sample of its rows to their nearest neighbours."""
+
+
+@runtime_checkable
+class HasNoiseSchedule(Protocol):
+    def noise_levels(self, t: Tensor) -> Tensor:
+        """γ(t) = −log SNR at each of these times from 0 to 1, on the host."""
 
 
 class EmbeddingGeometry(Study):
@@ -31,9 +44,10 @@ class EmbeddingGeometry(Study):
         return ["the tags geometry/"]
 
     def check(self, module: Method) -> None:
-        require_offer(module, "latent_embeddings", "latent embeddings")
+        require(isinstance(module, HasLatentEmbeddings), f"{own_class(module).__name__} has no latent embeddings.")
 
-    def measure(self, trainer: Trainer, module: Any) -> None:
+    def measure(self, trainer: Trainer, module: Method) -> None:
+        assert isinstance(module, HasLatentEmbeddings)
         with module.decodable():
             if not trainer.is_global_zero:
                 return
@@ -60,9 +74,8 @@ class EmbeddingGeometry(Study):
             neighbours.set(xlabel="distance to the nearest neighbour", ylabel="tokens")
 
         log_figure(trainer, "geometry/figure", 3, draw)
-        for board in boards(trainer):
-            texts = [module.codec.decode([token], special_tokens=True) for token in range(len(shown))]
-            write_projector(Path(board.log_dir), shown, texts, trainer.global_step)
+        texts = [module.codec.decode([token], special_tokens=True) for token in range(len(shown))]
+        log_embeddings(trainer, shown, texts)
 
 
 class NoiseSchedule(Study):
@@ -72,9 +85,10 @@ class NoiseSchedule(Study):
         return ["the tags noise_schedule/"]
 
     def check(self, module: Method) -> None:
-        require_offer(module, "noise_levels", "learned noise schedule")
+        require(isinstance(module, HasNoiseSchedule), f"{own_class(module).__name__} has no learned noise schedule.")
 
-    def measure(self, trainer: Trainer, module: Any) -> None:
+    def measure(self, trainer: Trainer, module: Method) -> None:
+        assert isinstance(module, HasNoiseSchedule)
         times = [index / INTERVALS for index in range(INTERVALS + 1)]
         with module.decodable():
             levels = module.noise_levels(torch.tensor(times, dtype=torch.float64)).tolist()

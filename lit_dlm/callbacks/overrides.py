@@ -12,6 +12,7 @@ from lit_dlm.training.distributed.sharding import own_class
 
 
 def check_changeable(module: Method, setting: str) -> None:
+    """Refuse a setting, by its dotted name below `model`, that the module lacks or cannot change in training."""
     method, known = own_class(module).__name__, ["backbone"]
     for name in module.setting_names():
         known += [name, *(f"{name}.{below}" for below in _names_in(getattr(module, name)))]
@@ -26,6 +27,7 @@ def check_changeable(module: Method, setting: str) -> None:
 
 
 def change_setting(module: Method, setting: str, value: Any) -> None:
+    """Give a setting, by its dotted name below `model`, a value as a config would write it."""
     name, _, below = setting.partition(".")
     if below:
         module.change(name, replaced(getattr(module, name), {below: value}))

@@ -2,20 +2,33 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from lightning import Trainer
 
-from lit_dlm import ranks
 from lit_dlm.callbacks.problems import Problems
-from lit_dlm.callbacks.reporting import log_figure, log_scalars, plot_by_index
-from lit_dlm.callbacks.study import Study, require_offer
+from lit_dlm.callbacks.reporting import log_figure, log_scalars, mean_over_ranks, plot_by_index
+from lit_dlm.callbacks.study import Study
+from lit_dlm.data.batching.batch import Batch
 from lit_dlm.data.module import DataModule
 from lit_dlm.errors import require
-from lit_dlm.evaluation.metrics import Fraction, add_up
+from lit_dlm.evaluation.metrics import Fraction
 from lit_dlm.methods.base import Method
+from lit_dlm.training.distributed.sharding import own_class
 
 ACCEPTED_AT = "drafter/accepted_at_"
+
+
+@runtime_checkable
+class HasLossesByPosition(Protocol):
+    def losses_by_position(self, batch: Batch) -> Mapping[int, Fraction]:
+        """For each position in the block, from 0: the sum of its tokens' losses, and their number."""
+
+
+@runtime_checkable
+class CountsStepsByPosition(Protocol):
+    def steps_by_position(self) -> Mapping[int, Fraction]:
+        """For each position in the block, from 0: the sum of the steps that filled its tokens in, and their number."""
 
 
 class _ByPosition(Study):
@@ -45,13 +58,18 @@ class BlockPositions(_ByPosition):
     group = "block_position"
 
     def check(self, module: Method) -> None:
-        require_offer(module, "losses_by_position", "masked blocks")
+        require(isinstance(module, HasLossesByPosition), f"{own_class(module).__name__} has no masked blocks.")
+        stepper = module.stepper(module.sampler)
+        require(isinstance(stepper, CountsStepsByPosition), f"{type(stepper).__name__} has no `steps_by_position`.")
 
-    def measure(self, trainer: Trainer, module: Any) -> None:
+    def measure(self, trainer: Trainer, module: Method) -> None:
+        assert isinstance(module, HasLossesByPosition)
         batches = islice(module.data.val_dataloader(), int(trainer.num_val_batches[0]))
         with module.decodable():
             losses = _means(module.losses_by_position(batch) for batch in batches)
-            steps = _means([self._problems.answer(module, {}).stepper.steps_by_position()])  # type: ignore[attr-defined]
+            stepper = self._problems.answer(module).stepper
+        assert isinstance(stepper, CountsStepsByPosition)
+        steps = _means([stepper.steps_by_position()])
         self._log(trainer, "loss", losses)
         self._log(trainer, "acceptance_step", steps)
 
@@ -63,7 +81,7 @@ class BlockPositions(_ByPosition):
 
 
 class DraftPositions(_ByPosition):
-    """By position in the draft: the share of rounds in which its token stood."""
+    """By position in the draft: the share of rounds in which its token was accepted."""
 
     group = "draft_position"
 
@@ -75,7 +93,7 @@ class DraftPositions(_ByPosition):
 
     def measure(self, trainer: Trainer, module: Method) -> None:
         with module.decodable():
-            found = self._problems.answer(module, {}).figures
+            found = self._problems.answer(module).figures
         accepted = {int(name.removeprefix(ACCEPTED_AT)): found[name] for name in found if name.startswith(ACCEPTED_AT)}
         if not accepted:  # every answer ended with its first token
             return
@@ -91,6 +109,5 @@ class DraftPositions(_ByPosition):
 
 def _means(parts: Iterable[Mapping[int, Fraction]]) -> dict[int, float]:
     """Over all ranks, by position from 1. One that no token has had is left out."""
-    own = add_up({str(index + 1): fraction for index, fraction in part.items()} for part in parts)
-    sums = add_up(ranks.gather(own))
-    return dict(sorted((int(position), total / count) for position, (total, count) in sums.items() if count))
+    means = mean_over_ranks({str(index + 1): fraction for index, fraction in part.items()} for part in parts)
+    return dict(sorted((int(position), mean) for position, mean in means.items()))

@@ -30,7 +30,7 @@ class Answered(NamedTuple):
 
 
 class Problems:
-    """The leading validation problems. They get the same seeds at every validation and point of a grid."""
+    """The first `count` validation problems, to answer during a run. They get the same seeds every time."""
 
     def __init__(self, count: int, batch_size: int) -> None:
         require(count >= 1, f"problems must be at least 1, not {count}.")
@@ -41,9 +41,11 @@ class Problems:
 
     @property
     def are_graded(self) -> bool:
+        """Whether any has an answer to compare with."""
         return any(question.reference is not None or question.pattern for question in self.questions)
 
     def load(self, module: Method, data: DataModule) -> None:
+        """Read the problems. Call it from a study's `prepare`."""
         if self._loaded_for == (data, module.codec):
             return
         documents = data.val_documents()
@@ -60,9 +62,9 @@ class Problems:
                 self.questions.append(replace(question, reference=None) if is_plain else question)
         self._loaded_for = data, module.codec
 
-    def answer(self, module: Method, changes: Mapping[str, Any]) -> Answered:
-        """Inside `module.decodable()`, on all ranks."""
-        sampler = replaced(module.sampler, {**IN_TRAINING, **changes})
+    def answer(self, module: Method, changes: Mapping[str, Any] | None = None) -> Answered:
+        """Decode them with these changes to the module's sampler. All ranks call it, inside `module.decodable()`."""
+        sampler = replaced(module.sampler, {**IN_TRAINING, **(changes or {})})
         with _without_warnings():  # the check before training has given them
             engine = module.loop(sampler, min(self.batch_size, len(self.questions)))
         outcomes = answer(engine, self.questions, range(len(self.questions)), seed=sampler.seed or 0)
@@ -81,19 +83,22 @@ class Grid:
 
     @property
     def name(self) -> str:
+        """For a tag, such as `block_size,threshold`."""
         return ",".join(self.keys)
 
     def check(self, module: Method) -> None:
+        """Refuse a point that the module cannot decode with."""
         for point in self.points:
             module.stepper(replaced(module.sampler, point))
 
     def measure(self, module: Method, problems: Problems) -> list[dict[str, float]]:
-        """The `MEASURES` that apply, for each point."""
+        """Answer the problems at each point. Returns its accuracy, tokens per forward and other `MEASURES`."""
         with module.decodable():
             answered = [problems.answer(module, point).figures for point in self.points]
         return [{ours: found[name] for name, ours in MEASURES.items() if name in found} for found in answered]
 
     def scalars(self, group: str, results: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        """What `measure` gave, by tags such as `GROUP/accuracy/threshold=0.9`."""
         return {
             f"{group}/{name}/{point_label(point)}": value
             for point, result in zip(self.points, results, strict=True)

@@ -6,8 +6,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from lightning import Trainer
 from torch import Tensor
 
+from lit_dlm.callbacks.reporting import boards
 from lit_dlm.errors import UserError
 from lit_dlm.escaping import for_terminal
 from lit_dlm.storage.atomic import replacing
@@ -24,8 +26,13 @@ embeddings {{
 """
 
 
+def log_embeddings(trainer: Trainer, table: Tensor, texts: Sequence[str]) -> None:
+    """Show the rows of `table` [n, d] in TensorBoard's projector with these labels, in place of any earlier ones."""
+    for board in boards(trainer):
+        write_projector(Path(board.log_dir), table, texts, trainer.global_step)
+
+
 def write_projector(folder: Path, table: Tensor, texts: Sequence[str], step: int) -> None:
-    """In place of those of an earlier step."""
     files = {
         "projector/tensors.tsv": "".join("\t".join(f"{x:.6g}" for x in row) + "\n" for row in table.tolist()),
         "projector/metadata.tsv": "token\tid\n" + "".join(f"{_label(text)}\t{id}\n" for id, text in enumerate(texts)),

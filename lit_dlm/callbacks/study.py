@@ -11,7 +11,6 @@ from lightning import Callback, Trainer
 from lit_dlm.data.module import DataModule
 from lit_dlm.errors import UserError, require
 from lit_dlm.methods.base import Method
-from lit_dlm.training.distributed.sharding import own_class
 
 
 class Study(Callback):
@@ -124,11 +123,6 @@ def check_studies(trainer: Trainer, module: Method, data: DataModule, *, trainin
     for name, value in own.items():
         if getattr(module, name) is not value:
             module.change(name, value)
-
-
-def require_offer(module: Method, offer: str, lack: str) -> None:
-    """A method opts in to a diagnostic by having the function that it calls."""
-    require(hasattr(module, offer), f"{own_class(module).__name__} has no {lack}.")
 
 
 @contextmanager

@@ -9,11 +9,9 @@ import torch
 from lightning import Trainer
 from torch import Tensor, nn
 
-from lit_dlm import ranks
-from lit_dlm.callbacks.reporting import log_figure, log_scalars, plot_by_index
+from lit_dlm.callbacks.reporting import log_figure, log_scalars, mean_over_ranks, plot_by_index
 from lit_dlm.callbacks.study import Study
 from lit_dlm.errors import require
-from lit_dlm.evaluation.metrics import add_up
 from lit_dlm.methods.base import Method
 from lit_dlm.training.distributed.sharding import own_class, whole
 
@@ -43,7 +41,7 @@ class WeightDrift(Study):
             # No checkpoint has been restored yet, so a run that resumes has its starting weights here too.
             # The ranks divide the copy among them, on the host. Adapters need none: they are the difference.
             self._start = {
-                name: _own_rows(linear.weight.detach()).to("cpu", copy=True)
+                name: _own_rows(trainer, linear.weight.detach()).to("cpu", copy=True)
                 for name, *_, linear in _projections(module)
                 if not hasattr(linear, "lora_A")
             }
@@ -55,13 +53,13 @@ class WeightDrift(Study):
         parts = []
         for name, part, layer, linear in _projections(module):
             if name in self._start:
-                now = _own_rows(whole(linear.weight))
+                now = _own_rows(trainer, whole(linear.weight))
                 change = now.float() - self._start[name].to(now.device)
             else:
                 down, up = (whole(half["default"].weight) for half in (linear.lora_A, linear.lora_B))
-                change = module.backbone.lora_scale * _own_rows(up) @ down
+                change = module.backbone.lora_scale * _own_rows(trainer, up) @ down
             parts.append({f"{part}/layer={layer}": (change.abs().sum(), change.numel())})
-        drift = {key: total / count for key, (total, count) in add_up(ranks.gather(add_up(parts))).items()}
+        drift = mean_over_ranks(parts)
         log_scalars(trainer, {f"weight_drift/{key}": value for key, value in drift.items()})
 
         def draw(axes: Any) -> None:
@@ -83,5 +81,5 @@ def _projections(module: Method) -> Iterator[tuple[str, str, int, Any]]:
                     yield name, part, int(found[1]), linear
 
 
-def _own_rows(matrix: Tensor) -> Tensor:
-    return matrix.tensor_split(ranks.count())[ranks.rank()]
+def _own_rows(trainer: Trainer, matrix: Tensor) -> Tensor:
+    return matrix.tensor_split(trainer.world_size)[trainer.global_rank]

@@ -35,6 +35,8 @@ def end_of_text(text: str, stop_strings: Sequence[str]) -> int:
 
 
 class Row:
+    """A request while it is being decoded: its tokens so far, its slot in the cache, and its counts."""
+
     def __init__(self, request: Request, *, slot: int, reused: int, limit: int, sampler: Sampler, codec: Codec) -> None:
         self.slot, self.sampler = slot, sampler
         self.tokens = list(request.token_ids)  # the prompt, then what is final of the answer

@@ -93,7 +93,11 @@ def test_a_refusal_is_one_line_and_claims_no_folder(lab, capsys):
 
 
 def test_a_stored_config_may_name_only_the_public_callbacks():
-    check_classes([{"class_path": f"lit_dlm.callbacks.{name}"} for name in callbacks.__all__], trust_classes=False)
+    for name in [study.__name__ for study in vars(callbacks).values() if hasattr(study, "on_fit_start")]:
+        check_classes({"class_path": f"lit_dlm.callbacks.{name}"}, trust_classes=False)
+    for name in ("Grid", "log_scalars"):
+        with pytest.raises(UserError, match="trust"):
+            check_classes({"class_path": f"lit_dlm.callbacks.{name}"}, trust_classes=False)
     with pytest.raises(UserError, match="trust"):
         check_classes({"class_path": "lit_dlm.callbacks.runtime.checkpoint.LastCheckpoint"}, trust_classes=False)
 

@@ -142,7 +142,7 @@ class Segment(NamedTuple):
 
 
 def lay_out_segments(cache: KVCache, segments: Sequence[Segment]) -> Pass:
-    """One pass over segments in rising order of slot."""
+    """The token ids and layout of one pass over these segments, which come in rising order of slot."""
     tokens, positions, ranges = [], list[int](), list[int]()
     for segment in segments:
         positions += range(segment.start, segment.start + len(segment.ends))

@@ -25,11 +25,13 @@ def is_built_in(setting: object) -> bool:
 
 
 class LastingStepper(Stepper):
-    """It keeps what belongs to a request in the row or its pages, and takes the `row_settings` from `row.sampler`.
+    """A stepper that the model keeps between calls, with its CUDA graphs and its prefix cache.
 
-    A step writes no further than `scratch` past a row's tokens.
+    So it must keep what belongs to a request in `row.state` or the row's pages, and read the `row_settings` from
+    `row.sampler`. A step writes no further than `scratch` past a row's tokens.
     """
 
+    #: The sampler's settings in which the rows of one pass may differ.
     row_settings: tuple[str, ...] = ("max_new_tokens", "stop_strings", "seed", "temperature", "top_k", "top_p")
 
     def __init__(self, backbone: Backbone, sampler: Sampler) -> None:
@@ -49,10 +51,11 @@ class LastingStepper(Stepper):
         """What it was given beside the backbone and the sampler, and that does not follow from the weights."""
 
     def use(self, decoder: Decoder, cache: PagedCache) -> None:
-        """Called once, before its first row."""
+        """Take the decoder and the cache of all its steps. This is called once, before its first row."""
         self.decoder = decoder
 
     def chooser(self, rows: Sequence[Row]) -> Chooser:
+        """What picks these rows' tokens, each by its own temperature, top-k and top-p."""
         if not self.mixes_settings:
             return self.sampler
         return chooser_for([row.sampler for row in rows], as_tensors=self.launch.static)

@@ -50,14 +50,15 @@ class Stepper(ABC):
             row.count_pass("prefill", forward=False)
 
     @abstractmethod
-    def step(self, cache: KVCache, rows: Sequence[Row]) -> None: ...
+    def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
+        """Take every row at least one pass further."""
 
     def ahead(self, row: Row) -> Sequence[int | None]:
         """To show to a watcher: what stands after the row's final tokens, with None for a mask."""
         return ()
 
     def lay_out_until(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> Pass:
-        """The pass that caches each row up to its stop."""
+        """The pass that caches each row up to its stop. It moves `row.cached` there."""
         segments = []
         for row, stop in zip(rows, stops, strict=True):
             segments.append(Segment.block_causal(row.slot, row.cached, row.tokens[row.cached : stop], self.granularity))

@@ -8,12 +8,15 @@ import torch
 
 
 class Stopwatch:
+    """Times the parts of a step without making the host wait for the device. Making one sets the first mark."""
+
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._marks: list[Any] = []
         self.mark()
 
     def mark(self) -> None:
+        """End a part, at the time when the device has done the work queued so far."""
         if self._stream is None:
             self._marks.append(time.perf_counter())
         else:

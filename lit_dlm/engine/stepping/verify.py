@@ -42,5 +42,5 @@ def verify(chooser: Chooser, logits: Tensor, drafts: Tensor, uniform: Tensor, pr
 
 
 def read_verified(verified: Tensor) -> list[list[int]]:
-    """Each row's tokens. This waits for the device."""
+    """What `verify` gave, as a list of tokens for each row. This waits for the device."""
     return [[token for token in row if token != NO_DRAFT] for row in verified.tolist()]

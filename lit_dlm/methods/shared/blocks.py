@@ -51,8 +51,11 @@ class Answers(NamedTuple):
 
 @dataclass(frozen=True)
 class Blocks:
-    """M noisy copies, one for each answer and block. Before its answer a block holds fixed text. After it come
-    supervised EOS if `filled`, and otherwise positions that are neither known nor scored."""
+    """The M blocks that a batch's answers are cut into, each of which a diffusion model noises and predicts.
+
+    Before its answer a block holds fixed text. After it come supervised EOS if `filled`, and otherwise positions that
+    are neither known nor scored.
+    """
 
     document: Tensor  # [M]
     start: Tensor  # [M] position in the document

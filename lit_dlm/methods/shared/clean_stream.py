@@ -18,7 +18,10 @@ class CleanStream(NamedTuple):
 
 
 def clean_stream(documents: Documents, document: Tensor, seen: Tensor, block_size: int = 1) -> CleanStream:
-    """As much of each document as anyone sees: `seen[i]` tokens of `document[i]`. It is causal in blocks."""
+    """The token ids, layout and document starts of the text that noisy blocks see. It is causal in blocks.
+
+    Block i sees `seen[i]` tokens of `document[i]`, and the rest of each document is left out.
+    """
     lengths = torch.zeros_like(documents.lengths).scatter_reduce(0, document, seen, "amax")
     starts = lengths.cumsum(0) - lengths
     owner = torch.repeat_interleave(lengths)
@@ -28,7 +31,7 @@ def clean_stream(documents: Documents, document: Tensor, seen: Tensor, block_siz
 
 
 class CachedCleanStream:
-    """For scoring, in which many passes begin with the same clean tokens: they are read once."""
+    """Stands in for the backbone in scoring, where many passes begin with the same clean tokens: it reads them once."""
 
     #: How many noisy tokens to put into one pass.
     tokens_per_pass = 2048
@@ -41,6 +44,7 @@ class CachedCleanStream:
         self._length = max(0, min(self._length, length))
 
     def __call__(self, inputs: Tensor, layout: Layout, outputs: Tensor, clean_length: int) -> Tensor:
+        """As `Backbone.forward`, for inputs of which the first `clean_length` are the clean stream."""
         first, length = min(self._length, clean_length), len(inputs)
         self._cache.reserve(length)
         self._length = clean_length
