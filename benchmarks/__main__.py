@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 
 import lit_dlm
-from benchmarks import attention, generation, host, llama_cpp_peer, passes, steps, training, tuning
+from benchmarks import tuning
 from benchmarks.measuring import Comparison
+from benchmarks.parts import attention, generation, host, llama_cpp_peer, passes, steps, training
 from benchmarks.report import HEADER, table_row, write_report
 from benchmarks.subjects import SHAPES, Subject
 from lit_dlm.console import set_up_console

@@ -20,8 +20,8 @@ from lit_dlm.backbone.layout import Layout
 from lit_dlm_kernels.decoder import Options
 from tests.backbone.test_parity import MODELS
 from tests.kernels.conftest import with_triton  # noqa: F401
+from tests.kernels.decoder.test_decoder_kernels import DTYPES, each_dtype, exact_dots, rounded_to_255_levels
 from tests.kernels.harness import DEVICE
-from tests.kernels.test_decoder_kernels import DTYPES, each_dtype, exact_dots, rounded_to_255_levels
 from tests.tiny import SHARED_DATA, SMOL, random_tokens, read_rows, stock, tiny
 
 # The error of a token's logits as a share of their length. The tiny models' wide weights magnify rounding.

@@ -16,8 +16,8 @@ from lit_dlm.engine.scheduling import groups
 from lit_dlm.engine.session import Session
 from lit_dlm.methods.dlite import DraftSampler
 from lit_dlm.methods.sigma import SpeculativeSampler
+from tests.kernels.decoder.test_decoder_kernels import exact_dots
 from tests.kernels.harness import DEVICE
-from tests.kernels.test_decoder_kernels import exact_dots
 from tests.methods.dlite.drafters import script
 from tests.methods.every_method import METHODS
 from tests.tiny import random_tokens

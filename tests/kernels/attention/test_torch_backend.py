@@ -10,9 +10,9 @@ from hypothesis import given
 from lit_dlm_kernels import span_attention
 from lit_dlm_kernels.torch_backend import prefixes
 from lit_dlm_kernels.torch_backend.plan import plan_tiles
+from tests.kernels.attention.layouts import LAYOUTS, decoding, packed, two_streams
+from tests.kernels.attention.strategies import layouts, seeded
 from tests.kernels.harness import assert_equals_reference, attend, make_inputs
-from tests.kernels.layouts import LAYOUTS, decoding, packed, two_streams
-from tests.kernels.strategies import layouts, seeded
 
 
 @seeded(40)

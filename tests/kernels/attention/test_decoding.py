@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from lit_dlm_kernels import Spans, span_attention
 from lit_dlm_kernels.triton_backend import configs
+from tests.kernels.attention.layouts import Layout, decoding
+from tests.kernels.attention.strategies import layouts, seeded
 from tests.kernels.harness import DEVICE, assert_equals_reference, attend, make_inputs
-from tests.kernels.layouts import Layout, decoding
-from tests.kernels.strategies import layouts, seeded
 
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if DEVICE == "cuda" else [])]
 CAPACITY = 1024

@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 
+from tests.kernels.attention.layouts import LAYOUTS, LONG_DOCUMENT, Layout, decoding, two_streams
+from tests.kernels.attention.strategies import layouts, seeded
 from tests.kernels.harness import DEVICE, assert_equals_reference, attend, call_here, make_inputs
-from tests.kernels.layouts import LAYOUTS, LONG_DOCUMENT, Layout, decoding, two_streams
-from tests.kernels.strategies import layouts, seeded
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 DTYPES = [pytest.param(dtype, id=str(dtype).removeprefix("torch.")) for dtype in (FP32, FP16, BF16)]

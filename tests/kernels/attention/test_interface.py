@@ -6,8 +6,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from lit_dlm_kernels import Spans, span_attention
+from tests.kernels.attention.layouts import LONG_DOCUMENT
 from tests.kernels.harness import DEVICE, make_inputs
-from tests.kernels.layouts import LONG_DOCUMENT
 
 
 @pytest.mark.parametrize(

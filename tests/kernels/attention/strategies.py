@@ -5,7 +5,7 @@ import random
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from tests.kernels.layouts import Layout
+from tests.kernels.attention.layouts import Layout
 
 
 def seeded(examples):

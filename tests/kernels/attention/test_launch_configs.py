@@ -8,8 +8,8 @@ import torch
 
 from lit_dlm_kernels.triton_backend import MAX_HEAD_SIZE, configs
 from lit_dlm_kernels.triton_backend.configs import choose_configs, choose_decode_config
+from tests.kernels.attention.layouts import decoding
 from tests.kernels.harness import DEVICE, assert_equals_reference, attend, make_inputs
-from tests.kernels.layouts import decoding
 from tests.kernels.offline_compiler import SHARED_MEMORY, compile_kernels
 
 # Each row of the tables of configs at its largest head, where it needs the most memory.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.compiled_peer import CompiledTransformers
 from benchmarks.measuring import Comparison, Contender, take_turns
+from benchmarks.parts.compiled_peer import CompiledTransformers
 from benchmarks.subjects import Subject, check_graphs
 from lit_dlm import Sampler
 from lit_dlm.backbone.decoders import Decoder

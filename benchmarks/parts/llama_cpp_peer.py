@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from benchmarks.generation import PROMPT, Answerer
 from benchmarks.measuring import Comparison, now, take_turns
+from benchmarks.parts.generation import PROMPT, Answerer
 from benchmarks.subjects import Subject
 from lit_dlm import Sampler
 from lit_dlm.engine.scheduling.prefix_cache import common_length

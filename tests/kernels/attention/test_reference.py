@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from lit_dlm_kernels import span_attention
+from tests.kernels.attention.layouts import Layout, packed
 from tests.kernels.harness import make_inputs
-from tests.kernels.layouts import Layout, packed
 
 # Disjoint, out of order, overlapping, nested, reversed, empty and out of bounds.
 ODD = Layout([[(0, 2, 4, 6), (5, 7, 0, 1), (1, 4, 3, 6), (0, 7, 2, 3), (5, 2, 3, 4), (3, 3, 6, 1), (-2, 1, 6, 99)]], 7)

@@ -1,6 +1,6 @@
 """The decoder's kernels, compiled for GPUs that need not be here. The model is on the meta device.
 
-`python -m tests.kernels.test_decoder_compile` prints their registers, spills and shared memory.
+`python -m tests.kernels.decoder.test_decoder_compile` prints their registers, spills and shared memory.
 """
 
 import re

@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_dlm_kernels import Spans, ops, recent_spans, span_attention
 from lit_dlm_kernels.torch_backend import tiled
+from tests.kernels.attention.layouts import LAYOUTS, Layout, decoding, packed
 from tests.kernels.harness import DEVICE, TOLERANCES, assert_equals_reference, attend, call_here, make_inputs
-from tests.kernels.layouts import LAYOUTS, Layout, decoding, packed
 
 # The compiler takes sizes that are equal in the first call to be always equal, so there they all differ.
 SHORT = [decoding([30, 9, None], 7, causal=True), decoding([5, 0], 16, causal=False), decoding([3, 20], 70, True)]

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from lit_dlm_kernels import Spans, span_attention
 from lit_dlm_kernels.triton_backend.configs import choose_configs
 from lit_dlm_kernels.triton_backend.tile_lists import key_tile_lists, query_tile_lists
+from tests.kernels.attention.layouts import decoding, packed, two_streams
+from tests.kernels.attention.strategies import layouts, seeded
 from tests.kernels.harness import DEVICE, assert_equals_reference, attend, make_inputs
-from tests.kernels.layouts import decoding, packed, two_streams
 from tests.kernels.offline_compiler import SHARED_MEMORY
-from tests.kernels.strategies import layouts, seeded
 
 
 @seeded(60)

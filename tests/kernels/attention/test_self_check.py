@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from lit_dlm_kernels import self_check, span_attention
 from lit_dlm_kernels.reference import reference_attention
 from lit_dlm_kernels.self_check import triton_passes_check
+from tests.kernels.attention.layouts import packed
 from tests.kernels.harness import DEVICE, make_inputs
-from tests.kernels.layouts import packed
 
 CPU = torch.device("cpu")
 
