@@ -24,6 +24,7 @@ TESTS = [  # the slowest first
     "tests/gpu",
     "tests/backbone/test_gpu_decoder.py",
     "tests/engine/test_launcher.py",
+    "tests/engine/test_example.py",
     "tests/kernels",
 ]
 # These need no GPU, and `make test-all` runs them.

@@ -24,25 +24,6 @@ HAS_GPU = torch.cuda.is_available()
 PROMPTS = [random_tokens(length) for length in (5, 30, 8, 1, 12)]
 
 
-@pytest.fixture
-def recordings(monkeypatch):
-    """One entry for each graph that is recorded: a real one on a GPU."""
-    seen, record = [], graphs.record if HAS_GPU else stand_ins.record
-
-    def counted(*args):
-        try:
-            recorded = record(*args)
-        except graphs.RecordingError as error:
-            pytest.fail(f"Not recorded: {error}")
-        seen.append(1)
-        return recorded
-
-    monkeypatch.setattr(graphs, "can_record", lambda device: True)
-    monkeypatch.setattr(graphs, "record", counted)
-    monkeypatch.setattr("lit_dlm.backbone.decoders.cpu_decoder", lambda *_, **__: None)
-    return seen
-
-
 def on_device(name, folder):
     model = decoder(name, folder)
     if HAS_GPU:

@@ -5,7 +5,7 @@ import torch
 from lightning import Callback, Trainer
 
 from lit_dlm import FSDP, DataModule
-from tests.methods.every_method import METHODS
+from tests.methods.every_method import EXAMPLE, METHODS
 from tests.tiny import write_rows
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -24,7 +24,7 @@ class Watch(Callback):
 
 def fit(name, folder, steps, *, compiled=False, **settings):
     torch.manual_seed(0)
-    model = METHODS[name](folder, {"initializer_range": 0.1, "head_dim": 16}, torch_compile=compiled)
+    model = (METHODS | EXAMPLE)[name](folder, {"initializer_range": 0.1, "head_dim": 16}, torch_compile=compiled)
     rows = [{"question": f"Ann has {n} pens", "answer": f"so Ann has {n} pens , buys 5 , loses 3"} for n in range(19)]
     data, watch = DataModule(train=write_rows(folder / "train.jsonl", rows), val_size=2, batch_size=4), Watch()
     trainer = Trainer(max_steps=steps, devices=1, num_sanity_val_steps=0, callbacks=[watch], **QUIET, **settings)
@@ -40,7 +40,7 @@ def no_process_group_left():
 
 
 @pytest.mark.usefixtures("no_process_group_left")
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", METHODS | EXAMPLE)
 @pytest.mark.parametrize("mode", ["compiled", "FSDP", "fp16", "plain"])  # the slowest first
 def test_losses_and_gradients_are_the_cpus(mode, name, device, tmp_path, tmp_path_factory):
     expected = fit(name, tmp_path, STEPS[mode], accelerator="cpu")

@@ -2,6 +2,7 @@
 
 import torch
 
+from examples.two_ahead import TwoAhead
 from lit_dlm import Autoregressive, BlockDLM, LoRA, PDDStudent, Sampler
 from lit_dlm.methods.block_dlm import ThresholdSampler
 from lit_dlm.methods.dlite import DraftSampler, MarkovHead
@@ -32,6 +33,7 @@ METHODS = {
         0
     ],
 }
+EXAMPLE = {"example": lambda folder, config=None, **more: tiny(TwoAhead, config=config, **more)}
 
 DECODERS = {
     "autoregressive": ("autoregressive", {}, Sampler(temperature=1, top_k=9, top_p=0.9)),
@@ -41,9 +43,10 @@ DECODERS = {
     "pdd": ("pdd", {}, StudentSampler()),
     "dlite": ("dlite", {}, DraftSampler(temperature=1, prompt_match=1)),
     "dlite with history": ("dlite", {"history": 5, "head": MarkovHead(4)}, DraftSampler()),
+    "example": ("example", {}, Sampler(temperature=1)),
 }
 
 
 def decoder(name, folder, config=None):
     method, settings, sampler = DECODERS[name]
-    return METHODS[method](folder, config, sampler=sampler, **settings).eval()
+    return (METHODS | EXAMPLE)[method](folder, config, sampler=sampler, **settings).eval()

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from lit_dlm.backbone import losses
 from lit_dlm.methods.dlite import Distillation
-from tests.methods.every_method import DECODERS, METHODS, ONE_LAYER, decoder
+from tests.methods.every_method import DECODERS, EXAMPLE, METHODS, ONE_LAYER, decoder
 from tests.tiny import chat, documents, random_tokens, whole_batch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -59,10 +59,12 @@ def test_a_decoding_step(name, graphs, tmp_path):
     assert 1 <= compiled == len(graphs)
 
 
-@pytest.mark.parametrize("name", quick(METHODS, "block_dlm"))
+@pytest.mark.parametrize("name", quick(METHODS | EXAMPLE, "block_dlm"))
 def test_a_training_step(name, graphs, tmp_path, monkeypatch):
     monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)
-    model = METHODS[name](tmp_path, ONE_LAYER, **({"self_conditioning": 0.9} if name == "sigma" else {})).to(DEVICE)
+    model = (METHODS | EXAMPLE)[name](
+        tmp_path, ONE_LAYER, **({"self_conditioning": 0.9} if name == "sigma" else {})
+    ).to(DEVICE)
     for lengths in ((9, 14, 7), (30, 11), (6, 6, 50, 21)):
         assert_compiled_training_is_plain_training(model, lengths)
     assert len(graphs) == 1

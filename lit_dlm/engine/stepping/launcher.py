@@ -123,7 +123,10 @@ def _call_compiled(method: Callable[..., Any], *args: Any) -> Any:
 
 
 def _count_rows(args: tuple[Any, ...]) -> int:
-    return next(arg.shape[0] for arg in args if isinstance(arg, Tensor) and arg.ndim)
+    rows = next((arg.shape[0] for arg in args if isinstance(arg, Tensor) and arg.ndim), None)
+    if rows is None:
+        raise TypeError("To pad a step, `launch` needs an argument that is a tensor with one entry for each row.")
+    return rows
 
 
 def _signature(arg: Any) -> Hashable:
