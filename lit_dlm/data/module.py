@@ -31,7 +31,7 @@ from lit_dlm.data.readers.inputs import (
 )
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.sources import Source, check_names, open_source
-from lit_dlm.data.token_cache.corpus import Corpus, cached_corpus, default_cache_dir
+from lit_dlm.data.token_cache.corpus import Corpus, cached_corpus
 from lit_dlm.data.token_cache.tokenising import Lengths, Overlong
 from lit_dlm.data.token_cache.writing import Recipe
 from lit_dlm.errors import require
@@ -329,7 +329,7 @@ class DataModule(LightningDataModule):
         source, lengths = open_source(entry.source, options), self._lengths
         codec = self._attached().codec.without_mask
         recipe = Recipe(source, source.digest(), options, codec, lengths, hold_out)
-        corpus = cached_corpus(recipe, tokens, self.cache_dir or default_cache_dir(), workers)
+        corpus = cached_corpus(recipe, tokens, self.cache_dir, workers)
         report = corpus.report
         if report.plain_text and lengths.window < self.max_length:
             log.warning(f"{source.name}: windows hold {lengths.window:,} tokens, which is the model's context.")

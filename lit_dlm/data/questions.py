@@ -74,7 +74,7 @@ def read_questions(
         # Parquet can hold dates and bytes, which JSON cannot.
         record = json.loads(json.dumps(row.record, default=str))
         try:
-            with located(row):
+            with located(row.where):
                 if is_failed_prediction(row.record):
                     raise UserError("this line holds an `error` of predict, and no prompt; mend or remove it")
                 shape, content, others = recognise(row.record, fields, as_prompts=True)

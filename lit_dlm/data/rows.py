@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from lit_dlm.errors import UserError
+
+T = TypeVar("T")
 
 MAX_CHARACTERS = 100_000_000
 # Text has about 4. Far above that a row cannot fit a context, and is refused without the wait for its tokens.
@@ -29,7 +31,17 @@ class BadRow(NamedTuple):
         return cls(text[:200].strip(), f"{where}: {reason}")
 
 
-def strictly(rows: Iterable[SourceRow | BadRow]) -> Iterator[SourceRow]:
+Rows = Iterator[SourceRow | BadRow]
+
+
+def parse_row(where: str, item: T, parse: Callable[[T], dict[str, Any]]) -> SourceRow | BadRow:
+    try:
+        return SourceRow(parse(item), where)
+    except UserError as error:
+        return BadRow.at(where, item if isinstance(item, str) else "", error)
+
+
+def strictly(rows: Rows) -> Iterator[SourceRow]:
     for row in rows:
         if isinstance(row, BadRow):
             raise UserError(row.error)
@@ -37,27 +49,35 @@ def strictly(rows: Iterable[SourceRow | BadRow]) -> Iterator[SourceRow]:
 
 
 @contextmanager
-def located(row: SourceRow) -> Iterator[None]:
-    """Put the row's file and line before any `UserError`."""
+def located(where: str) -> Iterator[None]:
+    """Put a place, such as a file and line, before any `UserError`."""
     try:
         yield
     except UserError as error:
-        raise UserError(f"{row.where}: {error}") from None
+        raise UserError(f"{where}: {error}") from None
 
 
-def numbered(
-    items: Iterable[Any], name: str, to_record: Callable[[Any], dict[str, Any]] = dict
-) -> Iterator[SourceRow | BadRow]:
+def numbered(items: Iterable[Any], name: str, to_record: Callable[[Any], dict[str, Any]] = dict) -> Rows:
     """The rows of a source that has no lines."""
-    for number, item in enumerate(items, 1):
-        where = f"{name}, row {number}"
-        try:
-            check_size(size_of(record := to_record(item)))
-            check_depth(record)
-        except UserError as error:
-            yield BadRow.at(where, "", error)
-        else:
-            yield SourceRow(record, where)
+
+    def checked(item: Any) -> dict[str, Any]:
+        check_size(size_of(record := to_record(item)))
+        check_depth(record)
+        return record
+
+    return (parse_row(f"{name}, row {number}", item, checked) for number, item in enumerate(items, 1))
+
+
+def batched(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Consecutive items. A batch ends with the item that brings its size to the limit."""
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        if (total := total + size(item)) >= limit:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 def check_size(characters: int) -> None:

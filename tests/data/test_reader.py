@@ -237,6 +237,7 @@ def test_standard_input_says_what_it_cannot_do(attached, pipe, monkeypatch):
         check_names("stdin:xlsx")
     with pytest.raises(UserError, match="only one of the 2 ranks"):
         check_names("-", processes=2)
+    pipe(b"")
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     with pytest.raises(UserError, match="nothing is piped"):
         attached(test="-").prompts("test")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from lit_dlm.data.chat.messages import Tools, standard_messages, standard_tools
 from lit_dlm.data.chat.template import ChatTemplate
+from lit_dlm.data.rows import batched
 from lit_dlm.errors import UserError, require
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -155,7 +156,9 @@ class Codec:
         Each supervised run follows exactly `encode_prompt` of the messages before it. That takes one document,
         unless the template rewrites earlier turns. Many conversations at once are faster than one by one.
         """
-        encoded = chain.from_iterable(map(self._encode_batch, _batches(chain.from_iterable(conversations))))
+        # Every turn repeats all before it, so one long conversation is too much to tokenise at once.
+        batches = batched(chain.from_iterable(conversations), lambda turn: sum(map(len, turn)), _CHARACTERS_AT_ONCE)
+        encoded = chain.from_iterable(map(self._encode_batch, batches))
         return [_merge(islice(encoded, len(conversation))) for conversation in conversations]
 
     def _encode_batch(self, turns: list[Turn]) -> Iterator[tuple[list[int], list[int]]]:
@@ -207,17 +210,6 @@ def valid_unicode(text: str) -> str:
 def _user_message(prompt: str) -> dict[str, str]:
     require(prompt.strip(), "the prompt is empty; give it some text")
     return {"role": "user", "content": prompt}
-
-
-def _batches(turns: Iterable[Turn]) -> Iterator[list[Turn]]:
-    """Every turn repeats all before it, so one long conversation is too much to tokenise at once."""
-    batch, size = [], 0
-    for turn in turns:
-        batch.append(turn)
-        if (size := size + len(turn.prompt) + len(turn.answer)) >= _CHARACTERS_AT_ONCE:
-            yield batch
-            batch, size = [], 0
-    yield batch
 
 
 def _merge(turns: Iterable[tuple[list[int], list[int]]]) -> list[Document]:

@@ -5,14 +5,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
 from lit_dlm.data import rows
 from lit_dlm.data.readers.json_rows import json_rows
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.tables import table_rows
-from lit_dlm.data.readers.text import check_text, numbered_lines, open_text, undecoded
-from lit_dlm.data.rows import BadRow, SourceRow, numbered
+from lit_dlm.data.readers.text import check_text, line_rows, open_text, undecoded
+from lit_dlm.data.rows import Rows, SourceRow, located, numbered
 from lit_dlm.errors import UserError
 
 FORMATS = {
@@ -36,21 +36,22 @@ def file_format(path: Path) -> str:
     return FORMATS[extension(path)]
 
 
-def read_file(
-    path: Path, kind: str, name: str, options: ReadOptions, *, as_prompts: bool
-) -> Iterator[SourceRow | BadRow]:
+def read_file(path: Path, kind: str, name: str, options: ReadOptions, *, as_prompts: bool = False) -> Rows:
     """A text file is one document, or with `as_prompts` a prompt on each line. `name` is for messages."""
-    with reading(name), _open(path) as binary:
+    with reading(name), path.open("rb") as file:
+        binary: Any = gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
         if kind == "parquet":
             yield from _parquet_rows(binary, name)
             return
         with open_text(binary, options.encoding) as text:
             if kind == "json":
                 yield from json_rows(text, name)
-            elif kind == "text":
-                yield from _prompt_lines(text, name) if as_prompts else _document(text, name)
-            else:
+            elif kind != "text":
                 yield from table_rows(text, name, "," if kind == "csv" else "\t", options.header_names)
+            elif as_prompts:
+                yield from line_rows(text, name, lambda line: {"prompt": line.strip()})
+            else:
+                yield from _document(text, name)
 
 
 @contextmanager
@@ -63,37 +64,15 @@ def reading(name: Path | str) -> Iterator[None]:
         raise UserError(f"{name} cannot be read: {reason}") from error
 
 
-def _open(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
-
-
-def _prompt_lines(text: IO[str], name: str) -> Iterator[SourceRow | BadRow]:
-    for number, line in numbered_lines(text):
-        if line.strip():
-            where = f"{name}, line {number}"
-            try:
-                check_text(line)
-            except UserError as error:
-                yield BadRow.at(where, line, error)
-            else:
-                yield SourceRow({"prompt": line.strip()}, where)
-
-
-def _document(text: IO[str], name: str) -> Iterator[SourceRow]:
+def _document(text: IO[str], name: str) -> Rows:
     document = text.read(rows.MAX_CHARACTERS + 2)
-    try:
-        check_text(document)
-    except UserError as error:
-        bad = undecoded(document)
-        where = f"{name}, line {bad[0] + 1}" if bad else f"{name}, which is one row"
-        raise UserError(f"{where}: {error}") from None
-    if document.strip():
-        yield SourceRow({"text": document}, name)
+    bad = undecoded(document)
+    with located(f"{name}, line {bad[0] + 1}" if bad else f"{name}, which is one row"):
+        if check_text(document).strip():
+            yield SourceRow({"text": document}, name)
 
 
-def _parquet_rows(binary: IO[bytes], name: str) -> Iterator[SourceRow | BadRow]:
+def _parquet_rows(binary: IO[bytes], name: str) -> Rows:
     import pyarrow
     import pyarrow.parquet
 

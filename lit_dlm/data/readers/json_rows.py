@@ -3,12 +3,11 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import IO, Any
 
 from lit_dlm.data.chat.messages import preview
-from lit_dlm.data.readers.text import check_text, numbered_lines
-from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, SourceRow, check_depth, check_size
+from lit_dlm.data.readers.text import check_text, line_rows
+from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, Rows, SourceRow, check_depth, check_size
 from lit_dlm.errors import UserError
 
 _CHUNK = 1 << 16
@@ -39,23 +38,17 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=_WrittenFloat, object_pairs_hook=_object)
 
 
-def json_rows(text: IO[str], name: str) -> Iterator[SourceRow | BadRow]:
+def json_rows(text: IO[str], name: str) -> Rows:
     is_array = _Array(text, name).peek() == "["
     text.seek(0)
-    return _Array(text, name).rows() if is_array else _json_lines(text, name)
+    return _Array(text, name).rows() if is_array else line_rows(text, name, _parse_line)
 
 
-def _json_lines(text: IO[str], name: str) -> Iterator[SourceRow | BadRow]:
-    for number, line in numbered_lines(text):
-        if line.strip():
-            where = f"{name}, line {number}"
-            try:
-                check_text(line)
-                record = _record(_DECODER.decode(line), line)
-            except (ValueError, RecursionError) as error:
-                yield BadRow.at(where, line, _reason(error))
-            else:
-                yield SourceRow(record, where)
+def _parse_line(line: str) -> dict[str, Any]:
+    try:
+        return _record(_DECODER.decode(line), line)
+    except (ValueError, RecursionError) as error:
+        raise UserError(_reason(error)) from None
 
 
 def _record(value: Any, text: str) -> dict[str, Any]:
@@ -86,7 +79,7 @@ class _Array:
         self._text, self._name = text, name
         self._buffer, self._position, self._line = "", 0, 1
 
-    def rows(self) -> Iterator[SourceRow | BadRow]:
+    def rows(self) -> Rows:
         self._take("[")
         while self.peek() != "]":
             yield (row := self._row())
@@ -116,8 +109,7 @@ class _Array:
         """Moves past a good row only."""
         try:
             value, end = self._decode()
-            check_text(text := self._buffer[self._position : end])
-            row = SourceRow(_record(value, text), self._where())
+            row = SourceRow(_record(value, check_text(self._buffer[self._position : end])), self._where())
         except (ValueError, RecursionError) as error:
             lines = self._buffer.count("\n", self._position, getattr(error, "pos", 0))
             return BadRow.at(self._where(lines), self._buffer[self._position : self._position + 200], _reason(error))

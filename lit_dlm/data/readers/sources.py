@@ -4,23 +4,26 @@ import glob
 import hashlib
 import json
 import logging
+import os
 import re
+import shutil
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, TextIO
 
 from lit_dlm.data import word_problems
 from lit_dlm.data.chat.messages import preview
-from lit_dlm.data.readers import stdin
 from lit_dlm.data.readers.files import FORMATS, extension, file_format, read_file, reading
 from lit_dlm.data.readers.inputs import InMemory, SourceLike, as_source, weighted_sources
 from lit_dlm.data.readers.options import ReadOptions
-from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, SourceRow, numbered, strictly
-from lit_dlm.errors import UserError, require
+from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, Rows, SourceRow, numbered, strictly
+from lit_dlm.errors import SharedError, UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +35,14 @@ _LOOKS_LIKE_HUB = re.compile(r"[\w-][\w.-]*/[\w.-]+(:.*)?")
 # Every rank digests its sources, so larger ones are known by their files' names, sizes and times.
 HASHED_UP_TO = 1 << 26
 
-Part = Callable[[], Iterator[SourceRow]]
+Part = Callable[[], Rows]
 
 
 class Source(ABC):
     name: str
 
     @abstractmethod
-    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]: ...
+    def read(self, *, as_prompts: bool) -> Rows: ...
 
     @abstractmethod
     def digest(self) -> str:
@@ -51,7 +54,7 @@ class Source(ABC):
 
     def parts(self) -> Sequence[Part]:
         """The rows for training, in stretches that can each be opened without reading those before."""
-        return [partial(self.rows, as_prompts=False)]
+        return [partial(self.read, as_prompts=False)]
 
 
 def is_on_hub(name: object) -> bool:
@@ -65,14 +68,15 @@ def open_source(given: SourceLike, options: ReadOptions = ReadOptions()) -> Sour
         return HubSource(name)
     if name.startswith("builtin:"):
         return BuiltinSource(name)
-    return StdinSource(name, options) if stdin.is_stdin(name) else LocalSource(name, options)
+    is_stdin = name in ("-", "/dev/stdin") or name.startswith("stdin:")
+    return StdinSource(name, options) if is_stdin else LocalSource(name, options)
 
 
 def check_names(value: Any, processes: int = 1) -> None:
     """Refuse a misspelt source, or one that so many ranks cannot read, without reading it or asking the Hub."""
     for entry in weighted_sources(value):
         if isinstance(open_source(entry.source), StdinSource):
-            stdin.require_one_process(processes)
+            _require_one_process(processes)
 
 
 class LocalSource(Source):
@@ -84,12 +88,12 @@ class LocalSource(Source):
         with reading(name):
             self._files = {path: file_format(path) for path in _find_files(name)}
 
-    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
-        for path in self._files:
-            yield from self._read(path, as_prompts)
+    def read(self, *, as_prompts: bool) -> Rows:
+        for path, kind in self._files.items():
+            yield from read_file(path, kind, str(path), self._options, as_prompts=as_prompts)
 
     def parts(self) -> Sequence[Part]:
-        return [partial(self._part, path) for path in self._files]
+        return [partial(read_file, path, kind, str(path), self._options) for path, kind in self._files.items()]
 
     def digest(self) -> str:
         with reading(self.name):
@@ -104,29 +108,48 @@ class LocalSource(Source):
                 total.update(kind.encode() + hashlib.file_digest(file, "sha256").digest())
         return total.hexdigest()
 
-    def _part(self, path: Path) -> Iterator[SourceRow]:
-        return strictly(self._read(path, False))
-
-    def _read(self, path: Path, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
-        return read_file(path, self._files[path], str(path), self._options, as_prompts=as_prompts)
-
 
 class StdinSource(Source):
-    """Nothing is read until rows or the digest are."""
+    """Standard input can be read only once, so it is copied to a file when rows or the digest are first asked for."""
+
+    name = "standard input"
 
     def __init__(self, name: str, options: ReadOptions) -> None:
-        stdin.require_one_process()
-        self.name, self._kind, self._options = stdin.NAME, stdin.stdin_format(name), options
+        _require_one_process()
+        suffix = "." + (name.partition(":")[2].lower() if ":" in name else "jsonl")
+        known = ", ".join(known[1:] for known in FORMATS)
+        require(suffix in FORMATS, f"{name}: write - for JSON, or stdin: and one of {known}")
+        self._kind, self._options = FORMATS[suffix], options
 
-    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
-        for row in read_file(stdin.stdin_copy()[0], self._kind, self.name, self._options, as_prompts=as_prompts):
+    def read(self, *, as_prompts: bool) -> Rows:
+        for row in read_file(_copy_of(sys.stdin)[0], self._kind, self.name, self._options, as_prompts=as_prompts):
             if isinstance(row, BadRow) and self._kind == "json" and not row.start.startswith("{"):
                 row = row._replace(error=f"{row.error}. For another format, write stdin:txt, stdin:csv or the like")
             yield row
 
     def digest(self) -> str:
         # As for a file with the same bytes, whose cache it shares.
-        return hashlib.sha256(self._kind.encode() + stdin.stdin_copy()[1]).hexdigest()
+        return hashlib.sha256(self._kind.encode() + _copy_of(sys.stdin)[1]).hexdigest()
+
+
+def _require_one_process(processes: int = 1) -> None:
+    """The environment knows of the other ranks before they have met."""
+    launched = (int(os.environ.get(name) or 1) for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+    if (count := max(processes, *launched)) > 1:
+        fix = "save the data to a file, or use one device"
+        raise SharedError(f"standard input reaches only one of the {count} ranks; {fix}")
+
+
+@cache
+def _copy_of(stdin: TextIO) -> tuple[Path, bytes, TemporaryDirectory[str]]:
+    """A file, its SHA-256, and its folder, which the cache keeps for as long as this process lasts."""
+    require(stdin and not stdin.isatty(), "nothing is piped into standard input; pipe the data in, or name a file")
+    with reading(StdinSource.name):
+        folder = TemporaryDirectory(prefix="lit_dlm-stdin-")
+        with (path := Path(folder.name, "data")).open("w+b") as file:
+            shutil.copyfileobj(stdin.buffer, file)
+            file.seek(0)
+            return path, hashlib.file_digest(file, "sha256").digest(), folder
 
 
 class HubSource(Source):
@@ -139,7 +162,7 @@ class HubSource(Source):
         self.name = name
         self._repo, self._config, self._split = parts.groups()
 
-    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
+    def read(self, *, as_prompts: bool) -> Rows:
         # Downloaded, so that `datasets` has the prompts next time.
         return self._rows_of(self._load(self._split), self.name)
 
@@ -150,7 +173,7 @@ class HubSource(Source):
         stream = self._load(streamed["split"], streaming=True)
         if streamed["start"] or streamed["stop"]:
             start, stop = (int(edge) if edge else None for edge in (streamed["start"], streamed["stop"]))
-            return [lambda: strictly(islice(self._rows_of(stream, self.name), start, stop))]
+            return [lambda: islice(self._rows_of(stream, self.name), start, stop)]
         return [partial(self._part, stream, index) for index in range(stream.num_shards)]
 
     def digest(self) -> str:
@@ -162,12 +185,12 @@ class HubSource(Source):
         with self._explained():
             return datasets.load_dataset(self._repo, self._config, split=split, **options)
 
-    def _part(self, stream: Any, index: int) -> Iterator[SourceRow]:
+    def _part(self, stream: Any, index: int) -> Rows:
         count = stream.num_shards
         name = f"{self.name}, file {index + 1}" if count > 1 else self.name
-        return strictly(self._rows_of(stream.shard(count, index), name))
+        return self._rows_of(stream.shard(count, index), name)
 
-    def _rows_of(self, records: Iterable[dict[str, Any]], name: str) -> Iterator[SourceRow | BadRow]:
+    def _rows_of(self, records: Iterable[dict[str, Any]], name: str) -> Rows:
         with self._explained():
             yield from numbered(records, name)
 
@@ -194,7 +217,7 @@ class BuiltinSource(Source):
         self.name = name
         self._split = splits[name]
 
-    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
+    def read(self, *, as_prompts: bool) -> Rows:
         records = enumerate(_generated(*self._split), 1)
         return (SourceRow(dict(record), f"{self.name}, row {number}") for number, record in records)
 
@@ -211,7 +234,7 @@ class MemorySource(Source):
     def __init__(self, given: InMemory) -> None:
         self.name, self._items = given.name, given.rows
 
-    def read(self, *, as_prompts: bool) -> Iterator[SourceRow | BadRow]:
+    def read(self, *, as_prompts: bool) -> Rows:
         return numbered(self._items, self.name, partial(_as_record, as_prompts=as_prompts))
 
     def digest(self) -> str:

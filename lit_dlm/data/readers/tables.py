@@ -4,21 +4,19 @@ import csv
 import logging
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import IO, NamedTuple
 
 from lit_dlm.data import rows
 from lit_dlm.data.chat.messages import field_name, preview
 from lit_dlm.data.readers.text import check_text, numbered_lines
-from lit_dlm.data.rows import BadRow, SourceRow
+from lit_dlm.data.rows import BadRow, Rows, SourceRow, located
 from lit_dlm.errors import UserError
 
 log = logging.getLogger(__name__)
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 20  # lines that are not blank
-
-Line = tuple[int, str]
 
 
 class _Header(NamedTuple):
@@ -32,31 +30,42 @@ class _Header(NamedTuple):
         return sum(map(bool, self.names))
 
 
-def table_rows(text: IO[str], name: str, separator: str, fields: Collection[str]) -> Iterator[SourceRow | BadRow]:
+def table_rows(text: IO[str], name: str, separator: str, fields: Collection[str]) -> Rows:
     """`separator` holds unless the header has another. `fields` are names by which a header is known."""
     csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_CHARACTERS + 2))
     header = _find_header(text, name, separator, fields)
     if header is None:
         return
     text.seek(0)
-    lines = _Lines(islice(numbered_lines(text), header.line, None))
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+    lines = (line for _, line in islice(numbered_lines(text), header.line, None))
+    number, returned = header.line + 1, deque[str]()
+
+    def feed(taken: list[str]) -> Iterator[str]:
+        """Lines for `csv.reader`, which takes as many as one row has."""
+        size = 0
+        while (line := returned.popleft() if returned else next(lines, None)) is not None:
+            taken.append(line)
+            rows.check_size((size := size + len(line)) - 1)
+            yield line
+
     while True:
-        lines.start_row()
+        where, taken = f"{name}, line {number}", list[str]()
+        reader = csv.reader(feed(taken), delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
         try:
             if (cells := next(reader, None)) is None:
                 return
-            check_text(lines.text)
-            record = _record(cells, header) if any(cell.strip() for cell in cells) else None
+            check_text("".join(taken))
+            if any(cell.strip() for cell in cells):
+                yield SourceRow(_record(cells, header), where)
         except csv.Error as error:
             fix = 'a cell that starts with " must end with one, and write those inside it as ""'
-            yield BadRow.at(lines.where(name), lines.text, f"broken quotes in {preview(lines.text)} ({error}); {fix}")
-            lines.give_back()
+            yield BadRow.at(where, written := "".join(taken), f"broken quotes in {preview(written)} ({error}); {fix}")
+            # A quote that is never closed has swallowed the rows after it.
+            returned.extendleft(reversed(taken[1:]))
+            del taken[1:]
         except UserError as error:
-            yield BadRow.at(lines.where(name), lines.text, error)
-        else:
-            if record is not None:
-                yield SourceRow(record, lines.where(name))
+            yield BadRow.at(where, "".join(taken), error)
+        number += len(taken)
 
 
 def _record(cells: list[str], header: _Header) -> dict[str, str]:
@@ -74,12 +83,10 @@ def _find_header(text: IO[str], name: str, separator: str, fields: Collection[st
     leading = ((number, line) for number, line in numbered_lines(text) if line.strip(f"{SEPARATORS} \n"))
     above: list[_Header] = []
     for number, line in islice(leading, HEADER_WITHIN):
-        try:
+        if above and len(line) > rows.MAX_CHARACTERS:
+            break
+        with located(f"{name}, line {number}"):
             rows.check_size(len(line))
-        except UserError as error:
-            if above:
-                break
-            raise UserError(f"{name}, line {number}: {error}") from None
         splits = [_split(number, line, candidate) for candidate in dict.fromkeys(separator + SEPARATORS)]
         known, header = max(
             ((any(field_name(cell) in fields for cell in split.names), split) for split in splits),
@@ -101,44 +108,8 @@ def _split(number: int, line: str, separator: str) -> _Header:
 
 
 def _checked(header: _Header, name: str) -> _Header:
-    try:
+    with located(f"{name}, line {header.line}"):
         check_text(header.separator.join(header.names))
         if twice := [column for column, count in Counter(header.names).items() if column and count > 1]:
             raise UserError(f"the header has {preview(twice[0])} twice; rename one of the columns")
-    except UserError as error:
-        raise UserError(f"{name}, line {header.line}: {error}") from None
     return header
-
-
-class _Lines:
-    """Feeds `csv.reader`, and remembers the lines of the row that it is at."""
-
-    def __init__(self, lines: Iterator[Line]) -> None:
-        self._lines = lines
-        self._returned: deque[Line] = deque()
-        self.start_row()
-
-    def start_row(self) -> None:
-        self._taken: list[Line] = []
-        self._size = 0
-
-    def __iter__(self) -> "_Lines":
-        return self
-
-    def __next__(self) -> str:
-        self._taken.append(self._returned.popleft() if self._returned else next(self._lines))
-        line = self._taken[-1][1]
-        self._size += len(line)
-        rows.check_size(self._size - 1)
-        return line
-
-    @property
-    def text(self) -> str:
-        return "".join(line for _, line in self._taken)
-
-    def where(self, name: str) -> str:
-        return f"{name}, line {self._taken[0][0]}"
-
-    def give_back(self) -> None:
-        """A quote that is never closed has swallowed the rows after it."""
-        self._returned = deque(chain(self._taken[1:], self._returned))

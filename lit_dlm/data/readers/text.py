@@ -4,9 +4,9 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
-from typing import IO
+from typing import IO, Any
 
 from lit_dlm.data import rows
 from lit_dlm.errors import UserError
@@ -34,10 +34,18 @@ def numbered_lines(text: IO[str]) -> Iterator[tuple[int, str]]:
             line = text.readline(most)
 
 
-def check_text(text: str) -> None:
+def line_rows(text: IO[str], name: str, parse: Callable[[str], dict[str, Any]]) -> rows.Rows:
+    """A row for each line that is not blank."""
+    for number, line in numbered_lines(text):
+        if line.strip():
+            yield rows.parse_row(f"{name}, line {number}", line, lambda line: parse(check_text(line)))
+
+
+def check_text(text: str) -> str:
     rows.check_size(len(text) - text.endswith("\n"))
     if bad := undecoded(text):
         raise UserError(f"{bad[1]}; save the file as UTF-8, or name its encoding, as in --data.encoding cp1252")
+    return text
 
 
 def undecoded(text: str) -> tuple[int, str] | None:

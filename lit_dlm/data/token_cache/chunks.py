@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Generator
+from itertools import islice
 from typing import NamedTuple
 
 from lit_dlm.data.chat.messages import preview
 from lit_dlm.data.chat.schemas import is_failed_prediction, named_field
 from lit_dlm.data.readers.sources import Source
-from lit_dlm.data.rows import SourceRow, located, size_of
+from lit_dlm.data.rows import SourceRow, batched, located, size_of, strictly
 from lit_dlm.errors import UserError
 
 # Enough for the tokenizer's threads to share, and little enough to keep memory flat.
@@ -32,41 +33,30 @@ class SourceChangedError(Exception):
 
 def read_chunks(source: Source, text_field: str | None, start: Position) -> Generator[Chunk, None, None]:
     parts = source.parts()
-    rows: list[SourceRow] = []
-    size, found = 0, not start.rows
-    for part in range(start.part, len(parts)):
-        for number, whole_row in enumerate(parts[part](), 1):
-            row = whole_row if text_field is None else _only(text_field, whole_row)
-            if not found:
-                found = number == start.rows
-                if found and _landmark(row, len(parts)) != start.landmark:
-                    raise SourceChangedError
-                continue
-            rows.append(row)
-            size += size_of(row.record)
-            last = part, number
-            if size >= CHUNK_CHARACTERS:
-                yield Chunk(rows, Position(*last, _landmark(row, len(parts))))
-                rows, size = [], 0
-        if not found:
-            break
-    if not found:
-        raise SourceChangedError
-    if rows:
-        yield Chunk(rows, Position(*last, _landmark(rows[-1], len(parts))))
+    rows = (
+        (_only(text_field, row) if text_field is not None else row, part, number)
+        for part in range(start.part, len(parts))
+        for number, row in enumerate(strictly(parts[part]()), 1)
+    )
+
+    def after(row: SourceRow, part: int, number: int) -> Position:
+        # Other objects, such as images, print with their address.
+        text = json.dumps([len(parts), row.record], default=lambda value: type(value).__name__)
+        return Position(part, number, hashlib.sha256(text.encode()).hexdigest()[:16])
+
+    if start.rows:
+        last_read = next(islice(rows, start.rows - 1, None), None)
+        if last_read is None or after(*last_read) != start:
+            raise SourceChangedError
+    for batch in batched(rows, lambda placed: size_of(placed[0].record), CHUNK_CHARACTERS):
+        yield Chunk([row for row, _, _ in batch], after(*batch[-1]))
 
 
 def _only(field: str, row: SourceRow) -> SourceRow:
     if is_failed_prediction(row.record):
         return row  # It has no such field, and is counted later.
-    with located(row):
+    with located(row.where):
         value = named_field(row.record, field)
         if isinstance(value, list | dict | bool | bytes):
             raise UserError(f"`{field}` must be text, not {preview(value)}")
     return SourceRow({"text": "" if value is None else value}, row.where)
-
-
-def _landmark(row: SourceRow, parts: int) -> str:
-    # Other objects, such as images, print with their address.
-    text = json.dumps([parts, row.record], default=lambda value: type(value).__name__)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

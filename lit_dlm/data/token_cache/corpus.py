@@ -42,18 +42,12 @@ class Corpus:
         return sum(shard.examples for shard in self.shards)
 
 
-def default_cache_dir() -> str:
-    return os.environ.get("LIT_DLM_CACHE") or "~/.cache/lit_dlm"
-
-
-def cached_corpus(recipe: Recipe, tokens: float, cache_dir: str, workers: int) -> Corpus:
+def cached_corpus(recipe: Recipe, tokens: float, cache_dir: str | None, workers: int) -> Corpus:
     """At least this many tokens, or all that there are. What is cached needs no lock and no row of the source."""
-    root = Path(cache_dir).expanduser()
+    root = Path(cache_dir or os.environ.get("LIT_DLM_CACHE") or "~/.cache/lit_dlm").expanduser()
     try:
         folder = _folder(root, recipe)
-        manifest = Manifest.read(folder)
-        if not manifest.covers(tokens):
-            manifest = _fill(folder, recipe, tokens, workers)
+        manifest = _fill(folder, recipe, tokens, workers)
     except OSError as error:
         raise UserError(
             f"the token cache in {root} cannot be written ({error.strerror or error}); "
@@ -83,22 +77,18 @@ def _key(recipe: Recipe, overlong: Overlong) -> str:
 
 def _fill(folder: Path, recipe: Recipe, tokens: float, workers: int) -> Manifest:
     """Of several processes, one does the work. The system frees its lock if it dies, and the next goes on."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock, announced = FileLock(folder.with_suffix(".lock")), False
+    announced = False
     # The holder may be after far more tokens than we are.
     while not (manifest := Manifest.read(folder)).covers(tokens):
+        folder.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(timeout=1)
+            with FileLock(folder.with_suffix(".lock"), timeout=1):
+                if not (manifest := Manifest.read(folder)).covers(tokens):
+                    if manifest.shards:
+                        log.info(f"{recipe.source.name}: going on after the {manifest.tokens:,} tokens in the cache.")
+                    extend(manifest, folder, recipe, tokens, workers)
         except Timeout:
             if not announced:
                 log.info(f"{recipe.source.name}: waiting for another process that is tokenising it.")
             announced = True
-            continue
-        try:
-            if not (manifest := Manifest.read(folder)).covers(tokens):
-                if manifest.shards:
-                    log.info(f"{recipe.source.name}: going on after the {manifest.tokens:,} tokens in the cache.")
-                extend(manifest, folder, recipe, tokens, workers)
-        finally:
-            lock.release()
     return manifest

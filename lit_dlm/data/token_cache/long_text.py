@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -15,8 +16,7 @@ _WORD_EDGE = re.compile(r"\b")
 def encode_long_text(text: str, codec: Codec) -> np.ndarray:
     """What `codec.encode_text` gives with special tokens, as int32."""
     opening, closing = _special_tokens(codec)
-    parts = [np.array(ids, "<i4") for ids in _stretches(text, codec)]
-    return np.concatenate([np.array(opening, "<i4"), *parts, np.array(closing, "<i4")])
+    return np.fromiter(chain(opening, chain.from_iterable(_stretches(text, codec)), closing), "<i4")
 
 
 def _stretches(text: str, codec: Codec) -> Iterator[list[int]]:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from lit_dlm.data.token_cache.chunks import Position
-from lit_dlm.data.token_cache.shards import Shard, partial_file, publish
+from lit_dlm.data.token_cache.shards import Shard, written_whole
 from lit_dlm.data.token_cache.tokenising import Report
 from lit_dlm.errors import UserError
 
@@ -39,9 +39,8 @@ class Manifest:
             raise UserError(f"the {FILE} of cached tokens is damaged; delete {folder}") from error
 
     def write(self, folder: Path) -> None:
-        with partial_file(folder, "manifest") as file:
+        with written_whole(folder / FILE) as file:
             file.write(json.dumps(asdict(self)).encode())
-            publish(file, FILE)
 
     @property
     def tokens(self) -> int:

@@ -23,9 +23,10 @@ class Pieces(NamedTuple):
     lengths: np.ndarray  # [P] int64
     opens_row: np.ndarray  # [P] bool: it is the first piece of a source's row
     digests: np.ndarray  # [P] uint64, of its tokens and flags
+    plain_text: bool
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[Piece]]) -> "Pieces":
+    def of(cls, rows: Sequence[Sequence[Piece]], plain_text: bool) -> "Pieces":
         pieces = list(chain.from_iterable(rows))
         ids = [piece.token_ids.tobytes() for piece in pieces]
         flags = [piece.supervised.tobytes() for piece in pieces]
@@ -36,27 +37,34 @@ class Pieces(NamedTuple):
             np.array([len(piece) for piece in flags], np.int64),
             np.array([index == 0 for row in rows for index in range(len(row))], bool),
             np.frombuffer(b"".join(digests), "<u8"),
+            plain_text,
         )
 
     @classmethod
     def joined(cls, parts: Sequence["Pieces"]) -> "Pieces":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+        *arrays, plain_text = zip(*parts, strict=True)
+        return cls._make([*map(np.concatenate, arrays), any(plain_text)])
 
-    def held_out(self, at_most: int, *, plain_text: bool) -> np.ndarray:
-        """[P] bool: a tenth of the distinct rows, but from 1 to `at_most`.
+    def held_out(self, at_most: int) -> "Pieces":
+        """A tenth of the distinct rows, but from 1 to `at_most`.
 
         Those with the smallest digests are taken, so that the choice depends on nothing but the content.
         """
-        unit = self._units(plain_text)
-        units, first_pieces = np.unique(unit, return_index=True)
+        units, first_pieces = np.unique(self._units, return_index=True)
         _, distinct = np.unique(self.digests[first_pieces], return_index=True)
-        return np.isin(unit, units[distinct[: min(at_most, max(len(distinct) // 10, 1))]])
+        return self._select(np.isin(self._units, units[distinct[: min(at_most, max(len(distinct) // 10, 1))]]))
 
-    def repeating(self, digests: Sequence[int], *, plain_text: bool) -> np.ndarray:
-        """[P] bool: the rows in which a piece has one of these digests."""
-        unit = self._units(plain_text)
-        return np.isin(unit, unit[np.isin(self.digests, np.array(digests, np.uint64))])
+    def without(self, digests: Sequence[int]) -> "Pieces":
+        """All but the rows in which a piece has one of these digests."""
+        return self._select(~np.isin(self._units, self._units[np.isin(self.digests, np.array(digests, np.uint64))]))
 
-    def _units(self, plain_text: bool) -> np.ndarray:
+    @property
+    def _units(self) -> np.ndarray:
         # The documents of a conversation repeat each other, so they go together. A long text can be divided.
-        return np.arange(len(self.lengths)) if plain_text else self.opens_row.cumsum()
+        return np.arange(len(self.lengths)) if self.plain_text else self.opens_row.cumsum()
+
+    def _select(self, chosen: np.ndarray) -> "Pieces":
+        """`chosen` is [P] bool. A piece that follows a gap opens a row of its own."""
+        tokens, opens_row = np.repeat(chosen, self.lengths), self.opens_row | ~np.r_[False, chosen[:-1]]
+        of_pieces = self.lengths[chosen], opens_row[chosen], self.digests[chosen]
+        return Pieces(self.token_ids[tokens], self.supervised[tokens], *of_pieces, self.plain_text)

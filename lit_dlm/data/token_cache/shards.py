@@ -10,9 +10,10 @@ The last two are offsets, into the tokens and into the documents.
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -40,15 +41,15 @@ class Shard:
     def read(self, folder: Path, first: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Of a run of examples: token ids, flags, each document's length and each example's count of documents."""
         path = folder / self.name
-        # Not mapped: a corpus has more shards than a process may keep open.
+        # Not mapped: a corpus has more shards than a process may keep open. The default buffer can be megabytes.
         try:
-            with path.open("rb", buffering=0) as file:
+            with path.open("rb", buffering=4096) as file:
                 examples = _read(file, self._examples_at, "<i8", first, stop + 1)
                 documents = _read(file, self._documents_at, "<i8", examples[0], examples[-1] + 1)
                 span = documents[0], documents[-1]
                 token_ids = _read(file, 0, "<i4", *span)
                 flags = np.ones(len(token_ids), bool) if self.plain_text else _read(file, 4 * self.tokens, "?", *span)
-        except (OSError, EOFError) as error:
+        except (OSError, ValueError) as error:
             raise _damaged(path) from error
         return token_ids, flags, documents[1:] - documents[:-1], examples[1:] - examples[:-1]
 
@@ -61,67 +62,43 @@ class Shard:
         return self._documents_at + 8 * (self.documents + 1)
 
 
-class ShardWriter:
-    """Tokens go straight to the disk. Only the documents' lengths wait in memory."""
-
-    def __init__(self, file: IO[bytes], flags: IO[bytes]) -> None:
-        self._file, self._flags = file, flags
-        self._lengths: list[np.ndarray] = []
-        self._digest = hashlib.sha256()
-        self.tokens = 0
-
-    def add(self, pieces: Pieces, chosen: np.ndarray, *, plain_text: bool) -> None:
-        """Append the chosen ([P] bool) of these pieces, which are whole rows."""
-        if not chosen.any():
-            return
-        tokens, lengths = np.repeat(chosen, pieces.lengths), pieces.lengths[chosen]
-        self._file.write(pieces.token_ids[tokens].tobytes())
-        if plain_text:
-            # Neighbouring pieces of one row are one document again.
-            opens_document = pieces.opens_row | ~np.r_[False, chosen[:-1]]
-            lengths = np.add.reduceat(lengths, np.flatnonzero(opens_document[chosen]))
-        else:
-            self._flags.write(pieces.supervised[tokens].tobytes())
-        self._lengths.append(lengths)
-        self._digest.update(pieces.digests[chosen].tobytes())
-        self.tokens += int(lengths.sum())
-
-    def finish(self, name: str, window: int, *, plain_text: bool) -> Shard:
-        """Write the index, and put the file in its place."""
-        documents = np.r_[0, np.concatenate(self._lengths).cumsum()]
+def write_shard(path: Path, parts: Iterable[Pieces], window: int) -> Shard | None:
+    """None if there are no pieces. Tokens go straight to the disk. Only the documents' lengths wait in memory."""
+    parts = (pieces for pieces in parts if len(pieces.lengths))
+    if (first := next(parts, None)) is None:
+        return None
+    lengths, digest, plain_text = [], hashlib.sha256(), first.plain_text
+    with written_whole(path) as file, TemporaryFile(dir=path.parent) as flags:
+        for pieces in chain([first], parts):
+            file.write(pieces.token_ids.tobytes())
+            digest.update(pieces.digests.tobytes())
+            if plain_text:  # Neighbouring pieces of one row are one document again.
+                lengths.append(np.add.reduceat(pieces.lengths, np.flatnonzero(pieces.opens_row)))
+            else:
+                lengths.append(pieces.lengths)
+                flags.write(pieces.supervised.tobytes())
+        documents = np.r_[0, np.concatenate(lengths).cumsum()]
         documents, examples = pack(documents, window) if plain_text else (documents, np.arange(len(documents)))
-        self._flags.seek(0)
-        shutil.copyfileobj(self._flags, self._file)
-        self._file.write(np.r_[documents, examples].astype("<i8").tobytes())
-        publish(self._file, name)
-        index = (hashlib.sha256(part.tobytes()).hexdigest() for part in (np.diff(documents), examples))
-        digest = self._digest.hexdigest() + "".join(index)
-        return Shard(name, self.tokens, len(documents) - 1, len(examples) - 1, plain_text, digest)
+        flags.seek(0)
+        shutil.copyfileobj(flags, file)
+        file.write(np.r_[documents, examples].astype("<i8").tobytes())
+    index = "".join(hashlib.sha256(part.tobytes()).hexdigest() for part in (np.diff(documents), examples))
+    counts = int(documents[-1]), len(documents) - 1, len(examples) - 1
+    return Shard(path.name, *counts, plain_text, digest.hexdigest() + index)
 
 
 @contextmanager
-def writing_shard(folder: Path) -> Iterator[ShardWriter]:
-    with partial_file(folder, "shard") as file, TemporaryFile(dir=folder) as flags:
-        yield ShardWriter(file, flags)
-
-
-@contextmanager
-def partial_file(folder: Path, name: str) -> Iterator[IO[bytes]]:
-    """It is removed unless it is published. The name is fixed, so what a killed writer left is written over."""
-    path = folder / f"{name}.partial"
+def written_whole(path: Path) -> Iterator[IO[bytes]]:
+    """A file that gets its name only once it would survive a loss of power."""
+    partial = path.with_suffix(".partial")  # The name is fixed, so what a killed writer left is written over.
     try:
-        with path.open("wb") as file:
+        with partial.open("wb") as file:
             yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
     finally:
-        path.unlink(missing_ok=True)
-
-
-def publish(file: IO[bytes], name: str) -> None:
-    """Rename a partial file once it would survive a loss of power."""
-    file.flush()
-    os.fsync(file.fileno())
-    file.close()
-    Path(file.name).replace(Path(file.name).with_name(name))
+        partial.unlink(missing_ok=True)
 
 
 def pack(documents: np.ndarray, window: int) -> tuple[np.ndarray, np.ndarray]:
@@ -132,14 +109,9 @@ def pack(documents: np.ndarray, window: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _read(file: IO[bytes], at: int, dtype: str, first: int, stop: int) -> np.ndarray:
-    size = np.dtype(dtype).itemsize
+    size, count = np.dtype(dtype).itemsize, int(stop - first)
     file.seek(at + size * int(first))
-    content = b""
-    while missing := size * int(stop - first) - len(content):
-        if not (more := file.read(missing)):
-            raise EOFError
-        content += more
-    return np.frombuffer(content, dtype)
+    return np.frombuffer(file.read(size * count), dtype, count)
 
 
 def _damaged(path: Path) -> UserError:

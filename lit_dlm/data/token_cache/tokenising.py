@@ -21,7 +21,7 @@ from lit_dlm.data.chat.schemas import (
     recognise,
     with_unread,
 )
-from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, SourceRow, located
+from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, located
 from lit_dlm.data.token_cache import long_text
 from lit_dlm.data.token_cache.chunks import Chunk, Position
 from lit_dlm.data.token_cache.pieces import Piece, Pieces
@@ -93,42 +93,46 @@ class Tokenised(NamedTuple):
     end: Position
 
 
-class _Pending(NamedTuple):
-    """A row that has been checked and rendered. At most one of the last three fields is filled."""
-
-    where: str
-    text: str = ""
-    turns: tuple[Turn, ...] = ()
-    documents: tuple[Document, ...] = ()
+# A checked row: plain text, turns to learn (none if it is empty), or the ids that `predict` wrote.
+_Rendered = str | list[Turn] | Document
 
 
 def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths, fields: Mapping[str, str] | None) -> Tokenised:
-    answered = [row for row in chunk.rows if not is_failed_prediction(row.record)]
-    report = Report(rows=len(chunk.rows), failed=len(chunk.rows) - len(answered))
-    pending = [kept for row in answered if (kept := _render(row, fields, codec, lengths, report))]
+    report, places, rendered = Report(rows=len(chunk.rows)), [], []
+    for record, where in chunk.rows:
+        if is_failed_prediction(record):
+            report.failed += 1
+            continue
+        with located(where):
+            shape, content, unread = recognise(record, fields, as_prompts=False)
+            report.unread = with_unread(report.unread, unread)
+            report.shapes.setdefault(shape, where)
+            if _is_worth_tokenising(content, lengths):
+                places.append(where)
+                rendered.append(_render(content, codec))
+            else:
+                report.skipped += 1
     rows = []
-    for row, documents in zip(pending, _encode(pending, codec), strict=True):
+    for where, row, documents in zip(places, rendered, _encode(rendered, codec), strict=True):
         report.empty_rows += not documents
-        if row.text:
+        if isinstance(row, str):
             pieces = _cut_evenly(documents[0], lengths.window)
         else:
             pieces = [piece for document in documents for piece in _fit(document, lengths, report)]
         for piece in pieces:
             if len(piece.token_ids) > lengths.window:
                 report.too_long += 1
-                report.first_too_long = report.first_too_long or row.where
+                report.first_too_long = report.first_too_long or where
                 report.longest = max(report.longest, len(piece.token_ids))
         report.pieces += len(pieces)
         rows.append(pieces)
-    return Tokenised(Pieces.of(rows), report, chunk.end)
+    return Tokenised(Pieces.of(rows, report.plain_text), report, chunk.end)
 
 
 def prediction_ids(prediction: Prediction, codec: Codec) -> tuple[list[int], list[int]]:
     """The prompt and the answer, once it is clear that this tokenizer wrote them."""
-    prompt, answer = (
-        codec.encode_prompt(prediction.prompt_token_ids),
-        codec.check_token_ids(prediction.token_ids),
-    )
+    prompt = codec.encode_prompt(prediction.prompt_token_ids)
+    answer = codec.check_token_ids(prediction.token_ids)
     # Not equality: a stop string cuts the text inside a token.
     require(
         prediction.text.strip() in codec.decode(answer),
@@ -137,53 +141,45 @@ def prediction_ids(prediction: Prediction, codec: Codec) -> tuple[list[int], lis
     return prompt, answer
 
 
-def _render(
-    row: SourceRow, fields: Mapping[str, str] | None, codec: Codec, lengths: Lengths, report: Report
-) -> _Pending | None:
-    """None for a row that is skipped."""
-    with located(row):
-        shape, content, unread = recognise(row.record, fields, as_prompts=False)
-        report.unread = with_unread(report.unread, unread)
-        report.shapes.setdefault(shape, row.where)
-        characters = 0 if isinstance(content, Text) else characters_of(content)
-        if characters <= MAX_CHARACTERS_PER_TOKEN * lengths.context_length or lengths.overlong == "truncate":
-            return _render_content(content, row.where, codec)
-        require(
-            lengths.overlong == "skip",
-            f"the example has {characters:,} characters, far more than the model's context of "
-            f"{lengths.context_length:,} tokens holds; shorten it, or set --data.overlong truncate or skip",
-        )
-        report.skipped += 1
-        return None
+def _is_worth_tokenising(content: Content, lengths: Lengths) -> bool:
+    characters = 0 if isinstance(content, Text) else characters_of(content)
+    may_fit = characters <= MAX_CHARACTERS_PER_TOKEN * lengths.context_length
+    require(
+        may_fit or lengths.overlong != "error",
+        f"the example has {characters:,} characters, far more than the model's context of "
+        f"{lengths.context_length:,} tokens holds; shorten it, or set --data.overlong truncate or skip",
+    )
+    return may_fit or lengths.overlong == "truncate"
 
 
-def _render_content(content: Content, where: str, codec: Codec) -> _Pending:
+def _render(content: Content, codec: Codec) -> _Rendered:
     match content:
         case Text(text) if text.strip():
-            return _Pending(where, text=valid_unicode(text))
+            return valid_unicode(text)
         case Exchange(prompt, answer, tools) if answer and answer.strip():
-            return _Pending(where, turns=tuple(codec.render_exchange(prompt, answer, tools)))
+            return codec.render_exchange(prompt, answer, tools)
         case Conversation(messages, tools) if any(says_something(m) for m in messages if m["role"] == "assistant"):
-            return _Pending(where, turns=tuple(codec.render_conversation(messages, tools)))
+            return codec.render_conversation(messages, tools)
         case Prediction() if content.token_ids:
             prompt_ids, answer_ids = prediction_ids(content, codec)
-            supervised = [False] * len(prompt_ids) + [True] * len(answer_ids)
-            return _Pending(where, documents=(Document(prompt_ids + answer_ids, supervised),))
-    return _Pending(where)
+            return Document(prompt_ids + answer_ids, [False] * len(prompt_ids) + [True] * len(answer_ids))
+    return []
 
 
-def _encode(rows: list[_Pending], codec: Codec) -> Iterator[list[Piece]]:
-    short = [row.text for row in rows if 0 < len(row.text) <= long_text.STRETCH]
+def _encode(rows: list[_Rendered], codec: Codec) -> Iterator[list[Piece]]:
+    short = [row for row in rows if isinstance(row, str) and len(row) <= long_text.STRETCH]
     texts = iter(codec.encode_texts(short, special_tokens=True))
-    for row, documents in zip(rows, codec.encode_turns([row.turns for row in rows]), strict=True):
-        if row.text:
-            is_long = len(row.text) > long_text.STRETCH
-            token_ids = long_text.encode_long_text(row.text, codec) if is_long else np.array(next(texts), "<i4")
+    chats = iter(codec.encode_turns([row for row in rows if isinstance(row, list)]))
+    for row in rows:
+        if isinstance(row, str):
+            is_long = len(row) > long_text.STRETCH
+            token_ids = long_text.encode_long_text(row, codec) if is_long else np.array(next(texts), "<i4")
             if token_ids[-1:].tolist() != [codec.eos_token_id]:
                 token_ids = np.append(token_ids, np.array(codec.eos_token_id, "<i4"))
             yield [Piece(token_ids, np.ones(len(token_ids), bool))]
         else:
-            yield [Piece(np.array(ids, "<i4"), np.array(flags, bool)) for ids, flags in documents or row.documents]
+            documents = next(chats) if isinstance(row, list) else [row]
+            yield [Piece(np.array(ids, "<i4"), np.array(flags, bool)) for ids, flags in documents]
 
 
 def _cut_evenly(document: Piece, window: int) -> list[Piece]:

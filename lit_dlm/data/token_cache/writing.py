@@ -6,7 +6,7 @@ So the bytes are the same for any number of workers, and however often the work 
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,7 @@ from lit_dlm.data.readers.sources import Source
 from lit_dlm.data.token_cache.chunks import SourceChangedError, read_chunks
 from lit_dlm.data.token_cache.manifest import Manifest
 from lit_dlm.data.token_cache.pieces import Pieces
-from lit_dlm.data.token_cache.shards import writing_shard
+from lit_dlm.data.token_cache.shards import write_shard
 from lit_dlm.data.token_cache.tokenising import Lengths, Tokenised, tokenise
 from lit_dlm.data.token_cache.workers import map_in_order
 from lit_dlm.errors import UserError, require
@@ -89,32 +89,23 @@ def _next_pieces(manifest: Manifest, recipe: Recipe, results: Iterator[Tokenised
     manifest.report.check(recipe.source.name, recipe.lengths, whole_source=manifest.complete)
 
 
-def _add_shard(manifest: Manifest, folder: Path, recipe: Recipe, parts: Iterator[Pieces]) -> None:
-    report = manifest.report
+def _add_shard(manifest: Manifest, folder: Path, recipe: Recipe, parts: Iterable[Pieces]) -> None:
+    def without_copies(pieces: Pieces) -> Pieces:
+        kept = pieces.without(manifest.held_digests)
+        manifest.report.copies += len(pieces.lengths) - len(kept.lengths)
+        return kept
+
     if recipe.hold_out and manifest.held_out is None:
-        first = Pieces.joined(list(parts))
-        _hold_out(manifest, folder, recipe, first)
-        parts = iter([first])
-    with writing_shard(folder) as writer:
-        for pieces in parts:
-            kept = ~pieces.repeating(manifest.held_digests, plain_text=report.plain_text)
-            report.copies += int((~kept).sum())
-            writer.add(pieces, kept, plain_text=report.plain_text)
-        if writer.tokens:
-            name = f"{len(manifest.shards):06}.tokens"
-            manifest.shards.append(writer.finish(name, recipe.lengths.window, plain_text=report.plain_text))
+        # From the first shard alone, so that the choice is the same however much of the source is read.
+        parts = [first := Pieces.joined(list(parts))]
+        held = first.held_out(recipe.hold_out)
+        manifest.held_out = write_shard(folder / "held_out.tokens", [held], recipe.lengths.window)
+        manifest.held_digests = held.digests.tolist()
+        manifest.report.copies -= len(held.lengths)  # They are about to be counted as repeating themselves.
+    path = folder / f"{len(manifest.shards):06}.tokens"
+    if shard := write_shard(path, map(without_copies, parts), recipe.lengths.window):
+        manifest.shards.append(shard)
     require(
         manifest.shards or not manifest.complete,
         f"{recipe.source.name} has too few distinct rows to hold one out; add rows or give --data.val",
     )
-
-
-def _hold_out(manifest: Manifest, folder: Path, recipe: Recipe, pieces: Pieces) -> None:
-    """From the first shard alone, so that the choice is the same however much of the source is read."""
-    plain_text = manifest.report.plain_text
-    held = pieces.held_out(recipe.hold_out, plain_text=plain_text)
-    with writing_shard(folder) as writer:
-        writer.add(pieces, held, plain_text=plain_text)
-        manifest.held_out = writer.finish("held_out.tokens", recipe.lengths.window, plain_text=plain_text)
-    manifest.held_digests = pieces.digests[held].tolist()
-    manifest.report.copies -= int(held.sum())  # They are about to be counted as repeating themselves.
