@@ -31,7 +31,8 @@ from lit_dlm.data.readers.inputs import (
 )
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.sources import Source, check_names, open_source
-from lit_dlm.data.token_cache.corpus import Corpus, cached_corpus
+from lit_dlm.data.token_cache.cache import cached_corpus
+from lit_dlm.data.token_cache.corpus import Corpus
 from lit_dlm.data.token_cache.tokenising import Lengths, Overlong
 from lit_dlm.data.token_cache.writing import Recipe
 from lit_dlm.errors import require

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import lit_dlm
-from lit_dlm.data.token_cache import corpus as cache
+from lit_dlm.data.token_cache import cache
 from tests.cli.shell import refused, run
 from tests.tiny import ROOT, tiny, write_rows
 

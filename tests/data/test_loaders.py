@@ -29,7 +29,11 @@ def listed(documents):
 
 def placed(data, rank=0, world_size=1, accumulation=1, step=0):
     data.trainer = SimpleNamespace(
-        global_rank=rank, world_size=world_size, accumulate_grad_batches=accumulation, global_step=step
+        global_rank=rank,
+        world_size=world_size,
+        accumulate_grad_batches=accumulation,
+        global_step=step,
+        overfit_batches=0,
     )
     return data
 

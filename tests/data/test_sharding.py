@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from lit_dlm.data.chat.codec import MASK_TOKEN, Codec
-from lit_dlm.data.token_cache.manifest import Manifest
+from lit_dlm.data.token_cache.corpus import Corpus
 from lit_dlm.data.word_problems import EOS, build_tokenizer
 from lit_dlm.errors import UserError
 
@@ -169,14 +169,14 @@ def test_a_loaders_worker_is_sent_no_tokens(attached, write):
 
 def test_after_sigkill_two_processes_at_once_finish_the_same_bytes_and_repeat_no_shard(attached, write, tmp_path):
     def work(die_at):
-        def commit_or_die(manifest, folder):
-            if len(manifest.shards) == die_at:  # The shard is in place, and does not count yet.
+        def commit_or_die(corpus):
+            if len(corpus.shards) == die_at:  # The shard is in place, and does not count yet.
                 os.kill(os.getpid(), signal.SIGKILL)
             with (tmp_path / "commits").open("a") as file:
-                print(len(manifest.shards) + manifest.complete, file=file)
-            commit(manifest, folder)
+                print(len(corpus.shards) + corpus.complete, file=file)
+            commit(corpus)
 
-        commit, Manifest.write = Manifest.write, commit_or_die
+        commit, Corpus.write_manifest = Corpus.write_manifest, commit_or_die
         attached(**settings, cache_dir=tmp_path / "killed").load_training_data(workers=2)
 
     def exit_codes(*deaths):

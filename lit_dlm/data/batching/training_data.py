@@ -74,5 +74,5 @@ class TrainingData:
 
 
 def describe(corpus: Corpus) -> str:
-    shapes, extent = " and ".join(corpus.report.shapes), "in all" if corpus.whole else "from its start"
+    shapes, extent = " and ".join(corpus.report.shapes), "in all" if corpus.complete else "from its start"
     return f"read as {shapes}, {corpus.examples:,} examples of {corpus.tokens:,} tokens {extent}"

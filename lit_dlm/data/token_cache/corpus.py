@@ -1,37 +1,48 @@
-"""Tokenised sources on disk: a folder of shards for each, named for all that went into it."""
+"""A tokenised source: a folder of shards, and a manifest. Replacing the manifest is what makes a shard count."""
 
-import hashlib
 import json
-import logging
-import os
-from dataclasses import asdict, dataclass
-from itertools import accumulate
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import get_args
 
-from filelock import FileLock, Timeout
-
-from lit_dlm.data.token_cache.manifest import Manifest
-from lit_dlm.data.token_cache.shards import Shard
-from lit_dlm.data.token_cache.tokenising import Overlong, Report
-from lit_dlm.data.token_cache.writing import Recipe, extend
+from lit_dlm.data.token_cache.chunks import Position
+from lit_dlm.data.token_cache.shards import Shard, written_whole
+from lit_dlm.data.token_cache.tokenising import Report
 from lit_dlm.errors import UserError
 
-log = logging.getLogger(__name__)
-
-# Raise this with any change to how rows become tokens, to where shards end, or to the files' layout.
-CACHE_VERSION = 4
+MANIFEST = "manifest.json"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Corpus:
-    """The leading shards of a source: as many as were asked for, however many more the cache holds."""
-
     folder: Path
-    shards: list[Shard]
-    held_out: Shard | None
-    report: Report
-    whole: bool  # no row of the source is left
+    shards: list[Shard] = field(default_factory=list)
+    held_out: Shard | None = None
+    held_digests: list[int] = field(default_factory=list)
+    report: Report = field(default_factory=Report)
+    position: Position = field(default_factory=Position)
+    complete: bool = False  # the source has no more rows
+
+    @classmethod
+    def read(cls, folder: Path) -> "Corpus":
+        if not (folder / MANIFEST).is_file():
+            return cls(folder)
+        try:
+            stored = json.loads((folder / MANIFEST).read_bytes())
+            return cls(
+                folder,
+                [Shard(**shard) for shard in stored["shards"]],
+                stored["held_out"] and Shard(**stored["held_out"]),
+                stored["held_digests"],
+                Report(**stored["report"]),
+                Position(*stored["position"]),
+                stored["complete"],
+            )
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"the {MANIFEST} of cached tokens is damaged; delete {folder}") from error
+
+    def write_manifest(self) -> None:
+        with written_whole(self.folder / MANIFEST) as file:
+            file.write(json.dumps({key: value for key, value in asdict(self).items() if key != "folder"}).encode())
 
     @property
     def tokens(self) -> int:
@@ -41,54 +52,5 @@ class Corpus:
     def examples(self) -> int:
         return sum(shard.examples for shard in self.shards)
 
-
-def cached_corpus(recipe: Recipe, tokens: float, cache_dir: str | None, workers: int) -> Corpus:
-    """At least this many tokens, or all that there are. What is cached needs no lock and no row of the source."""
-    root = Path(cache_dir or os.environ.get("LIT_DLM_CACHE") or "~/.cache/lit_dlm").expanduser()
-    try:
-        folder = _folder(root, recipe)
-        manifest = _fill(folder, recipe, tokens, workers)
-    except OSError as error:
-        raise UserError(
-            f"the token cache in {root} cannot be written ({error.strerror or error}); "
-            "set --data.cache_dir or LIT_DLM_CACHE to another folder"
-        ) from error
-    before = accumulate((shard.tokens for shard in manifest.shards), initial=0)
-    shards = [shard for shard, count in zip(manifest.shards, before, strict=False) if count < tokens]
-    for shard in filter(None, [*shards, manifest.held_out]):
-        shard.check(folder)
-    whole = manifest.complete and len(shards) == len(manifest.shards)
-    return Corpus(folder, shards, manifest.held_out, manifest.report, whole)
-
-
-def _folder(root: Path, recipe: Recipe) -> Path:
-    # `overlong` is for chat. Setting it for one source of a mixture must not tokenise the plain text again.
-    folders = {overlong: root / _key(recipe, overlong) for overlong in get_args(Overlong)}
-    plain = (folder for folder in folders.values() if Manifest.read(folder).report.plain_text)
-    return next(plain, folders[recipe.lengths.overlong])
-
-
-def _key(recipe: Recipe, overlong: Overlong) -> str:
-    lengths = recipe.lengths
-    parts = [CACHE_VERSION, recipe.content, asdict(recipe.options), recipe.codec.fingerprint, recipe.hold_out]
-    parts += [lengths.max_length, lengths.window, overlong]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def _fill(folder: Path, recipe: Recipe, tokens: float, workers: int) -> Manifest:
-    """Of several processes, one does the work. The system frees its lock if it dies, and the next goes on."""
-    announced = False
-    # The holder may be after far more tokens than we are.
-    while not (manifest := Manifest.read(folder)).covers(tokens):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with FileLock(folder.with_suffix(".lock"), timeout=1):
-                if not (manifest := Manifest.read(folder)).covers(tokens):
-                    if manifest.shards:
-                        log.info(f"{recipe.source.name}: going on after the {manifest.tokens:,} tokens in the cache.")
-                    extend(manifest, folder, recipe, tokens, workers)
-        except Timeout:
-            if not announced:
-                log.info(f"{recipe.source.name}: waiting for another process that is tokenising it.")
-            announced = True
-    return manifest
+    def covers(self, tokens: float) -> bool:
+        return self.complete or self.tokens >= tokens

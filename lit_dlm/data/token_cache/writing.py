@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from tqdm import tqdm
 
@@ -18,7 +17,7 @@ from lit_dlm.data.chat.codec import Codec
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.sources import Source
 from lit_dlm.data.token_cache.chunks import SourceChangedError, read_chunks
-from lit_dlm.data.token_cache.manifest import Manifest
+from lit_dlm.data.token_cache.corpus import Corpus
 from lit_dlm.data.token_cache.pieces import Pieces
 from lit_dlm.data.token_cache.shards import write_shard
 from lit_dlm.data.token_cache.tokenising import Lengths, Tokenised, tokenise
@@ -44,68 +43,68 @@ class Recipe:
     hold_out: int  # the most rows; 0 for none
 
 
-def extend(manifest: Manifest, folder: Path, recipe: Recipe, tokens: float, workers: int) -> None:
+def extend(corpus: Corpus, recipe: Recipe, tokens: float, workers: int) -> None:
     """Write shards until they hold this many tokens, or the source ends. The caller holds the folder's lock."""
     name = recipe.source.name
     work = partial(tokenise, codec=recipe.codec, lengths=recipe.lengths, fields=recipe.options.fields)
     total = None if math.isinf(tokens) else tokens
     try:
         with (
-            closing(read_chunks(recipe.source, recipe.options.text_field, manifest.position)) as chunks,
+            closing(read_chunks(recipe.source, recipe.options.text_field, corpus.position)) as chunks,
             closing(map_in_order(work, chunks, workers)) as results,
             # disable=None hides the bar when the output is no terminal.
             tqdm(
                 desc=name,
                 total=total,
-                initial=manifest.tokens,
+                initial=corpus.tokens,
                 unit=" tokens",
                 unit_scale=True,
                 leave=False,
                 disable=None,
             ) as bar,
         ):
-            while not manifest.covers(tokens):
-                _add_shard(manifest, folder, recipe, _next_pieces(manifest, recipe, results, bar))
+            while not corpus.covers(tokens):
+                _add_shard(corpus, recipe, _next_pieces(corpus, recipe, results, bar))
                 require(recipe.source.digest() == recipe.content, f"{name} changed while it was read; run again")
-                manifest.write(folder)
-                if bar.disable and not manifest.covers(tokens):
-                    log.info(f"{name}: {manifest.tokens:,} tokens so far.")
+                corpus.write_manifest()
+                if bar.disable and not corpus.covers(tokens):
+                    log.info(f"{name}: {corpus.tokens:,} tokens so far.")
     except SourceChangedError:
-        raise UserError(f"{name} has changed since its first shards were written; delete {folder}") from None
+        raise UserError(f"{name} has changed since its first shards were written; delete {corpus.folder}") from None
 
 
-def _next_pieces(manifest: Manifest, recipe: Recipe, results: Iterator[Tokenised], bar: tqdm) -> Iterator[Pieces]:
-    """Those of one shard. The manifest's report and position move on with them."""
-    missing = min(max(manifest.tokens // 16, SMALLEST_SHARD), LARGEST_SHARD)
+def _next_pieces(corpus: Corpus, recipe: Recipe, results: Iterator[Tokenised], bar: tqdm) -> Iterator[Pieces]:
+    """Those of one shard. The corpus's report and position move on with them."""
+    missing = min(max(corpus.tokens // 16, SMALLEST_SHARD), LARGEST_SHARD)
     for pieces, report, end in results:
-        manifest.report.add(report)
-        manifest.position = end
+        corpus.report.add(report)
+        corpus.position = end
         bar.update(len(pieces.token_ids))
         yield pieces
         if (missing := missing - len(pieces.token_ids)) <= 0:
             break
     else:
-        manifest.complete = True
-    manifest.report.check(recipe.source.name, recipe.lengths, whole_source=manifest.complete)
+        corpus.complete = True
+    corpus.report.check(recipe.source.name, recipe.lengths, whole_source=corpus.complete)
 
 
-def _add_shard(manifest: Manifest, folder: Path, recipe: Recipe, parts: Iterable[Pieces]) -> None:
+def _add_shard(corpus: Corpus, recipe: Recipe, parts: Iterable[Pieces]) -> None:
     def without_copies(pieces: Pieces) -> Pieces:
-        kept = pieces.without(manifest.held_digests)
-        manifest.report.copies += len(pieces.lengths) - len(kept.lengths)
+        kept = pieces.without(corpus.held_digests)
+        corpus.report.copies += len(pieces.lengths) - len(kept.lengths)
         return kept
 
-    if recipe.hold_out and manifest.held_out is None:
+    if recipe.hold_out and corpus.held_out is None:
         # From the first shard alone, so that the choice is the same however much of the source is read.
         parts = [first := Pieces.joined(list(parts))]
         held = first.held_out(recipe.hold_out)
-        manifest.held_out = write_shard(folder / "held_out.tokens", [held], recipe.lengths.window)
-        manifest.held_digests = held.digests.tolist()
-        manifest.report.copies -= len(held.lengths)  # They are about to be counted as repeating themselves.
-    path = folder / f"{len(manifest.shards):06}.tokens"
+        corpus.held_out = write_shard(corpus.folder / "held_out.tokens", [held], recipe.lengths.window)
+        corpus.held_digests = held.digests.tolist()
+        corpus.report.copies -= len(held.lengths)  # They are about to be counted as repeating themselves.
+    path = corpus.folder / f"{len(corpus.shards):06}.tokens"
     if shard := write_shard(path, map(without_copies, parts), recipe.lengths.window):
-        manifest.shards.append(shard)
+        corpus.shards.append(shard)
     require(
-        manifest.shards or not manifest.complete,
+        corpus.shards or not corpus.complete,
         f"{recipe.source.name} has too few distinct rows to hold one out; add rows or give --data.val",
     )

@@ -1,0 +1,72 @@
+"""Tokenised sources on disk: a folder of shards for each, named for all that went into it."""
+
+import hashlib
+import json
+import logging
+import os
+from dataclasses import asdict, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import get_args
+
+from filelock import FileLock, Timeout
+
+from lit_dlm.data.token_cache.corpus import Corpus
+from lit_dlm.data.token_cache.tokenising import Overlong
+from lit_dlm.data.token_cache.writing import Recipe, extend
+from lit_dlm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# Raise this with any change to how rows become tokens, to where shards end, or to the files' layout.
+CACHE_VERSION = 4
+
+
+def cached_corpus(recipe: Recipe, tokens: float, cache_dir: str | None, workers: int) -> Corpus:
+    """The leading shards that hold this many tokens, or all. What is cached needs no lock and no row of the source."""
+    root = Path(cache_dir or os.environ.get("LIT_DLM_CACHE") or "~/.cache/lit_dlm").expanduser()
+    try:
+        corpus = _fill(_folder(root, recipe), recipe, tokens, workers)
+    except OSError as error:
+        raise UserError(
+            f"the token cache in {root} cannot be written ({error.strerror or error}); "
+            "set --data.cache_dir or LIT_DLM_CACHE to another folder"
+        ) from error
+    before = accumulate((shard.tokens for shard in corpus.shards), initial=0)
+    shards = [shard for shard, count in zip(corpus.shards, before, strict=False) if count < tokens]
+    for shard in filter(None, [*shards, corpus.held_out]):
+        shard.check(corpus.folder)
+    return replace(corpus, shards=shards, complete=corpus.complete and shards == corpus.shards)
+
+
+def _folder(root: Path, recipe: Recipe) -> Path:
+    # `overlong` is for chat. Setting it for one source of a mixture must not tokenise the plain text again.
+    folders = {overlong: root / _key(recipe, overlong) for overlong in get_args(Overlong)}
+    plain = (folder for folder in folders.values() if Corpus.read(folder).report.plain_text)
+    return next(plain, folders[recipe.lengths.overlong])
+
+
+def _key(recipe: Recipe, overlong: Overlong) -> str:
+    lengths = recipe.lengths
+    parts = [CACHE_VERSION, recipe.content, asdict(recipe.options), recipe.codec.fingerprint, recipe.hold_out]
+    parts += [lengths.max_length, lengths.window, overlong]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _fill(folder: Path, recipe: Recipe, tokens: float, workers: int) -> Corpus:
+    """Of several processes, one does the work. The system frees its lock if it dies, and the next goes on."""
+    announced = False
+    # The holder may be after far more tokens than we are.
+    while not (corpus := Corpus.read(folder)).covers(tokens):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(folder.with_suffix(".lock"), timeout=1):
+                if not (corpus := Corpus.read(folder)).covers(tokens):
+                    if corpus.shards:
+                        log.info(f"{recipe.source.name}: going on after the {corpus.tokens:,} tokens in the cache.")
+                    extend(corpus, recipe, tokens, workers)
+        except Timeout:
+            if not announced:
+                log.info(f"{recipe.source.name}: waiting for another process that is tokenising it.")
+            announced = True
+    return corpus
