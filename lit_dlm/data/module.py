@@ -307,7 +307,7 @@ class DataModule(LightningDataModule):
                 self._validation = (self._training or self._open_training(0, workers)).held_out(self.val_size)
             else:
                 corpus = self._corpus(WeightedSource(self.val), math.inf, 0, workers)
-                self._validation = Examples([(corpus.folder, shard) for shard in corpus.shards])
+                self._validation = Examples(corpus.shards)
                 log.info(f"{self.val}: {describe(corpus)}.")
         return self._validation
 

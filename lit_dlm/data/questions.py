@@ -81,8 +81,7 @@ def read_questions(
                 turns = _turns(content) if replay else []
                 if replay:
                     shape, content = "conversations", Conversation(turns[0].messages, turns[0].tools)
-                _check_characters(content, context_length)
-                token_ids, reference = _prompt_and_reference(content, codec)
+                token_ids, reference = _prompt_and_reference(content, codec, context_length)
                 require(
                     replay or len(token_ids) < context_length,
                     f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer in the "
@@ -147,23 +146,6 @@ def _turns(content: Content) -> list[Turn]:
     return turns
 
 
-def _check_characters(content: Content, context_length: int) -> None:
-    match content:
-        case Exchange(prompt):
-            characters = len(prompt)
-        case Conversation([*history, {"role": "assistant"}], tools):
-            characters = characters_of(Conversation(history, tools))
-        case Prediction():
-            return
-        case _:
-            characters = characters_of(content)
-    require(
-        characters <= MAX_CHARACTERS_PER_TOKEN * context_length,
-        f"the prompt has {characters:,} characters, far more than the model's context of {context_length:,} tokens "
-        "holds; shorten it",
-    )
-
-
 def _pattern(text: Any) -> re.Pattern[str] | None:
     if text is None or text == "":  # as a table's empty cell
         return None
@@ -173,22 +155,31 @@ def _pattern(text: Any) -> re.Pattern[str] | None:
         raise UserError(f"answer_pattern is not a regular expression: {error}") from error
 
 
-def _prompt_and_reference(content: Content, codec: Codec) -> tuple[list[int], str | None]:
+def _prompt_and_reference(content: Content, codec: Codec, context_length: int) -> tuple[list[int], str | None]:
+    def check_length(characters: int) -> None:
+        require(
+            characters <= MAX_CHARACTERS_PER_TOKEN * context_length,
+            f"the prompt has {characters:,} characters, far more than the model's context of {context_length:,} "
+            "tokens holds; shorten it",
+        )
+
     match content:
         case Text(text):
+            check_length(len(text))
             require(text.strip(), "the prompt is empty; give it some text")
             return codec.encode_text(text, special_tokens=True), None
         case Exchange(prompt, answer, tools):
+            check_length(len(prompt))
             return codec.encode_prompt(prompt, tools), answer if answer and answer.strip() else None
         case Prediction():
             return prediction_ids(content, codec)[0], content.text
         case Conversation(messages, tools):
-            *history, last = messages
-            if last["role"] != "assistant":
-                return codec.encode_prompt(messages, tools), None
+            is_answered = (last := messages[-1])["role"] == "assistant"
+            history = messages[:-1] if is_answered else messages
+            check_length(characters_of(Conversation(history, tools)))
             prompt_ids = codec.encode_prompt(history, tools)
             if "tool_calls" not in last:
-                return prompt_ids, last["content"] if last["content"].strip() else None
+                return prompt_ids, last["content"] if is_answered and last["content"].strip() else None
             # A call is expected in the form in which the model would write it.
             answer = codec.render_conversation(messages, tools)[-1].answer
             return prompt_ids, codec.decode(codec.encode_text(answer, special_tokens=False))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-from lit_dlm.errors import UserError
+from lit_dlm.errors import UserError, require
 
 T = TypeVar("T")
 
@@ -61,8 +61,7 @@ def numbered(items: Iterable[Any], name: str, to_record: Callable[[Any], dict[st
     """The rows of a source that has no lines."""
 
     def checked(item: Any) -> dict[str, Any]:
-        check_size(size_of(record := to_record(item)))
-        check_depth(record)
+        check_size(checked_size(record := to_record(item)))
         return record
 
     return (parse_row(f"{name}, row {number}", item, checked) for number, item in enumerate(items, 1))
@@ -81,25 +80,15 @@ def batched(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterato
 
 
 def check_size(characters: int) -> None:
-    if characters > MAX_CHARACTERS:
-        raise UserError(f"the row has more than {MAX_CHARACTERS:,} characters; split it")
+    require(characters <= MAX_CHARACTERS, f"the row has more than {MAX_CHARACTERS:,} characters; split it")
 
 
-def check_depth(value: Any) -> None:
-    level = [value]
+def checked_size(value: Any) -> int:
+    """About the number of characters. A value that is nested too deeply is refused."""
+    size, level = 0, [value]
     for _ in range(MAX_DEPTH + 1):
+        size += sum(1 + len(item) if isinstance(item, str | bytes) else 1 for item in level)
         if not (nested := [item for item in level if isinstance(item, list | dict)]):
-            return
+            return size
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
     raise UserError(TOO_DEEP)
-
-
-def size_of(value: Any) -> int:
-    """About the number of characters."""
-    size, pending = 0, [value]
-    while pending:
-        item = pending.pop()
-        size += 1 + len(item) if isinstance(item, str | bytes) else 1
-        if isinstance(item, list | dict):
-            pending += item.values() if isinstance(item, dict) else item
-    return size

@@ -11,12 +11,14 @@ import hashlib
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 SPLIT_SIZES = {"train": 40_000, "val": 256, "test": 512}
+MAX_VALUE = 19  # of the start and of every result
+MAX_CHANGE = 9
 
 NAMES = ("Ann", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gus", "Hana")
 OBJECTS = ("pens", "books", "coins", "cards", "eggs", "shells")
@@ -52,10 +54,7 @@ CHAT_TEMPLATE = (
 
 @dataclass(frozen=True)
 class Difficulty:
-    max_value: int = 19  # of the start and of every result
-    max_change: int = 9
     step_counts: tuple[int, ...] = (2, 3, 4)
-    conclusions: tuple[str, ...] = CONCLUSIONS
     steps: tuple[str, ...] = (EQUATION,)  # each step takes one of these wordings
     whole_answer: bool = False  # grade every word, and not the final number alone
 
@@ -80,7 +79,7 @@ def generate(split: str, difficulty: Difficulty = STANDARD) -> list[dict[str, st
     return rows
 
 
-def build_tokenizer(difficulty: Difficulty = STANDARD) -> Any:
+def build_tokenizer() -> Any:
     """One token for each word of the task, with the space after it, and one for each byte of other text.
 
     The words are added tokens, not merges, because `AutoTokenizer` swaps in Qwen2's own pre-tokenizer,
@@ -94,8 +93,8 @@ def build_tokenizer(difficulty: Difficulty = STANDARD) -> Any:
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
 
-    numbers = [str(number) for number in range(difficulty.max_value + 1)]
-    phrases = " ".join([QUESTION, *difficulty.conclusions, "+ - = ####"])
+    numbers = [str(number) for number in range(MAX_VALUE + 1)]
+    phrases = " ".join([QUESTION, *CONCLUSIONS, "+ - = ####"])
     fixed = [word for word in phrases.split() if not word.startswith("{")]
     words = dict.fromkeys([*numbers, *NAMES, *OBJECTS, *GAINS, *LOSSES, *fixed])
     # No space follows the number that ends an answer. Single digits are bytes already.
@@ -107,10 +106,9 @@ def build_tokenizer(difficulty: Difficulty = STANDARD) -> Any:
 
 def _draw_problem(rng: random.Random, difficulty: Difficulty) -> tuple[int, ...]:
     """The start value, then the signed changes."""
-    problem = [_pick(rng, range(difficulty.max_value + 1))]
+    problem = [_pick(rng, range(MAX_VALUE + 1))]
     for _ in range(_pick(rng, difficulty.step_counts)):
-        lowest = max(-difficulty.max_change, -sum(problem))
-        highest = min(difficulty.max_change, difficulty.max_value - sum(problem))
+        lowest, highest = max(-MAX_CHANGE, -sum(problem)), min(MAX_CHANGE, MAX_VALUE - sum(problem))
         problem.append(_pick(rng, [*range(lowest, 0), *range(1, highest + 1)]))
     return tuple(problem)
 
@@ -124,19 +122,13 @@ def _put_in_words(problem: tuple[int, ...], rng: random.Random, difficulty: Diff
     start, *changes = problem
     values = list(accumulate(problem))
     slots = {"name": _pick(rng, NAMES), "objects": _pick(rng, OBJECTS), "start": start, "result": values[-1]}
-    verbs = [_pick(rng, GAINS if change > 0 else LOSSES) for change in changes]
-    events = [f"{verb} {abs(change)}" for verb, change in zip(verbs, changes, strict=True)]
-    # The parts of the answer, each in all its wordings.
-    parts = [
-        [
-            step.format(
-                before=before, after=before + change, change=abs(change), sign="+-"[change < 0], verb=verb, **slots
-            )
-            for step in difficulty.steps
-        ]
-        for before, change, verb in zip(values, changes, verbs, strict=False)
-    ]
-    parts.append([f"{conclusion.format(**slots)} #### {values[-1]}" for conclusion in difficulty.conclusions])
+    events, parts = [], []  # A part of the answer is listed in all its wordings.
+    for change, (before, after) in zip(changes, pairwise(values), strict=True):
+        verb, sign = (_pick(rng, GAINS), "+") if change > 0 else (_pick(rng, LOSSES), "-")
+        events.append(f"{verb} {abs(change)}")
+        step = {"before": before, "after": after, "change": abs(change), "sign": sign, "verb": verb}
+        parts.append([wording.format(**step, **slots) for wording in difficulty.steps])
+    parts.append([f"{conclusion.format(**slots)} #### {values[-1]}" for conclusion in CONCLUSIONS])
     row = {
         "question": QUESTION.format(events=" , ".join(events), **slots),
         "answer": " , ".join(_pick(rng, wordings) if len(wordings) > 1 else wordings[0] for wordings in parts),

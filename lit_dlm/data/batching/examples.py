@@ -1,7 +1,7 @@
 """The examples of several shards, numbered through. Nothing is kept for each example, so any corpus opens at once."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -11,10 +11,10 @@ from lit_dlm.data.token_cache.shards import Shard
 
 
 class Examples:
-    def __init__(self, shards: Sequence[tuple[Path, Shard]], counts: Sequence[int] | None = None) -> None:
-        """Each shard comes with its folder. `counts` takes only so many leading examples of each."""
+    def __init__(self, shards: Sequence[Shard], counts: Sequence[int] | None = None) -> None:
+        """`counts` takes only so many leading examples of each."""
         self.shards = shards
-        self._firsts = np.cumsum([0, *(counts or (shard.examples for _, shard in shards))])
+        self._firsts = np.cumsum([0, *(counts or (shard.examples for shard in shards))])
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -25,13 +25,11 @@ class Examples:
         places = (examples - self._firsts[shard_of]).tolist()
         # Neighbours are read together.
         edges = (np.flatnonzero((np.diff(examples) != 1) | (np.diff(shard_of) != 0)) + 1).tolist()
-        runs = []
-        for first, stop in zip([0, *edges], [*edges, len(examples)], strict=True):
-            folder, shard = self.shards[shard_of[first]]
-            runs.append(shard.read(folder, places[first], places[stop - 1] + 1))
+        spans = pairwise([0, *edges, len(examples)])
+        runs = [self.shards[shard_of[first]].read(places[first], places[stop - 1] + 1) for first, stop in spans]
         token_ids, supervised, lengths, counts = map(np.concatenate, zip(*runs, strict=True))
         documents = Documents(*map(torch.from_numpy, (token_ids.astype(np.int64), supervised, lengths)))
         return documents, [0, *counts.cumsum().tolist()]
 
     def digest(self) -> bytes:
-        return bytes.fromhex("".join(shard.digest for _, shard in self.shards))
+        return bytes.fromhex("".join(shard.digest for shard in self.shards))

@@ -5,7 +5,7 @@ No loader is a `DataLoader`, so Lightning has nowhere to inject a sampler: each 
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +68,15 @@ class TrainingLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         start = self.first_step()
-        batches = itertools.chain.from_iterable(self._steps_from(start))
+        steps = DataLoader(
+            self.steps,
+            batch_size=None,
+            sampler=itertools.count(start),
+            num_workers=self.num_workers,
+            collate_fn=list,
+            generator=torch.Generator(),  # or starting the loader would draw from the global one
+        )
+        batches = itertools.chain.from_iterable(steps)
         yield next(batches)
         # Lightning asks for a second batch before it trains on the first, so no step has been taken yet.
         if self.first_step() != start:
@@ -77,11 +85,6 @@ class TrainingLoader:
                 "step. Do not read trainer.estimated_stepping_batches in configure_optimizers."
             )
         yield from batches
-
-    def _steps_from(self, start: int) -> Iterable[list[Batch]]:
-        if self.num_workers == 0:
-            return map(self.steps.__getitem__, itertools.count(start))
-        return one_by_one(self.steps, sampler=itertools.count(start), num_workers=self.num_workers)
 
 
 @dataclass
@@ -118,13 +121,3 @@ class InOrder:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.items)
-
-
-def one_by_one(items: Any, **options: Any) -> DataLoader:
-    """A `DataLoader` that hands over each item as it is."""
-    # Without a generator of its own, starting a loader would draw from the global one.
-    return DataLoader(items, batch_size=None, collate_fn=_unchanged, generator=torch.Generator(), **options)
-
-
-def _unchanged(item: Any) -> Any:
-    return item

@@ -21,7 +21,7 @@ EXAMPLES_PER_PIECE = 1024
 class TrainingData:
     def __init__(self, names: Sequence[str], corpora: Sequence[Corpus], shares: Sequence[Fraction]) -> None:
         self._names, self._corpora, self._shares = names, corpora, shares
-        self.examples = Examples([(corpus.folder, shard) for corpus in corpora for shard in corpus.shards])
+        self.examples = Examples([shard for corpus in corpora for shard in corpus.shards])
         self._unseeded = self.mixture(0)  # for all that must be the same in every run
 
     def mixture(self, seed: int) -> Mixture:
@@ -37,11 +37,11 @@ class TrainingData:
 
     def held_out(self, at_most: int) -> Examples:
         """Of a mixture, each source's share of `at_most` examples, as far as it has them."""
-        shards = [(corpus.folder, corpus.held_out) for corpus in self._corpora if corpus.held_out]
+        shards = [corpus.held_out for corpus in self._corpora if corpus.held_out]
         if len(shards) == 1:
             return Examples(shards)
         wanted = [math.ceil(share * at_most) for share in self._unseeded.example_shares]
-        return Examples(shards, [min(count, shard.examples) for count, (_, shard) in zip(wanted, shards, strict=True)])
+        return Examples(shards, [min(count, shard.examples) for count, shard in zip(wanted, shards, strict=True)])
 
     def sample(self) -> Iterator[Documents]:
         """One source whole, if it is small. Otherwise examples as training draws them, but under a fixed seed."""

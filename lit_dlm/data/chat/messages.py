@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from lit_dlm.data.rows import TOO_DEEP, check_depth
+from lit_dlm.data.rows import TOO_DEEP, checked_size
 from lit_dlm.errors import UserError, require
 
 Message = dict[str, Any]
@@ -117,5 +117,5 @@ def parsed(value: object) -> Any:
         return value
     except RecursionError:
         raise UserError(TOO_DEEP) from None
-    check_depth(held)
+    checked_size(held)
     return held

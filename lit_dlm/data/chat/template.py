@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 
 _MARK = "Zq7mark"
 _QUESTION: Message = {"role": "user", "content": "Hello"}
+_REPLY: Message = {"role": "assistant", "content": "Hi"}
+_RESULT: Message = {"role": "tool", "tool_call_id": "call00000", "name": "f", "content": _MARK}
+_FUNCTION = {"name": _MARK, "description": "-", "parameters": {"type": "object", "properties": {}}}
 _THINK_TAG = re.compile("</?think>")
 
 
@@ -26,7 +29,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._kwargs = kwargs
-        self._kept: dict[str, bool] = {}
+        self._kept: dict[str, bool] = {}  # for each probe
         self._announced: set[str] = set()
         self.end_of_turn_id, self._trailer = self._find_end_of_turn()
 
@@ -69,78 +72,54 @@ class ChatTemplate:
         return None, tail
 
     def _adapt(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[Message], Tools | None]:
-        if tools and not self._keeps_tools():
+        if tools and not self._keeps([_QUESTION], [{"type": "function", "function": _FUNCTION}]):
+            self._announce("tools", "writing <tools>...</tools> in the system message instead")
             listing = "\n".join(["<tools>", *map(_to_json, tools), "</tools>"])
             if messages[0]["role"] == "system":
                 listing, messages = _join(messages[0]["content"], listing), messages[1:]
             messages, tools = [{"role": "system", "content": listing}, *messages], None
         for role in {message["role"] for message in messages[1:]} & {"system", "developer"}:
             require(
-                self._keeps_later(role),
+                self._keeps([_QUESTION, _REPLY, {"role": role, "content": _MARK}, _QUESTION]),
                 f"the chat template has no place for a {role} message after the first message; make it a user message",
             )
         return [self._adapt_message(message) for message in messages], tools or None
 
     def _adapt_message(self, message: Message) -> Message:
-        message = dict(message)
-        role, calls = message["role"], message.get("tool_calls")
-        if message.get("reasoning_content") and not self._keeps_reasoning():
-            thought = f"<think>{message.pop('reasoning_content')}</think>"
-            message["content"] = _join(thought, message["content"])
-        if calls and not self._keeps_calls(several=len(calls) > 1, beside_text=bool(message["content"])):
-            written = (f"<tool_call>{_to_json(call['function'])}</tool_call>" for call in calls)
-            message["content"] = _join(message["content"], *written)
-            del message["tool_calls"]
-        if "name" in message and role != "tool":  # A result's name repeats its call's.
-            self._warn_of_names()
-        if role == "tool" and not self._keeps_results():
+        message, role = dict(message), message["role"]
+        if message.get("reasoning_content") and not self._keeps([_QUESTION, {**_REPLY, "reasoning_content": _MARK}]):
+            self._announce("reasoning_content", "writing <think>...</think> instead")
+            message["content"] = _join(f"<think>{message.pop('reasoning_content')}</think>", message["content"])
+        if calls := message.get("tool_calls"):
+            text, several = _MARK if message["content"] else "", len(calls) > 1
+            if not self._keeps([_QUESTION, _calling_message(text, name=_MARK, count=2 if several else 1)]):
+                what = ("parallel " if several else "") + "tool calls" + (" beside text" if text else "")
+                self._announce(what, "writing <tool_call>{json}</tool_call> instead")
+                written = (f"<tool_call>{_to_json(call['function'])}</tool_call>" for call in message.pop("tool_calls"))
+                message["content"] = _join(message["content"], *written)
+        # A result's name repeats its call's.
+        if "name" in message and role != "tool" and not self._keeps([{**_QUESTION, "name": _MARK}]):
+            self._announce("a speaker's `name`", "if it matters, put it in the content")
+        if role == "tool" and not self._keeps([_QUESTION, _calling_message("", name="f", count=1), _RESULT]):
+            self._announce("tool results", "writing <tool_response>...</tool_response> from the user instead")
             return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
-        if role in ("system", "developer") and not self._keeps_role(role):
+        if role in ("system", "developer") and not self._keeps([{"role": role, "content": _MARK}, _QUESTION]):
             raise UserError(f"the chat template has no place for a {role} message; make it a user message")
         return message
 
-    def _warn_of_names(self) -> None:
-        if "name" not in self._kept and not self._keeps("name", None, [{**_QUESTION, "name": _MARK}]):
-            log.warning("The chat template does not render a speaker's `name`; if it matters, put it in the content.")
-
-    def _keeps_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {}}
-        tool = {"type": "function", "function": {"name": _MARK, "description": "-", "parameters": parameters}}
-        return self._keeps("tools", "<tools>...</tools> in the system message", [_QUESTION], [tool])
-
-    def _keeps_reasoning(self) -> bool:
-        reply = {"role": "assistant", "content": "Hi", "reasoning_content": _MARK}
-        return self._keeps("reasoning_content", "<think>...</think>", [_QUESTION, reply])
-
-    def _keeps_calls(self, *, several: bool, beside_text: bool) -> bool:
-        reply = _calling_message(_MARK if beside_text else "", name=_MARK, count=2 if several else 1)
-        what = ("parallel " if several else "") + "tool calls" + (" beside text" if beside_text else "")
-        return self._keeps(what, "<tool_call>{json}</tool_call>", [_QUESTION, reply])
-
-    def _keeps_results(self) -> bool:
-        result = {"role": "tool", "tool_call_id": "call00000", "name": "f", "content": _MARK}
-        probe = [_QUESTION, _calling_message("", name="f", count=1), result]
-        return self._keeps("tool results", "<tool_response>...</tool_response> from the user", probe)
-
-    def _keeps_role(self, role: str) -> bool:
-        return self._keeps(role, None, [{"role": role, "content": _MARK}, _QUESTION])
-
-    def _keeps_later(self, role: str) -> bool:
-        probe = [_QUESTION, {"role": "assistant", "content": "Hi"}, {"role": role, "content": _MARK}, _QUESTION]
-        return self._keeps(f"later {role}", None, probe)
-
-    def _keeps(self, what: str, instead: str | None, probe: list[Message], tools: Tools | None = None) -> bool:
+    def _keeps(self, probe: list[Message], tools: Tools | None = None) -> bool:
         """Whether every marker in the probe reaches the text. The template is asked only once."""
-        if what not in self._kept:
+        if (shown := repr([probe, tools])) not in self._kept:
             try:
-                text = self._render(probe, tools)
+                self._kept[shown] = self._render(probe, tools).count(_MARK) >= shown.count(_MARK)
             except UserError:
-                text = ""
-            self._kept[what] = text.count(_MARK) >= _to_json([probe, tools]).count(_MARK)
-            if instead and not self._kept[what] and instead not in self._announced:
-                self._announced.add(instead)
-                log.warning(f"The chat template does not render {what}; writing {instead} instead.")
-        return self._kept[what]
+                self._kept[shown] = False
+        return self._kept[shown]
+
+    def _announce(self, what: str, remedy: str) -> None:
+        if remedy not in self._announced:
+            self._announced.add(remedy)
+            log.warning(f"The chat template does not render {what}; {remedy}.")
 
 
 def _require_whole(content: str, answer: str) -> None:

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from lit_dlm.data.chat.messages import preview
 from lit_dlm.data.readers.text import check_text, line_rows
-from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, Rows, SourceRow, check_depth, check_size
+from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, Rows, SourceRow, check_size, checked_size
 from lit_dlm.errors import UserError
 
 _CHUNK = 1 << 16
@@ -53,7 +53,7 @@ def _parse_line(line: str) -> dict[str, Any]:
 
 def _record(value: Any, text: str) -> dict[str, Any]:
     if text.count("[") + text.count("{") > MAX_DEPTH:
-        check_depth(value)
+        checked_size(value)
     if not isinstance(value, dict):
         raise UserError(f'a row must be an object, like {{"prompt": ...}}, not {preview(value)}')
     return value

@@ -1,7 +1,5 @@
 """Tokenised sources on disk: a folder of shards for each, named for all that went into it."""
 
-import hashlib
-import json
 import logging
 import os
 from dataclasses import asdict, replace
@@ -14,6 +12,7 @@ from filelock import FileLock, Timeout
 from lit_dlm.data.token_cache.corpus import Corpus
 from lit_dlm.data.token_cache.tokenising import Overlong
 from lit_dlm.data.token_cache.writing import Recipe, extend
+from lit_dlm.digests import digest
 from lit_dlm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -35,22 +34,18 @@ def cached_corpus(recipe: Recipe, tokens: float, cache_dir: str | None, workers:
     before = accumulate((shard.tokens for shard in corpus.shards), initial=0)
     shards = [shard for shard, count in zip(corpus.shards, before, strict=False) if count < tokens]
     for shard in filter(None, [*shards, corpus.held_out]):
-        shard.check(corpus.folder)
+        shard.check()
     return replace(corpus, shards=shards, complete=corpus.complete and shards == corpus.shards)
 
 
 def _folder(root: Path, recipe: Recipe) -> Path:
-    # `overlong` is for chat. Setting it for one source of a mixture must not tokenise the plain text again.
-    folders = {overlong: root / _key(recipe, overlong) for overlong in get_args(Overlong)}
-    plain = (folder for folder in folders.values() if Corpus.read(folder).report.plain_text)
-    return next(plain, folders[recipe.lengths.overlong])
-
-
-def _key(recipe: Recipe, overlong: Overlong) -> str:
     lengths = recipe.lengths
-    parts = [CACHE_VERSION, recipe.content, asdict(recipe.options), recipe.codec.fingerprint, recipe.hold_out]
-    parts += [lengths.max_length, lengths.window, overlong]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    key = [CACHE_VERSION, recipe.content, asdict(recipe.options), recipe.codec.fingerprint, recipe.hold_out]
+    key += [lengths.max_length, lengths.window]
+    # `overlong` is for chat. Setting it for one source of a mixture must not tokenise the plain text again.
+    folders = {overlong: root / digest([*key, overlong], 32) for overlong in get_args(Overlong)}
+    plain = (folder for folder in folders.values() if Corpus.read(folder).report.plain_text)
+    return next(plain, folders[lengths.overlong])
 
 
 def _fill(folder: Path, recipe: Recipe, tokens: float, workers: int) -> Corpus:

@@ -4,12 +4,13 @@ import hashlib
 import json
 from collections.abc import Generator
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 from lit_dlm.data.chat.messages import preview
 from lit_dlm.data.chat.schemas import is_failed_prediction, named_field
 from lit_dlm.data.readers.sources import Source
-from lit_dlm.data.rows import SourceRow, batched, located, size_of, strictly
+from lit_dlm.data.rows import SourceRow, batched, checked_size, located, strictly
 from lit_dlm.errors import UserError
 
 # Enough for the tokenizer's threads to share, and little enough to keep memory flat.
@@ -27,11 +28,7 @@ class Chunk(NamedTuple):
     end: Position
 
 
-class SourceChangedError(Exception):
-    """The rows are not those that were there when the position was taken."""
-
-
-def read_chunks(source: Source, text_field: str | None, start: Position) -> Generator[Chunk, None, None]:
+def read_chunks(source: Source, text_field: str | None, start: Position, cache: Path) -> Generator[Chunk, None, None]:
     parts = source.parts()
     rows = (
         (_only(text_field, row) if text_field is not None else row, part, number)
@@ -47,8 +44,8 @@ def read_chunks(source: Source, text_field: str | None, start: Position) -> Gene
     if start.rows:
         last_read = next(islice(rows, start.rows - 1, None), None)
         if last_read is None or after(*last_read) != start:
-            raise SourceChangedError
-    for batch in batched(rows, lambda placed: size_of(placed[0].record), CHUNK_CHARACTERS):
+            raise UserError(f"{source.name} has changed since its first shards were written; delete {cache}")
+    for batch in batched(rows, lambda placed: checked_size(placed[0].record), CHUNK_CHARACTERS):
         yield Chunk([row for row, _, _ in batch], after(*batch[-1]))
 
 

@@ -30,8 +30,8 @@ class Corpus:
             stored = json.loads((folder / MANIFEST).read_bytes())
             return cls(
                 folder,
-                [Shard(**shard) for shard in stored["shards"]],
-                stored["held_out"] and Shard(**stored["held_out"]),
+                [Shard(folder, **shard) for shard in stored["shards"]],
+                stored["held_out"] and Shard(folder, **stored["held_out"]),
                 stored["held_digests"],
                 Report(**stored["report"]),
                 Position(*stored["position"]),
@@ -42,7 +42,8 @@ class Corpus:
 
     def write_manifest(self) -> None:
         with written_whole(self.folder / MANIFEST) as file:
-            file.write(json.dumps({key: value for key, value in asdict(self).items() if key != "folder"}).encode())
+            stored = asdict(self, dict_factory=lambda items: {key: value for key, value in items if key != "folder"})
+            file.write(json.dumps(stored).encode())
 
     @property
     def tokens(self) -> int:

@@ -1,70 +1,54 @@
-"""Tokenised rows as flat arrays, and the choice of those that are held out."""
+"""Tokenised rows, and the choice of those that are held out."""
 
 import hashlib
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable, Container
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 class Piece(NamedTuple):
-    """A chat document, or plain text no longer than a window."""
+    """A chat document, or plain text no longer than a window, as a shard stores it."""
 
-    token_ids: np.ndarray  # [L] int32
-    supervised: np.ndarray  # [L] bool
-
-
-class Pieces(NamedTuple):
-    """P pieces of N tokens in all."""
-
-    token_ids: np.ndarray  # [N] int32
-    supervised: np.ndarray  # [N] bool
-    lengths: np.ndarray  # [P] int64
-    opens_row: np.ndarray  # [P] bool: it is the first piece of a source's row
-    digests: np.ndarray  # [P] uint64, of its tokens and flags
+    token_ids: bytes  # int32
+    supervised: bytes  # bool
+    digest: int  # of both
     plain_text: bool
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[Piece]], plain_text: bool) -> "Pieces":
-        pieces = list(chain.from_iterable(rows))
-        ids = [piece.token_ids.tobytes() for piece in pieces]
-        flags = [piece.supervised.tobytes() for piece in pieces]
-        digests = [hashlib.blake2b(a + b, digest_size=8).digest() for a, b in zip(ids, flags, strict=True)]
-        return cls(
-            np.frombuffer(b"".join(ids), "<i4"),
-            np.frombuffer(b"".join(flags), bool),
-            np.array([len(piece) for piece in flags], np.int64),
-            np.array([index == 0 for row in rows for index in range(len(row))], bool),
-            np.frombuffer(b"".join(digests), "<u8"),
-            plain_text,
-        )
-
-    @classmethod
-    def joined(cls, parts: Sequence["Pieces"]) -> "Pieces":
-        *arrays, plain_text = zip(*parts, strict=True)
-        return cls._make([*map(np.concatenate, arrays), any(plain_text)])
-
-    def held_out(self, at_most: int) -> "Pieces":
-        """A tenth of the distinct rows, but from 1 to `at_most`.
-
-        Those with the smallest digests are taken, so that the choice depends on nothing but the content.
-        """
-        units, first_pieces = np.unique(self._units, return_index=True)
-        _, distinct = np.unique(self.digests[first_pieces], return_index=True)
-        return self._select(np.isin(self._units, units[distinct[: min(at_most, max(len(distinct) // 10, 1))]]))
-
-    def without(self, digests: Sequence[int]) -> "Pieces":
-        """All but the rows in which a piece has one of these digests."""
-        return self._select(~np.isin(self._units, self._units[np.isin(self.digests, np.array(digests, np.uint64))]))
+    def of(cls, token_ids: ArrayLike, supervised: ArrayLike, *, plain_text: bool = False) -> "Piece":
+        ids, flags = np.asarray(token_ids, "<i4").tobytes(), np.asarray(supervised, bool).tobytes()
+        digest = hashlib.blake2b(ids + flags, digest_size=8).digest()
+        return cls(ids, flags, int.from_bytes(digest, "little"), plain_text)
 
     @property
-    def _units(self) -> np.ndarray:
-        # The documents of a conversation repeat each other, so they go together. A long text can be divided.
-        return np.arange(len(self.lengths)) if self.plain_text else self.opens_row.cumsum()
+    def length(self) -> int:
+        return len(self.supervised)
 
-    def _select(self, chosen: np.ndarray) -> "Pieces":
-        """`chosen` is [P] bool. A piece that follows a gap opens a row of its own."""
-        tokens, opens_row = np.repeat(chosen, self.lengths), self.opens_row | ~np.r_[False, chosen[:-1]]
-        of_pieces = self.lengths[chosen], opens_row[chosen], self.digests[chosen]
-        return Pieces(self.token_ids[tokens], self.supervised[tokens], *of_pieces, self.plain_text)
+
+TokenRow = list[Piece]  # those of one row of a source; never empty
+
+
+def held_out(rows: list[TokenRow], at_most: int) -> list[TokenRow]:
+    """A tenth of the distinct rows, but from 1 to `at_most`. Each piece of plain text counts as a row.
+
+    Those with the smallest digests are taken, so that the choice depends on nothing but the content.
+    """
+    distinct = sorted({piece.digest for row in rows for piece in (row if row[0].plain_text else row[:1])})
+    wanted = dict.fromkeys(distinct[: min(at_most, max(len(distinct) // 10, 1))], True)
+    # Popping takes only the first of several copies.
+    return [kept for row in rows for kept in _select(row, lambda unit: wanted.pop(unit[0].digest, False))]
+
+
+def without(row: TokenRow, digests: Container[int]) -> list[TokenRow]:
+    """What is left of a row without the pieces that have one of these digests."""
+    return _select(row, lambda unit: not any(piece.digest in digests for piece in unit))
+
+
+def _select(row: TokenRow, keep: Callable[[TokenRow], bool]) -> list[TokenRow]:
+    # The documents of a conversation repeat each other, so they go together. A long text can be divided.
+    if not row[0].plain_text:
+        return [row] if keep(row) else []
+    return [list(run) for is_kept, run in groupby(row, lambda piece: keep([piece])) if is_kept]

@@ -10,6 +10,7 @@ The last two are offsets, into the tokens and into the documents.
 import hashlib
 import os
 import shutil
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,12 +21,13 @@ from typing import IO
 
 import numpy as np
 
-from lit_dlm.data.token_cache.pieces import Pieces
+from lit_dlm.data.token_cache.pieces import TokenRow
 from lit_dlm.errors import UserError
 
 
 @dataclass(frozen=True)
 class Shard:
+    folder: Path
     name: str
     tokens: int
     documents: int
@@ -33,14 +35,14 @@ class Shard:
     plain_text: bool
     digest: str  # of the tokens, which of them are supervised, and how they are divided
 
-    def check(self, folder: Path) -> None:
-        path = folder / self.name
+    def check(self) -> None:
+        path = self.folder / self.name
         if not path.is_file() or path.stat().st_size != self._examples_at + 8 * (self.examples + 1):
             raise _damaged(path)
 
-    def read(self, folder: Path, first: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def read(self, first: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Of a run of examples: token ids, flags, each document's length and each example's count of documents."""
-        path = folder / self.name
+        path = self.folder / self.name
         # Not mapped: a corpus has more shards than a process may keep open. The default buffer can be megabytes.
         try:
             with path.open("rb", buffering=4096) as file:
@@ -62,29 +64,28 @@ class Shard:
         return self._documents_at + 8 * (self.documents + 1)
 
 
-def write_shard(path: Path, parts: Iterable[Pieces], window: int) -> Shard | None:
-    """None if there are no pieces. Tokens go straight to the disk. Only the documents' lengths wait in memory."""
-    parts = (pieces for pieces in parts if len(pieces.lengths))
-    if (first := next(parts, None)) is None:
+def write_shard(path: Path, rows: Iterable[TokenRow], window: int) -> Shard | None:
+    """None if there are no rows. Tokens go straight to the disk. Only the documents' lengths wait in memory."""
+    if (first := next(rows := iter(rows), None)) is None:
         return None
-    lengths, digest, plain_text = [], hashlib.sha256(), first.plain_text
+    lengths, digest, plain_text = array("q", [0]), hashlib.sha256(), first[0].plain_text
     with written_whole(path) as file, TemporaryFile(dir=path.parent) as flags:
-        for pieces in chain([first], parts):
-            file.write(pieces.token_ids.tobytes())
-            digest.update(pieces.digests.tobytes())
-            if plain_text:  # Neighbouring pieces of one row are one document again.
-                lengths.append(np.add.reduceat(pieces.lengths, np.flatnonzero(pieces.opens_row)))
+        for row in chain([first], rows):
+            file.writelines(piece.token_ids for piece in row)
+            digest.update(b"".join(piece.digest.to_bytes(8, "little") for piece in row))
+            if plain_text:  # The pieces of one row are one document again.
+                lengths.append(sum(piece.length for piece in row))
             else:
-                lengths.append(pieces.lengths)
-                flags.write(pieces.supervised.tobytes())
-        documents = np.r_[0, np.concatenate(lengths).cumsum()]
+                lengths.extend(piece.length for piece in row)
+                flags.writelines(piece.supervised for piece in row)
+        documents = np.cumsum(lengths)
         documents, examples = pack(documents, window) if plain_text else (documents, np.arange(len(documents)))
         flags.seek(0)
         shutil.copyfileobj(flags, file)
         file.write(np.r_[documents, examples].astype("<i8").tobytes())
     index = "".join(hashlib.sha256(part.tobytes()).hexdigest() for part in (np.diff(documents), examples))
     counts = int(documents[-1]), len(documents) - 1, len(examples) - 1
-    return Shard(path.name, *counts, plain_text, digest.hexdigest() + index)
+    return Shard(path.parent, path.name, *counts, plain_text, digest.hexdigest() + index)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ from lit_dlm.data.chat.schemas import (
 from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, located
 from lit_dlm.data.token_cache import long_text
 from lit_dlm.data.token_cache.chunks import Chunk, Position
-from lit_dlm.data.token_cache.pieces import Piece, Pieces
+from lit_dlm.data.token_cache.pieces import Piece, TokenRow
 from lit_dlm.errors import UserError, require
 
 Overlong = Literal["error", "truncate", "skip"]
@@ -88,7 +87,7 @@ class Report:
 
 
 class Tokenised(NamedTuple):
-    pieces: Pieces
+    rows: list[TokenRow]  # those that have pieces
     report: Report
     end: Position
 
@@ -113,20 +112,14 @@ def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths, fields: Mapping[str, 
             else:
                 report.skipped += 1
     rows = []
-    for where, row, documents in zip(places, rendered, _encode(rendered, codec), strict=True):
-        report.empty_rows += not documents
-        if isinstance(row, str):
-            pieces = _cut_evenly(documents[0], lengths.window)
+    for where, encoded in zip(places, _encode(rendered, codec), strict=True):
+        if isinstance(encoded, np.ndarray):
+            rows.append(_cut_evenly(encoded, lengths.window))
         else:
-            pieces = [piece for document in documents for piece in _fit(document, lengths, report)]
-        for piece in pieces:
-            if len(piece.token_ids) > lengths.window:
-                report.too_long += 1
-                report.first_too_long = report.first_too_long or where
-                report.longest = max(report.longest, len(piece.token_ids))
-        report.pieces += len(pieces)
-        rows.append(pieces)
-    return Tokenised(Pieces.of(rows, report.plain_text), report, chunk.end)
+            report.empty_rows += not encoded
+            rows.append([piece for document in encoded if (piece := _fit(document, where, lengths, report))])
+    report.pieces = sum(map(len, rows))
+    return Tokenised([row for row in rows if row], report, chunk.end)
 
 
 def prediction_ids(prediction: Prediction, codec: Codec) -> tuple[list[int], list[int]]:
@@ -166,39 +159,37 @@ def _render(content: Content, codec: Codec) -> _Rendered:
     return []
 
 
-def _encode(rows: list[_Rendered], codec: Codec) -> Iterator[list[Piece]]:
+def _encode(rows: list[_Rendered], codec: Codec) -> Iterator[np.ndarray | list[Document]]:
+    """The ids of a plain text, with its EOS, or the documents of a chat."""
     short = [row for row in rows if isinstance(row, str) and len(row) <= long_text.STRETCH]
     texts = iter(codec.encode_texts(short, special_tokens=True))
     chats = iter(codec.encode_turns([row for row in rows if isinstance(row, list)]))
     for row in rows:
         if isinstance(row, str):
-            is_long = len(row) > long_text.STRETCH
-            token_ids = long_text.encode_long_text(row, codec) if is_long else np.array(next(texts), "<i4")
-            if token_ids[-1:].tolist() != [codec.eos_token_id]:
-                token_ids = np.append(token_ids, np.array(codec.eos_token_id, "<i4"))
-            yield [Piece(token_ids, np.ones(len(token_ids), bool))]
+            ids = long_text.encode_long_text(row, codec) if len(row) > long_text.STRETCH else np.array(next(texts))
+            yield ids if ids[-1:].tolist() == [codec.eos_token_id] else np.append(ids, np.int32(codec.eos_token_id))
         else:
-            documents = next(chats) if isinstance(row, list) else [row]
-            yield [Piece(np.array(ids, "<i4"), np.array(flags, bool)) for ids, flags in documents]
+            yield next(chats) if isinstance(row, list) else [row]
 
 
-def _cut_evenly(document: Piece, window: int) -> list[Piece]:
+def _cut_evenly(token_ids: np.ndarray, window: int) -> TokenRow:
     """Parts that can be held out on their own. Packing joins them again."""
-    length = len(document.token_ids)
-    count = math.ceil(length / window)
-    edges = [length * part // count for part in range(count + 1)]
-    return [Piece(document.token_ids[a:b], document.supervised[a:b]) for a, b in pairwise(edges)]
+    count = math.ceil(len(token_ids) / window)
+    parts = np.split(token_ids, [len(token_ids) * part // count for part in range(1, count)])
+    return [Piece.of(part, np.ones(len(part), bool), plain_text=True) for part in parts]
 
 
-def _fit(document: Piece, lengths: Lengths, report: Report) -> list[Piece]:
-    limit = lengths.max_length
-    if len(document.token_ids) <= limit or lengths.overlong == "error":
-        return [document]
-    if lengths.overlong == "truncate" and document.supervised[:limit].any():
+def _fit(document: Document, where: str, lengths: Lengths, report: Report) -> Piece | None:
+    (token_ids, supervised), limit = document, lengths.max_length
+    if len(token_ids) > limit and lengths.overlong != "error":
+        if lengths.overlong == "skip" or not any(supervised[:limit]):
+            report.skipped += 1
+            return None
+        token_ids, supervised = token_ids[:limit], supervised[:limit]
         report.truncated += 1
-        return [Piece(document.token_ids[:limit], document.supervised[:limit])]
-    report.skipped += 1
-    return []
+    if len(token_ids) > lengths.window:
+        report.add(Report(too_long=1, first_too_long=where, longest=len(token_ids)))
+    return Piece.of(token_ids, supervised)
 
 
 def _too_long_error(report: Report, lengths: Lengths, scope: str) -> UserError:
