@@ -2,9 +2,13 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
-from types import UnionType
+from functools import cache
+from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from jsonargparse import ArgumentError, ArgumentParser
 
 from lit_dlm.errors import UserError, did_you_mean, require
 from lit_dlm.methods.base import Method
@@ -65,27 +69,37 @@ def _names_in(settings: Any) -> Iterator[str]:
 
 def _as_type(hint: Any, value: Any, name: str) -> Any:
     options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    if value is None and NoneType in options:
+        return None
     expected: list[str] = []
     for option in options:
-        kind = get_origin(option) or option
-        if kind is Literal:
-            if value in get_args(option):
+        if is_dataclass(option):
+            # Not left to the parser, which would import whatever class a stored config names in a string.
+            rules = {rule.__name__: rule for rule in _with_subclasses(option) if not inspect.isabstract(rule)}
+            if isinstance(value, tuple(rules.values())):
                 return value
-            expected += map(str, get_args(option))
-            continue
-        if type(value) is kind or (is_dataclass(kind) and isinstance(value, option)):
-            return value
-        if (kind, type(value)) in ((float, int), (tuple, list)):
-            return kind(value)
-        if not is_dataclass(kind):
-            expected += [] if kind is type(None) else [kind.__name__]
-            continue
-        rules = {rule.__name__: rule for rule in _with_subclasses(option) if not inspect.isabstract(rule)}
-        if isinstance(value, str) and value in rules:
-            return rules[value]()
-        # The parser has built the rules whose class_path is in full. A stored config could not name any other.
-        expected += [*rules, "a full class_path with its init_args"]
+            if isinstance(value, str) and value in rules:
+                return rules[value]()
+            expected += [*rules, "a full class_path with its init_args"]
+        elif option is not NoneType:
+            with suppress(ArgumentError):
+                parsed = _parser_of(option).parse_object({"value": value}).value
+                # As suits a command line, the parser lets None pass, and takes the text "4" for a number.
+                if parsed is not None and isinstance(parsed, str) == isinstance(value, str):
+                    return parsed
+            expected += map(str, get_args(option)) if get_origin(option) is Literal else [_type_name(option)]
     raise UserError(f"{name} must be {' or '.join(expected)}, not {value!r}.")
+
+
+@cache
+def _parser_of(hint: Any) -> ArgumentParser:
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--value", type=hint)
+    return parser
+
+
+def _type_name(hint: Any) -> str:
+    return str(hint) if get_args(hint) else hint.__name__
 
 
 def _with_subclasses(cls: Any) -> list[Any]:
