@@ -21,13 +21,14 @@ class Board(TensorBoardLogger):
     def __init__(self, folder: Path, first_step: int) -> None:
         super().__init__(folder.parent, name="", version=folder.name, default_hp_metric=False)
         self._first_step = first_step
+        self._summaries: SummaryWriter | None = None
 
     @property
     @rank_zero_experiment
     def experiment(self) -> SummaryWriter:
-        if self._experiment is None:
-            self._experiment = _Summaries(_EventFile(Path(self.log_dir), self._first_step))
-        return self._experiment
+        if self._summaries is None:
+            self._summaries = _Summaries(_EventFile(Path(self.log_dir), self._first_step))
+        return self._summaries
 
     def save(self) -> None:
         """The run's `config.yaml` takes the place of `hparams.yaml`."""
