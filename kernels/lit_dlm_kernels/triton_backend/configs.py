@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from lit_dlm_kernels.sizes import power_of_two
+
 # For each program. These also tell the cards apart: sm_86 and sm_89 have less than either, 99 KiB.
 SM_90_SHARED_MEMORY = 227 * 1024
 SM_80_SHARED_MEMORY = 163 * 1024
@@ -67,7 +69,7 @@ def choose_splits(programs: int, key_tiles: int, multiprocessors: int) -> int:
 
 def padded_width(head_size: int) -> int:
     """The width of a tile is a power of two."""
-    return max(MIN_TILE, 1 << (head_size - 1).bit_length())
+    return max(MIN_TILE, power_of_two(head_size))
 
 
 def configs_on(device: torch.device, dtype: torch.dtype, head_size: int) -> Configs:
