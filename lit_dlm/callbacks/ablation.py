@@ -58,7 +58,7 @@ class Ablation(Study):
         self._grid, self._problems = Grid(decode or {}), Problems(problems, batch_size)
 
     def value_at(self, step: int) -> Any:
-        """For the step that follows this many finished ones."""
+        """For the step that follows this many finished ones. A subclass may compute it, from the step alone."""
         steps = self.turning_points
         index = bisect_right(steps, step) - 1
         value = self.schedule[steps[index]]
@@ -105,24 +105,28 @@ class Ablation(Study):
             log.warning(f"The run has {trainer.max_steps:,} steps, so {self.setting} never reaches step {late[0]:,}.")
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        if self.interpolate or trainer.global_step in self.schedule:
+        if self.schedule and (self.interpolate or self._jumps_at(trainer.global_step)):
             self.apply(module, trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if not (self.schedule and step_is_complete(trainer)):
             return
         step, interval = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
-        tag, value, is_new = f"ablation/{self.setting}", self.value_at(step - 1), step - 1 in self.schedule
+        tag, value, is_new = f"ablation/{self.setting}", self.value_at(step - 1), self._jumps_at(step - 1)
         if not self._is_numeric:
             if is_new:
                 log_text(trainer, tag, value)
         # On both sides of a change, so that the curve shows a jump and no ramp.
-        elif is_new or step in (*self.schedule, trainer.max_steps) or (interval and step % interval == 0):
+        elif is_new or step == trainer.max_steps or self._jumps_at(step) or (interval and step % interval == 0):
             log_scalars(trainer, {tag: float(value)})
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         # A run that resumes at its last step does not start training, but does save its model.
         self._apply_last(trainer, module)
+
+    def _jumps_at(self, step: int) -> bool:
+        """A subclass's `value_at` may also change between the steps of the schedule."""
+        return step in self.schedule or (not self.interpolate and self.value_at(step) != self.value_at(step - 1))
 
     def _apply_last(self, trainer: Trainer, module: Method) -> None:
         """Between steps, the module has the value that its weights were last trained with."""
