@@ -47,6 +47,7 @@ def shared_data():
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    """Shards of a few hundred tokens."""
+    """Shards of a few hundred tokens. There are many, so they do not wait for the disk."""
+    monkeypatch.setattr("os.fsync", lambda _: None)
     monkeypatch.setattr("lit_dlm.data.token_cache.chunks.CHUNK_CHARACTERS", 100)
     monkeypatch.setattr("lit_dlm.data.token_cache.writing.SMALLEST_SHARD", 300)

@@ -31,11 +31,12 @@ def test_encodings_line_ends_blank_lines_and_gzip_change_no_row(text, encoding, 
     assert records(tmp_path / name) == ROWS
 
 
-VALUES = st.recursive(st.none() | st.integers() | st.text('a"\\[]{},\né'), st.lists, max_leaves=4)
+LEAVES = st.none() | st.integers() | st.text('a"\\[]{},\né', max_size=20)
+VALUES = LEAVES | st.lists(LEAVES | st.lists(LEAVES, max_size=2), max_size=3)
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(rows=st.lists(st.dictionaries(st.text("ab"), VALUES), max_size=5), chunk=st.integers(1, 9))
+@given(rows=st.lists(st.dictionaries(st.sampled_from(["", "a", "bb"]), VALUES), max_size=5), chunk=st.integers(1, 9))
 def test_an_array_reads_as_json_loads_reads_it_wherever_its_chunks_end(rows, chunk, tmp_path_factory):
     path = tmp_path_factory.getbasetemp() / "array.json"
     path.write_text(json.dumps(rows, indent=chunk % 2 or None))

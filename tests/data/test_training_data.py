@@ -316,3 +316,16 @@ def test_the_fingerprint_follows_the_tokens_and_not_the_file(attached, write, tm
     assert attached(train=write(rows), val_size=1).fingerprint() != original
     assert attached(train=write(rows[::-1])).fingerprint() != original
     assert attached(train=write(pairs(20, "b"))).fingerprint() != original
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([{"question": f"q{i % 30}", "answer": "a"} for i in range(50)], "fb1c0cc0b7e81435"),
+        ([{"text": f"{i % 30} " + "xyz" * (i % 30)} for i in range(50)], "50eee8b232fd1a1b"),
+    ],
+    ids=["chat", "text"],
+)
+def test_the_fingerprint_is_that_of_the_released_version(rows, expected, attached, write):
+    # Stored runs resume by it. The rows repeat, so it also pins what is held out and which copies go.
+    assert attached(train=write(rows), max_length=16).fingerprint()[:16] == expected

@@ -57,8 +57,12 @@ def test_each_word_is_one_token(splits, codec):
     assert lengths == [len(text.split()) for text in texts]
 
 
+# All but surrogates. `st.text()` takes seconds to build its table of them.
+CHARACTERS = (st.integers(0, 0xFF) | st.integers(0x100, 0xD7FF) | st.integers(0xE000, 0x10FFFF)).map(chr)
+
+
 @settings(derandomize=True, deadline=None, database=None)
-@given(text=st.text() | st.lists(st.sampled_from(["Ann", "1", "12", " ", "pens", "é", "\n"])).map("".join))
+@given(text=st.lists(CHARACTERS | st.sampled_from(["Ann", "1", "12", " ", "pens", "é", "\n"])).map("".join))
 def test_any_text_comes_back_as_it_was(codec, text):
     assert codec.decode(codec.encode_text(text, special_tokens=True)) == text
 
