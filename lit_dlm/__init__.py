@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lit_dlm.methods.loading import load
     from lit_dlm.methods.pdd import PDDStudent
     from lit_dlm.methods.sigma import SigmaContinuous
+    from lit_dlm.runs.sweeping.running import sweep
     from lit_dlm.training.distributed.fsdp import FSDP
     from lit_dlm.training.optimizer import AdamW
 
@@ -36,6 +37,7 @@ __all__ = [
     "SigmaContinuous",
     "UserError",
     "load",
+    "sweep",
 ]
 
 # Imported on first use, so that the command line can answer before torch has loaded.
@@ -53,6 +55,7 @@ _HOMES = {
     "Sampler": "engine.sampler",
     "UserError": "errors",
     "load": "methods.loading",
+    "sweep": "runs.sweeping.running",
 }
 
 

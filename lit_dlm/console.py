@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import huggingface_hub.utils
 import lightning  # noqa: F401  It sets its loggers' levels on import.
@@ -13,16 +14,14 @@ import transformers
 from tqdm.auto import tqdm
 
 from lit_dlm.escaping import for_terminal
-from lit_dlm.program import is_first_process
+from lit_dlm.program import is_first_process, program
 
 WARNING = "warning: "
 EXPECTED_WARNINGS = (
     r".*does not have many workers",  # a batch is a slice of a memory-mapped file
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
     r"(?s).*changing the class_path discards",  # we keep shared settings when a class is swapped
-    r"(?s).*instantiate_classes.* was deprecated",  # between Lightning and jsonargparse
-    r"(?s).*only one JsonargparseDeprecationWarning",
-    r".*LightningCLI's args parameter",  # we rewrite the arguments first
+    r"(?s).*only one JsonargparseDeprecationWarning",  # It comes with that one.
     r".*GPU available but not used",  # the tiny configs choose the CPU
 )
 
@@ -46,6 +45,11 @@ def set_up_console() -> None:
         huggingface_hub.utils.enable_progress_bars()  # downloads are worth a bar
     for message in EXPECTED_WARNINGS:
         warnings.filterwarnings("ignore", message.replace(" ", r"\s+"))  # some are wrapped, and not always alike
+
+
+def suggest(*arguments: object) -> None:
+    """Show one of our commands, which has to run just as it is shown."""
+    logging.getLogger("lit_dlm").info(f"Next: {program(*arguments)}")
 
 
 def print_figures(figures: Mapping[str, float], errors: Mapping[str, float] | None = None) -> None:
@@ -75,7 +79,8 @@ def each_warning_once() -> Iterator[None]:
         seen.add(message)
         return not is_repeated
 
-    [console] = logging.getLogger("lit_dlm").handlers
+    # In a script that has not set up logging, Python's last resort shows the warnings.
+    console: Any = next(iter(logging.getLogger("lit_dlm").handlers), logging.lastResort)
     console.addFilter(is_new)
     try:
         yield

@@ -1,7 +1,12 @@
-"""The program's name and commands, and this process's place in its job. It imports nothing heavy."""
+"""The program's name, version and commands, and this process's place in its job. It imports nothing heavy."""
 
 import os
+import shlex
+import shutil
 import sys
+import sysconfig
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 #: Each command, which is a module in `cli.commands`, and its line of help.
 COMMANDS = {
@@ -21,9 +26,27 @@ COMMANDS = {
 }
 
 
-def program() -> str:
-    """What the user typed to get here."""
-    return "python main.py" if sys.argv[0].endswith("main.py") else "lit-dlm"
+def program(*arguments: object) -> str:
+    """The line for a shell that runs us with these arguments, started as the user has started us."""
+    script = Path(sys.argv[0]).name
+    if script == "lit-dlm":
+        return installed(script, *arguments)
+    start = [sys.argv[0]] if script == "main.py" else ["-m", "lit_dlm"]
+    return shlex.join([sys.orig_argv[0], *start, *map(str, arguments)])
+
+
+def installed(script: str, *arguments: object) -> str:
+    """The line that runs a script of this environment, also if the environment is not activated."""
+    path = Path(sysconfig.get_path("scripts"), script)
+    is_hidden = path.exists() and shutil.which(script) != str(path)
+    return shlex.join(map(str, [path if is_hidden else script, *arguments]))
+
+
+def package_version() -> str:
+    try:
+        return version("lit-dlm")
+    except PackageNotFoundError:
+        return "not installed"
 
 
 def is_first_process() -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lit_dlm.runs.processes.pool import Processes, Slot
+from lit_dlm.runs.processes.pool import Command, Slot, run_all
 from tests.tiny import ROOT, SIZES, SMOL, write_rows
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -56,7 +56,8 @@ def shrink(path):
 
 
 def run(arguments):
-    assert Processes().run(arguments, Slot(None, 1), Path("log").resolve()) == "", arguments
+    run_all("Manual", [command := Command("", arguments, Path("log").resolve())], [Slot(None, 1)], lambda _: None)
+    assert command.error == "", arguments
 
 
 @pytest.fixture(scope="module")

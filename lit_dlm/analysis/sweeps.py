@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
+from tabulate import tabulate
 from torch.utils.tensorboard import SummaryWriter
 
 import lit_dlm
@@ -55,9 +56,7 @@ class SweepResults:
             figures = [_with_error(row[measure], row[f"{measure} se"]) for measure in self.measures]
             lines.append([*(row[axis] for axis in self.axes), *figures, str(row["seeds"])])
         cells = [[for_table_cell(cell) for cell in line] for line in lines]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        cells.insert(1, ["-" * width for width in widths])
-        return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
+        return tabulate(cells, "firstrow", "github", disable_numparse=True)
 
     def figure(self, plot: Plot | None = None) -> Figure:
         plot = plot or self.plot

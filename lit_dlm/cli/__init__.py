@@ -9,10 +9,11 @@ from typing import NoReturn
 from lit_dlm.cli.interrupts import insisting_on_ctrl_c, leaving_on_ctrl_c
 from lit_dlm.errors import Interrupted, SharedError, UserError, did_you_mean
 from lit_dlm.escaping import for_terminal
-from lit_dlm.program import COMMANDS, is_first_process, program
+from lit_dlm.program import COMMANDS, is_first_process, package_version, program
 
 USAGE = """\
 usage: {program} COMMAND [--config FILE] [--key value ...]
+       {program} --version
 
 {commands}
 
@@ -29,6 +30,9 @@ def main(args: Sequence[str] | None = None) -> None:
     if not args or args[0] in ("-h", "--help"):
         commands = "\n".join(f"  {name:<9} {summary}" for name, summary in COMMANDS.items())
         print(USAGE.format(program=program(), commands=commands))
+        return
+    if args[0] == "--version":
+        print(f"lit-dlm {package_version()}")
         return
     try:
         with insisting_on_ctrl_c():

@@ -1,6 +1,6 @@
-"""The parser of the commands that are no LightningCLI."""
+"""The parser of the flags that a command has of its own."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -11,8 +11,8 @@ from lit_dlm.program import program
 class Flags(ArgumentParser):
     """Its errors are one line, and it takes no abbreviations, which a later flag could make ambiguous."""
 
-    def __init__(self, command: str, description: str, **options: Any) -> None:
-        super().__init__(prog=f"{program()} {command}", description=description, allow_abbrev=False, **options)
+    def __init__(self, command: str, description: str | None, **options: Any) -> None:
+        super().__init__(prog=program(command), description=description, allow_abbrev=False, **options)
 
     def read(self, args: Sequence[str]) -> Namespace:
         options, unknown = self.parse_known_args(args)
@@ -26,3 +26,9 @@ class Flags(ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ArgumentTypeError(f"must be true or false, not {text!r}")
+    return text.lower() == "true"

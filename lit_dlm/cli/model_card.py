@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from tabulate import tabulate
 
 from lit_dlm.analysis.runs import read_run
 from lit_dlm.config.arguments import run_folder_of
@@ -14,6 +15,7 @@ from lit_dlm.escaping import for_markdown, for_table_cell
 from lit_dlm.evaluation.results import RESULTS_FILE, read_results
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.exporting import Export
+from lit_dlm.program import package_version
 from lit_dlm.runs.folder import CONFIG_FILE, LOG_FOLDER
 from lit_dlm.storage import formats
 from lit_dlm.storage.sources import Source
@@ -31,7 +33,7 @@ def model_card(title: str, model: Method, export: Export, source: Source, dtype:
         HEADER,
         f"# {for_table_cell(title)}",
         export.summary,
-        f"Exported in {dtype} by lit-dlm {formats.package_version()}. "
+        f"Exported in {dtype} by lit-dlm {package_version()}. "
         "The licence of the weights that it started from is not recorded here: check it before you share these.",
         *_usage(model, export),
         *_settings(source, run),
@@ -117,11 +119,11 @@ def _tests(run: Path, model: Method) -> Iterator[str]:
 
 
 def _table(figures: Mapping[str, float | None], errors: Mapping[str, float]) -> str:
-    rows = ["| Measure | Value |", "|---|---|"]
+    rows = []
     for name, value in figures.items():
         shown = "not finite" if value is None else f"{value:.4g}" + (f" ± {errors[name]:.2g}" if name in errors else "")
-        rows.append(f"| {for_table_cell(name)} | {shown} |")
-    return "\n".join(rows)
+        rows.append((for_table_cell(name), shown))
+    return tabulate(rows, ("Measure", "Value"), "github", disable_numparse=True)
 
 
 def _block(settings: Mapping[str, Any]) -> str:

@@ -1,7 +1,9 @@
 """Putting the layers of settings in order: the checkpoint, then config files, then the command line."""
 
+import json
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,26 +35,36 @@ class Arguments:
     @classmethod
     def layered(cls, args: list[str]) -> "Arguments":
         command, *rest = args
-        names, rest = _extract(rest, "--config", "-c")
+        names, rest = extract(rest, "--config", "-c")
         configs = [locate_config(name) for name in names]
         files = [_with_sections(path) for path in configs]
-        name = _last([file.get("ckpt_path") for file in files] + _extract(rest, "--ckpt_path")[0])
-        layers = list(files)
+        given = partial(_last_given, files, rest)
+        layers, name = list(files), given("ckpt_path")
         if name is not None:
-            backbones = _extract(rest, "--model.backbone", "--model.init_args.backbone")[0]
+            backbones, _ = extract(rest, "--model.backbone", "--model.init_args.backbone")
             require(not backbones, "--ckpt_path and --model.backbone both name the weights: give one of them.")
-            method = _last([_at(file, "model", "class_path") for file in files] + _extract(rest, "--model")[0])
-            folders = [_at(file, "trainer", "default_root_dir") for file in files]
-            folder = _last(folders + _extract(rest, "--trainer.default_root_dir")[0])
-            trusted = (_last(_extract(rest, "--trust_classes")[0]) or "").lower() == "true"
+            trusted = (_last_given([], rest, "trust_classes") or "").lower() == "true"
+            method, folder = given("model.class_path"), given("trainer.default_root_dir")
             stored, name = _stored_layer(command, name, method, folder, trusted)
-            if name is not None and _names_a_source(command, files, rest):
+            sources = {"fit": ["train"], "validate": ["train", "val"]}.get(command, [command])
+            if name is not None and any(given(f"data.{source}") for source in sources):
                 stored["data"] = {key: value for key, value in stored["data"].items() if key not in READING}
             layers.insert(0, stored)
-        rest = _keeping_a_time(layers, rest)
+        # The parser would take 1:00:00:00 for 216,000 steps, in base 60. With a leading zero it stays a time.
+        if re.fullmatch(r"[1-9]\d*(:\d+)+", interval := _last_given(layers, rest, "trainer.val_check_interval") or ""):
+            rest.append(f"--trainer.val_check_interval=0{interval}")
         # Given the paths, the parser would read the files again, by rules of its own.
-        given = (part for layer in layers for part in ("--config", unambiguous_yaml(layer)))
-        return cls([command, *given, *rest], configs, name)
+        texts = (part for layer in layers for part in ("--config", unambiguous_yaml(layer)))
+        return cls([command, *texts, *rest], configs, name)
+
+
+def trust_flags(model: dict[str, Any]) -> list[str]:
+    """What a command needs in order to open a stored model with these settings."""
+    try:
+        check_classes(model, trust_classes=False)
+    except UserError:
+        return ["--trust_classes", "true"]
+    return []
 
 
 def _with_sections(path: Path) -> dict[str, Any]:
@@ -62,20 +74,6 @@ def _with_sections(path: Path) -> dict[str, Any]:
         if isinstance(name := config.get(section), str) and name.endswith(SUFFIXES):
             config[section] = read_config(locate_config(str(path.parent / Path(name).expanduser())))
     return config
-
-
-def _keeping_a_time(layers: list[dict[str, Any]], args: list[str]) -> list[str]:
-    """The parser would take 1:00:00:00 for 216,000 steps, in base 60. With a leading zero it stays a time."""
-    flag = "--trainer.val_check_interval"
-    given = [_at(layer, "trainer", "val_check_interval") for layer in layers] + _extract(args, flag)[0]
-    last = next((str(value) for value in reversed(given) if value is not None), "")
-    return [*args, f"{flag}=0{last}"] if re.fullmatch(r"[1-9]\d*(:\d+)+", last) else args
-
-
-def _names_a_source(command: str, files: list[dict[str, Any]], args: list[str]) -> bool:
-    splits = {"fit": ["train"], "validate": ["train", "val"]}.get(command, [command])
-    in_files = any(_at(file, "data", split) for file in files for split in splits)
-    return in_files or bool(_extract(args, *(f"--data.{split}" for split in splits))[0])
 
 
 def _stored_layer(
@@ -109,21 +107,27 @@ def _stored_layer(
 def _refuse_indirect_classes(config: dict[str, Any], name: str) -> None:
     """We store neither a config file in place of a model, nor a bare import path among the Trainer's settings."""
     models = [value for value in config["model"]["init_args"].values() if str(value).endswith(SUFFIXES)]
-    given = [_at(config, "trainer", key) for key in TRAINER_CLASSES]
+    given = [(config.get("trainer") or {}).get(key) for key in TRAINER_CLASSES]
     parts = [part for value in given for part in (value if isinstance(value, list) else [value])]
     for value in [*models, *(part for part in parts if isinstance(part, str) and not part.isidentifier())]:
         raise UserError(f"{name} names {value}, which may run code: if you trust it, pass --trust_classes true.")
 
 
-def _at(config: dict[str, Any], section: str, key: str) -> Any:
-    return config[section].get(key) if isinstance(config.get(section), dict) else None
+def _last_given(layers: list[dict[str, Any]], args: list[str], key: str) -> str | None:
+    """A setting's value, before the parser has seen any."""
+    values: list[Any] = list(layers)
+    for part in key.split("."):
+        values = [value.get(part) for value in values if isinstance(value, dict)]
+    values += extract(args, f"--{key.removesuffix('.class_path')}")[0]
+    return next((str(value) for value in reversed(values) if value not in (None, "")), None)
 
 
-def _last(values: list[Any]) -> str | None:
-    return next((str(value) for value in reversed(values) if value), None)
+def as_text(value: Any) -> str:
+    """As it would be typed after a flag."""
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def _extract(args: list[str], *flags: str) -> tuple[list[str], list[str]]:
+def extract(args: list[str], *flags: str) -> tuple[list[str], list[str]]:
     """The values of these flags, and all other arguments."""
     values, others = [], []
     remaining = iter(args)

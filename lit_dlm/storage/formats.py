@@ -3,7 +3,6 @@
 import json
 import tempfile
 from collections.abc import Mapping
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from lit_dlm.backbone.lora import merge_adapters
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.errors import require
+from lit_dlm.program import package_version
 from lit_dlm.storage.atomic import replacing
 
 FORMAT_VERSION = 1
@@ -81,13 +81,6 @@ def saved_step(folder: Path) -> int:
     """How many steps of its run a saved model has had, or 0."""
     file = folder / DESCRIPTION_FILE
     return json.loads(file.read_text(encoding="utf-8")).get("step", 0) if file.is_file() else 0
-
-
-def package_version() -> str:
-    try:
-        return version("lit-dlm")
-    except PackageNotFoundError:
-        return "not installed"
 
 
 def _in_fp32(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -9,11 +9,17 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lit_dlm.cli import main
+from lit_dlm.program import program
 from lit_dlm.storage import source_code
 
 
 def run(command):
     main(shlex.split(command))
+
+
+def suggested(errors):
+    """The command in the last line, without the program's name."""
+    return errors.splitlines()[-1].removeprefix(f"Next: {program()} ")
 
 
 def figures_of(arguments):
@@ -54,6 +60,11 @@ def weights(run_folder):
 
 def events(run_folder):
     return EventAccumulator(f"{run_folder}/tensorboard").Reload()
+
+
+def curves(run_folder):
+    logged = events(run_folder)
+    return {tag: {event.step: event.value for event in logged.Scalars(tag)} for tag in logged.Tags()["scalars"]}
 
 
 def curve(run_folder, tag):

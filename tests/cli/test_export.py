@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import shutil
 from dataclasses import dataclass
@@ -177,7 +178,7 @@ def test_the_card_has_the_settings_and_only_the_figures_of_these_weights(capsys)
     [file] = Path("run/tests").glob("*/results.json")
     results = json.loads(file.read_text())
     run("export run out")
-    card = Path("out/README.md").read_text()
+    card = re.sub(r" +\|", " |", Path("out/README.md").read_text())
     settings, validation, test = card.split("\n### ")
     assert all(text in settings for text in ("step 4", "learning_rate: 0.003", "train: train.jsonl", "builtin:qwen3"))
     assert validation.startswith("Last validation, at step 4")
@@ -206,12 +207,10 @@ def test_a_settings_text_stays_text_on_the_card():
     assert "\x1b" not in card
 
 
-def test_what_only_lies_in_a_runs_folder_is_not_taken_for_the_run():
-    run("fit --config lab/ar.yaml")
+def test_what_only_lies_in_a_runs_folder_is_not_taken_for_the_run(trained):
     run("test --config lab/dlm.yaml")  # the unconverted weights, decoded as a BlockDLM
     assert list(Path("runs/lab-ar/tests").iterdir())
     run("export runs/lab-ar out")
     assert "Test on" not in Path("out/README.md").read_text()
-    run("fit --config lab/sigma.yaml")
     run("export runs/lab-sigma runs/lab-sigma/out")
     assert Parsed(["fit", "--ckpt_path", "runs/lab-sigma/out"]).settings.model.class_path == "lit_dlm.Autoregressive"

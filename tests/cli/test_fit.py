@@ -4,7 +4,9 @@ import shutil
 import signal
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,10 +17,13 @@ import lit_dlm
 from lit_dlm.runs import folder as run_folder
 from lit_dlm.storage import source_code
 from lit_dlm.training.training_log import TrainingLog
-from tests.cli.shell import curve, events, refused, run, weights
+from tests.cli.shell import curve, curves, events, refused, run, weights
 from tests.tiny import ROOT, read_rows
 
 AR, DLM, SIGMA, PDD, DLITE = (f"fit --config lab/{name}.yaml" for name in ("ar", "dlm", "sigma", "pdd", "dlite"))
+# With the run that each starts from by its folder, which spares setting that run up again. They need `trained`.
+ON_DLM, ON_SIGMA = (f"{fit} --model.backbone runs/lab-ar" for fit in (DLM, SIGMA))
+ON_PDD, ON_DLITE = f"{PDD} --model.backbone runs/lab-sigma", f"{DLITE} --model.target runs/lab-ar"
 
 
 def test_a_config_trains_its_start_first_and_leaves_a_whole_run(capsys):
@@ -35,8 +40,7 @@ def test_a_config_trains_its_start_first_and_leaves_a_whole_run(capsys):
     assert curve("runs/lab-dlm", "learning_rate/backbone") == pytest.approx(dict(enumerate(rates, 1)))
 
 
-def test_the_same_fit_again_says_that_it_has_finished(capsys, monkeypatch):
-    run(AR)
+def test_the_same_fit_again_says_that_it_has_finished(trained, capsys, monkeypatch):
     written = Path("runs/lab-ar/model/model.safetensors").stat().st_mtime_ns
     shutil.copy("train.jsonl", "moved.jsonl")
     run(f"{AR} --data.train moved.jsonl --data.num_workers 1 --trainer.log_every_n_steps 2")
@@ -73,8 +77,7 @@ def test_a_named_folder_refuses_another_experiment_and_says_what_differs(capsys)
     assert "model.optimizer.learning_rate (0.003, now 0.1)" in message
 
 
-def test_a_folder_in_use_is_refused(capsys):
-    run(AR)
+def test_a_folder_in_use_is_refused(trained, capsys):
     with run_folder.RunFolder(Path("runs/lab-ar")).locked():
         assert "Another process" in refused(f"{AR} --trainer.max_steps 5", capsys)
 
@@ -98,14 +101,14 @@ def die_after(step, monkeypatch):
 @pytest.mark.parametrize(
     "fit",
     [
-        DLM,
-        f"{DLM} --model.lora.rank 2 --trainer.accumulate_grad_batches 2",
-        SIGMA,
-        PDD,
-        *(f"{DLITE} --model.recipe.teacher {shares}" for shares in ("8", "3", "1 --model.recipe.warm_up 0")),
+        ON_DLM,
+        f"{ON_DLM} --model.lora.rank 2 --trainer.accumulate_grad_batches 2",
+        ON_SIGMA,
+        ON_PDD,
+        *(f"{ON_DLITE} --model.recipe.teacher {shares}" for shares in ("8", "3", "1 --model.recipe.warm_up 0")),
     ],
 )
-def test_an_interrupted_run_resumes_to_the_same_weights_and_curve(fit, monkeypatch, capsys):
+def test_an_interrupted_run_resumes_to_the_same_weights_and_curve(fit, trained, monkeypatch, capsys):
     command = f"{fit} --trainer.max_steps 9 --trainer.val_check_interval 3"
     run(f"{command} --trainer.default_root_dir whole")
     die_after(5, monkeypatch)
@@ -116,44 +119,51 @@ def test_an_interrupted_run_resumes_to_the_same_weights_and_curve(fit, monkeypat
     assert "Resuming cut from step 3" in capsys.readouterr().err
     assert_close(weights("cut"), weights("whole"), atol=0, rtol=0)
     assert_same_curves("cut", "whole", rel=0)
-    assert all(list(curve("whole", tag)) == [3, 6, 9] for tag in events("whole").Tags()["scalars"] if "val/" in tag)
+    assert {tuple(steps) for tag, steps in curves("whole").items() if "val/" in tag} == {(3, 6, 9)}
+
+
+BATCH_END, VALIDATION = "on_train_batch_end", ("on_validation_start", "on_validation_end")
 
 
 @pytest.mark.parametrize(
-    ("fit", "hook", "step"),
+    ("fit", "moments"),
     [
-        *((fit, "on_train_batch_end", 6) for fit in (DLM, SIGMA, PDD, DLITE)),
-        *((AR, "on_train_batch_end", step) for step in (3, 4, 5)),
-        *((AR, hook, step) for hook in ("on_validation_start", "on_validation_end") for step in (4, 6)),
-        (f"{DLITE} --trainer.accumulate_grad_batches 2", "on_validation_start", 4),
+        *((fit, [(BATCH_END, 6)]) for fit in (ON_DLM, ON_SIGMA, ON_PDD, ON_DLITE)),
+        (AR, [*product([BATCH_END], (3, 4, 5)), *product(VALIDATION, (4, 6))]),
+        (f"{ON_DLITE} --trainer.accumulate_grad_batches 2", [("on_validation_start", 4)]),
     ],
 )
-def test_a_stop_signal_costs_no_validation_and_repeats_none(fit, hook, step, monkeypatch):
+def test_a_stop_signal_costs_no_validation_and_repeats_none(fit, moments, trained):
+    command = f"{fit} --trainer.max_steps 6 --trainer.val_check_interval 4 --trainer.default_root_dir"
+    run(f"{command} whole")
+    for hook, step in moments:
+        cut = f"{hook}-{step}"
+        with signal_at(hook, step), pytest.raises(SystemExit, match="143"):
+            run(f"{command} {cut}")
+        run(f"{command} {cut}")
+        logged = events(cut)
+        validated = {tuple(e.step for e in logged.Scalars(tag)) for tag in logged.Tags()["scalars"] if "val/" in tag}
+        assert validated == {(4, 6)}, cut
+        assert_same_curves("whole", cut, rel=0)
+        assert_close(weights(cut), weights("whole"), atol=0, rtol=0)
+
+
+def signal_at(hook, step):
+    original = getattr(TrainingLog, hook)
+
     def signalling(self, trainer, *args):
         original(self, trainer, *args)
         if trainer.global_step == step:
             signal.raise_signal(signal.SIGTERM)
 
-    original = getattr(TrainingLog, hook)
-    command = f"{fit} --trainer.max_steps 6 --trainer.val_check_interval 4 --trainer.default_root_dir"
-    run(f"{command} whole")
-    monkeypatch.setattr(TrainingLog, hook, signalling)
-    with pytest.raises(SystemExit, match="143"):
-        run(f"{command} cut")
-    monkeypatch.setattr(TrainingLog, hook, original)
-    run(f"{command} cut")
-    logged = events("cut")
-    validated = {tuple(e.step for e in logged.Scalars(tag)) for tag in logged.Tags()["scalars"] if "val/" in tag}
-    assert validated == {(4, 6)}
-    assert_same_curves("whole", "cut", rel=0)
-    assert_close(weights("cut"), weights("whole"), atol=0, rtol=0)
+    return mock.patch.object(TrainingLog, hook, signalling)
 
 
-def test_a_run_goes_on_from_its_folder_alone_with_more_steps_and_other_accumulation():
-    constant = f"{DLM} --model.optimizer.min_lr_ratio 1 --model.optimizer.warmup_ratio 0"
+def test_a_run_goes_on_from_its_folder_alone_with_more_steps_and_other_accumulation(trained):
+    constant = f"{ON_DLM} --model.optimizer.min_lr_ratio 1 --model.optimizer.warmup_ratio 0"
     run(f"{constant} --trainer.max_steps 6 --trainer.default_root_dir whole")
-    run(f"{constant} --trainer.max_steps 3")
-    shutil.move("runs/lab-dlm", "moved")
+    run(f"{constant} --trainer.max_steps 3 --trainer.default_root_dir begun")
+    shutil.move("begun", "moved")
     run("fit --ckpt_path moved --trainer.max_steps 6 --trainer.accumulate_grad_batches 4")
     assert curve("moved", "train/loss") == pytest.approx(curve("whole", "train/loss"), rel=1e-4)
 
@@ -168,15 +178,13 @@ def test_an_old_checkpoint_is_replaced_without_a_validation_and_beats_an_older_m
     assert_close(lit_dlm.load("runs/lab-ar", device="cpu").state_dict(), saved["state_dict"])
 
 
-def test_a_model_whose_checkpoint_is_gone_is_not_trained_over(capsys):
-    run(AR)
+def test_a_model_whose_checkpoint_is_gone_is_not_trained_over(trained, capsys):
     shutil.rmtree("runs/lab-ar/checkpoints")
     assert "no checkpoint to go on from" in refused(f"{AR} --trainer.max_steps 9", capsys)
 
 
 @pytest.mark.parametrize("name", ["runs/lab-ar", "runs/lab-ar/model", "copy.ckpt"])
-def test_ckpt_path_into_another_folder_starts_from_its_weights_under_the_new_settings(name):
-    run(AR)
+def test_ckpt_path_into_another_folder_starts_from_its_weights_under_the_new_settings(trained, name):
     shutil.copy("runs/lab-ar/checkpoints/last.ckpt", "copy.ckpt")
     run(f"{AR} --ckpt_path {name} --trainer.default_root_dir new --model.optimizer.learning_rate 1e-9")
     assert curve("new", "learning_rate/backbone")[1] == pytest.approx(1e-9)
@@ -189,9 +197,10 @@ def test_a_run_that_diverges_fails_and_saves_no_model(capsys):
 
 
 @pytest.mark.parametrize(
-    "command", [AR, DLM, SIGMA, PDD, DLITE, f"{DLM} --model.attention Bidirectional --model.attention.canvas 3"]
+    "command",
+    [AR, ON_DLM, ON_SIGMA, ON_PDD, ON_DLITE, f"{ON_DLM} --model.attention Bidirectional --model.attention.canvas 3"],
 )
-def test_accumulation_with_empty_shares_is_the_same_experiment(command):
+def test_accumulation_with_empty_shares_is_the_same_experiment(command, trained):
     run(f"{command} --trainer.default_root_dir one")
     run(f"{command} --trainer.default_root_dir eight --trainer.accumulate_grad_batches 8")
     assert_same_curves("one", "eight")
@@ -207,9 +216,9 @@ def test_two_ranks_are_the_same_experiment(fit):
 
 
 def assert_same_curves(first, second, rel=1e-4):
-    for tag in events(first).Tags()["scalars"]:
-        if tag != "train/tokens_per_second":
-            assert curve(second, tag) == pytest.approx(curve(first, tag), rel=rel, abs=rel / 100), tag
+    expected, found = curves(first), curves(second)
+    for tag in expected.keys() - {"train/tokens_per_second"}:
+        assert found[tag] == pytest.approx(expected[tag], rel=rel, abs=rel / 100), tag
 
 
 @pytest.mark.parametrize(
@@ -245,8 +254,8 @@ def test_epochs_are_turned_into_steps():
     assert json.loads(Path("runs/lab-ar/model/lit_dlm.json").read_text())["step"] == 9  # 2 × 27 examples / 6
 
 
-@pytest.mark.parametrize("fit", [DLM, PDD, f"{DLITE} --model.history 4"])
-def test_mixed_precision_trains_fp32_weights(fit):
+@pytest.mark.parametrize("fit", [ON_DLM, ON_PDD, f"{ON_DLITE} --model.history 4"])
+def test_mixed_precision_trains_fp32_weights(fit, trained):
     run(f"{fit} --trainer.precision bf16-mixed --trainer.max_steps 2 --trainer.default_root_dir mixed")
     assert all(
         w.dtype == torch.float32 and w.isfinite().all() for w in weights("mixed").values() if w.is_floating_point()
@@ -263,9 +272,9 @@ def test_ckpt_path_gives_another_method_its_weights_and_not_its_settings():
 
 @pytest.mark.parametrize("baseline", ["dflash_like", "dspark_like"])
 @pytest.mark.filterwarnings(r"error:\s*Changing class_path")
-def test_a_second_config_turns_a_drafter_into_a_baseline(baseline):
-    run(f"{DLITE} --config baselines/{baseline} --trainer.max_steps 1")
-    assert lit_dlm.load("runs/lab-dlite").drafter.slot_count == 0
+def test_a_second_config_turns_a_drafter_into_a_baseline(baseline, trained):
+    run(f"{ON_DLITE} --config baselines/{baseline} --trainer.max_steps 1 --trainer.default_root_dir baseline")
+    assert lit_dlm.load("baseline").drafter.slot_count == 0
 
 
 @pytest.mark.parametrize(("flags", "steps"), [("true", 1), ("3", 3), ("2 --trainer.accumulate_grad_batches 3", 2)])

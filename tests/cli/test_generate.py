@@ -26,9 +26,7 @@ def saved():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_pipe_gets_the_plain_answer_and_the_figures_go_beside_it(method, capsys):
-    run(f"fit --config lab/{method}.yaml")
-    capsys.readouterr()
+def test_a_pipe_gets_the_plain_answer_and_the_figures_go_beside_it(trained, method, capsys):
     run(f"generate runs/lab-{method} --max_new_tokens 9 '{QUESTION}'")
     output, errors = capsys.readouterr()
     [expected] = lit_dlm.load(f"runs/lab-{method}").generate([QUESTION], max_new_tokens=9, seed=0)

@@ -9,7 +9,7 @@ import yaml
 
 import lit_dlm
 from lit_dlm.analysis import read_sweep
-from tests.cli.shell import curve, refused, run
+from tests.cli.shell import curve, refused, run, suggested
 from tests.tiny import ROOT, read_rows, stock, write_rows
 
 FIT = "fit --config examples/two_ahead.yaml"
@@ -29,6 +29,7 @@ def example(monkeypatch):
 
 def test_it_trains_and_predicts_the_greedy_tokens_in_fewer_passes(capsys):
     run(FIT)
+    run(f"{suggested(capsys.readouterr().err)} --data.limit 1")
     losses = curve("runs/examples-two_ahead", "train/loss")
     assert losses[40] < losses[1] / 2
     predict = "predict --ckpt_path runs/examples-two_ahead --data.predict prompts.jsonl"

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,15 +9,12 @@ import pytest
 import lit_dlm
 from lit_dlm.config.parsed import Parsed
 from lit_dlm.runs.setting_up import set_up
-from tests.cli.shell import assert_warns_only_of_other_code, curve, figures_of, refused, run
+from tests.cli.shell import assert_warns_only_of_other_code, curve, figures_of, refused, run, suggested
 from tests.tiny import ROOT, read_rows, write_rows
 
 PREDICT = "predict --ckpt_path runs/lab-dlm --data.predict prompts.jsonl --trainer.accelerator cpu"
 
-
-@pytest.fixture(autouse=True)
-def trained(workspace):
-    run("fit --config lab/dlm.yaml")
+pytestmark = pytest.mark.usefixtures("trained")
 
 
 def answers(path):
@@ -37,15 +35,15 @@ def test_each_line_has_its_input_and_what_generate_gives():
         assert row["stats"]["new_tokens"] == len(row["token_ids"])
 
 
-@pytest.mark.parametrize("cut_at", [0, 5, 40, -1])
-def test_a_file_that_was_cut_in_a_line_is_continued_with_the_same_samples(cut_at):
+def test_a_file_that_was_cut_in_a_line_is_continued_with_the_same_samples():
     command = f"{PREDICT} --model.sampler.temperature 1"
     run(f"{command} --output whole.jsonl")
     lines = Path("whole.jsonl").read_bytes().splitlines(keepends=True)
-    Path("cut.jsonl").write_bytes(b"".join(lines[:2]) + lines[2][:cut_at])
-    run(f"{command} --output cut.jsonl")
-    assert answers("cut.jsonl") == answers("whole.jsonl")
-    assert Path("cut.jsonl").read_bytes().startswith(b"".join(lines[:2]))
+    for cut_at in (0, 5, 40, -1):
+        Path("cut.jsonl").write_bytes(b"".join(lines[:2]) + lines[2][:cut_at])
+        run(f"{command} --output cut.jsonl")
+        assert answers("cut.jsonl") == answers("whole.jsonl"), cut_at
+        assert Path("cut.jsonl").read_bytes().startswith(b"".join(lines[:2])), cut_at
 
 
 def test_another_result_is_never_overwritten(capsys):
@@ -158,6 +156,7 @@ def test_so_does_an_import_path_among_a_runs_trainer_settings(capsys):
     assert "names my_other_rule.Hook" in refused("fit --ckpt_path runs/lab-dlm", capsys)
 
 
+@pytest.mark.slow
 def test_it_all_works_without_triton_or_one_dnn():
     script = (
         "import sys; sys.modules['triton'] = None\n"
@@ -172,6 +171,7 @@ def test_it_all_works_without_triton_or_one_dnn():
     assert len(read_rows("predictions.jsonl")) == 5
 
 
+@pytest.mark.slow
 def test_the_demo_writes_a_row_for_each_setting(capsys):
     plan = {
         "test": {"data.batch_size": 1},
@@ -180,13 +180,16 @@ def test_the_demo_writes_a_row_for_each_setting(capsys):
             {"config": "lab/dlm.yaml", "settings": {"all": {"model.sampler.threshold": 0}}},
         ],
     }
+    shutil.rmtree("runs/lab-dlm")
     Path("plan.yaml").write_text(json.dumps(plan))
     run("demo --config plan.yaml")
     ar, dlm = json.loads(Path("runs/demo/results.json").read_text())
     assert list(ar) == ["method", "setting", "accuracy", "tpf", "tokens_per_second"]
     assert (ar["method"], ar["setting"], ar["tpf"], dlm["method"]) == ("autoregressive", "greedy", 1, "block_dlm")
     assert dlm["tpf"] > 1
-    assert "On 5 unseen problems" in capsys.readouterr().out
+    output, errors = capsys.readouterr()
+    assert "On 5 unseen problems" in output
+    run(suggested(errors))
 
 
 def test_main_py_exits_with_one_line():

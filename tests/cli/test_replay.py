@@ -12,8 +12,7 @@ def says(role, content):
 
 
 @pytest.mark.parametrize("method", ["dlm", "dlite"])
-def test_each_turn_is_answered_as_if_alone_after_the_recorded_or_its_own_answers(method):
-    run(f"fit --config lab/{method}.yaml")
+def test_each_turn_is_answered_as_if_alone_after_the_recorded_or_its_own_answers(trained, method):
     recorded = [says("user", "one two"), says("assistant", "three"), says("user", "four"), says("assistant", "five")]
     too_long = [*recorded[:2], says("user", "x" * 9000), *recorded[1:3]]
     write_rows(Path("talks.jsonl"), [{"messages": recorded}, {"turns": ["six", "seven"]}, {"messages": too_long}])

@@ -1,5 +1,7 @@
 import json
 import os
+import shlex
+import shutil
 import signal
 import statistics
 import subprocess
@@ -7,16 +9,20 @@ import sys
 import time
 from pathlib import Path
 
+import nbclient
+import nbformat
+import numpy as np
 import pytest
 import torch
 import yaml
 from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import lit_dlm
 from lit_dlm.analysis import read_run, read_sweep
-from lit_dlm.cli.commands import sweep as sweep_command
 from lit_dlm.config.files import read_config
 from lit_dlm.runs.processes.pool import make_slots
+from lit_dlm.runs.sweeping import running
 from lit_dlm.runs.sweeping.file import Sweep
 from tests.cli.shell import curve, figures_of, refused, run
 from tests.tiny import ROOT, read_rows, write_rows
@@ -38,6 +44,8 @@ def test_a_sweep_trains_once_for_each_training_and_reports_what_the_commands_giv
     command = sweep_file(seeds=[0, 1], measures=["tpf", "val/bound"])
     run(f"{command} --jobs 2")
     assert len(list(Path("runs/sweeps/points").glob("*-seed*"))) == 4
+    board, *flags = shlex.split(capsys.readouterr().err.splitlines()[-1].removeprefix("Next: "))
+    assert (Path(shutil.which(board)).name, flags) == ("tensorboard", ["--logdir", "runs/sweeps"])
     alone = []
     for seed in (0, 1):
         run(
@@ -166,6 +174,56 @@ def test_ctrl_c_ends_a_sweep_with_one_line(moment):
     assert errors.splitlines()[-1].startswith("Stopped")
 
 
+SCRIPT = """
+import lit_dlm
+print("started", file=open("starts", "a"), flush=True)
+results = lit_dlm.sweep("study.yaml", seeds=[3], overrides={"trainer.max_steps": 2})
+results.rows.to_json("rows.json", orient="records")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("caller", ["script", "notebook"])
+def test_python_with_no_main_guard_makes_the_folders_of_the_command(caller):
+    command = sweep_file(base="lab/ar.yaml", grid={"model.sampler.max_new_tokens": [1, 2]})
+    if caller == "script":
+        Path("script.py").write_text(SCRIPT)
+        subprocess.run([sys.executable, "script.py"], check=True, timeout=300)
+    else:
+        nbclient.execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(SCRIPT)]), timeout=300)
+    assert Path("starts").read_text() == "started\n"
+    rows = json.loads(Path("rows.json").read_text())
+    assert [(row["seed"], row["error"]) for row in rows] == [(3, "")] * 2
+    assert rows[0]["new_tokens"] == 1
+    before = saved_at(), set(Path("runs/sweeps").iterdir())
+    run(f"{command} --seeds [3] --trainer.max_steps 2")
+    assert (saved_at(), set(Path("runs/sweeps").iterdir())) == before
+
+
+def test_a_dict_of_pythons_own_values_has_the_points_of_the_file(monkeypatch):
+    def note(title, commands, *_):
+        started.append([command.arguments for command in commands])
+        sys.exit()
+
+    started = []
+    monkeypatch.setattr(running, "run_all", note)
+    content = {"base": Path("lab/ar.yaml"), "seeds": range(2), "grid": {"data.batch_size": np.array([2, 3])}}
+    with pytest.raises(SystemExit):
+        lit_dlm.sweep(content, seeds=(0, 1), jobs=1)
+    with pytest.raises(SystemExit):
+        run(sweep_file(base="lab/ar.yaml", seeds=[0, 1], grid={"data.batch_size": [2, 3]}))
+    assert len(started[0]) == 8
+    assert started[0] == started[1]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"), [(lit_dlm.Sampler(), "not a Sampler"), ("__main__.Mine", "Put it in a module")]
+)
+def test_what_no_other_process_could_build_is_refused(value, cause):
+    with pytest.raises(lit_dlm.UserError, match=cause):
+        lit_dlm.sweep({"base": "lab/ar.yaml", "grid": {"model.sampler": [value]}})
+
+
 def test_another_base_has_to_replace_every_model_of_the_study(capsys):
     command = "sweep --config sweeps/warm_start --base lab/sigma.yaml --list"
     assert "add --base tiny/block_dlm_study=CONFIG" in refused(command, capsys)
@@ -176,7 +234,7 @@ def test_another_base_has_to_replace_every_model_of_the_study(capsys):
 
 def test_a_warning_of_every_points_check_is_given_once(capsys, monkeypatch):
     write_rows(Path("gaps.jsonl"), [*read_rows("train.jsonl"), {"question": "Ann has 1", "answer": ""}])
-    monkeypatch.setattr(sweep_command, "_run", lambda *_, **__: sys.exit())
+    monkeypatch.setattr(running, "run_all", lambda *_, **__: sys.exit())
     with pytest.raises(SystemExit):
         run(sweep_file(set={"data.train": "gaps.jsonl"}))
     assert capsys.readouterr().err.count("gaps.jsonl: 1 row(s) left out") == 1

@@ -20,8 +20,7 @@ def results(path):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_reports_to_the_terminal_tensorboard_and_a_file(method, capsys):
-    run(f"fit --config lab/{method}.yaml")
+def test_every_method_reports_to_the_terminal_tensorboard_and_a_file(trained, method, capsys):
     run(f"test --ckpt_path runs/lab-{method}")
     [file] = Path(f"runs/lab-{method}/tests").glob("prompts-*/results.json")
     found, printed, logged = results(file), capsys.readouterr().out, EventAccumulator(str(file.parent)).Reload()
@@ -32,8 +31,7 @@ def test_every_method_reports_to_the_terminal_tensorboard_and_a_file(method, cap
     assert [example["input"] for example in found["examples"]] == read_rows("prompts.jsonl")
 
 
-def test_perplexity_is_that_of_transformers_on_the_expected_answers():
-    run("fit --config lab/ar.yaml")
+def test_perplexity_is_that_of_transformers_on_the_expected_answers(trained):
     model, nats, count = lit_dlm.load("runs/lab-ar", device="cpu"), 0.0, 0
     for row in read_rows("prompts.jsonl"):
         prompt, answer = model.codec.encode_prompt(row["question"]), model.tokenizer.encode(row["answer"])
@@ -42,8 +40,7 @@ def test_perplexity_is_that_of_transformers_on_the_expected_answers():
     assert figures_of(TEST.split())["test/perplexity"] == pytest.approx(math.exp(nats / count), rel=1e-4)
 
 
-def test_samples_and_seeds_give_pass_at_k_repeats_and_errors(capsys):
-    run("fit --config lab/ar.yaml")
+def test_samples_and_seeds_give_pass_at_k_repeats_and_errors(trained, capsys):
     sampler = "--model.sampler.temperature 100 --model.sampler.top_k 3 --model.sampler.max_new_tokens 1"
     model = lit_dlm.load("runs/lab-ar", device="cpu")
     rows = [{"question": f"Ann has {n} pens"} for n in range(8)]
@@ -68,8 +65,7 @@ def test_samples_and_seeds_give_pass_at_k_repeats_and_errors(capsys):
     assert [answers[0]["text"] for answers in by_seed[2]] == [result.text for result in alone]
 
 
-def test_another_result_is_not_overwritten_and_the_same_can_be_reused(capsys):
-    run("fit --config lab/ar.yaml")
+def test_another_result_is_not_overwritten_and_the_same_can_be_reused(trained, capsys):
     run(f"{TEST} --output r.json")
     before = Path("r.json").read_bytes()
     run(f"{TEST} --output r.json --reuse true")
@@ -78,8 +74,7 @@ def test_another_result_is_not_overwritten_and_the_same_can_be_reused(capsys):
     assert Path("r.json").read_bytes() == before
 
 
-def test_compare_pairs_the_examples(capsys):
-    run("fit --config lab/dlm.yaml")
+def test_compare_pairs_the_examples(trained, capsys):
     run(f"{TEST} --output a.json")
     run(f"{TEST} --output b.json --ckpt_path runs/lab-dlm --model.sampler.threshold 0")
     run(f"{TEST} --output c.json --data.test train.jsonl --data.limit 5")

@@ -1,19 +1,19 @@
-"""`export`: a folder that transformers or a server reads, with a model card."""
+"""Write a folder that transformers or a server reads, with a model card."""
 
 import logging
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from transformers import GenerationConfig
 
-from lit_dlm.cli.flags import Flags
+from lit_dlm.cli.flags import Flags, boolean
 from lit_dlm.cli.model_card import CARD_FILE, model_card
+from lit_dlm.config.arguments import trust_flags
+from lit_dlm.console import suggest
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import explain_out_of_memory
 from lit_dlm.methods.loading import load
-from lit_dlm.program import program
 from lit_dlm.storage.exports import check_free, new_folder, write_backbone
 from lit_dlm.storage.formats import write_description
 from lit_dlm.storage.settings import to_json
@@ -21,14 +21,22 @@ from lit_dlm.storage.sources import open_source
 
 log = logging.getLogger(__name__)
 
+DTYPES = ("float32", "bfloat16", "float16")
+
 
 def main(args: list[str]) -> None:
-    given = _parser().read(args[1:])
+    add = (parser := Flags("export", __doc__)).add_argument
+    add("model", help="A run folder, model folder, checkpoint or Hub name.")
+    add("folder", type=Path, help="A new or empty folder.")
+    add("--dtype", choices=DTYPES, default="float32", help="The default, float32, is exact. The others halve the size.")
+    add(
+        "--trust_classes", type=boolean, default=False, metavar="true|false", help="Allow classes from outside lit_dlm."
+    )
+    given = parser.read(args[1:])
     folder = given.folder.expanduser()
     check_free(folder)
     with explain_out_of_memory("loading the model", "the memory that other programs use"):
-        dtype, trusted = getattr(torch, given.dtype), given.trust_classes == "true"
-        model = load(given.model, device="cpu", dtype=dtype, trust_classes=trusted)
+        model = load(given.model, device="cpu", dtype=getattr(torch, given.dtype), trust_classes=given.trust_classes)
     export, source = model.as_export(), open_source(given.model)
     chat = {"chat_template_kwargs": model.chat_template_kwargs, "tools": model.tools}
     init_args = to_json({**export.init_args, **chat, "sampler": export.sampler})
@@ -43,40 +51,16 @@ def main(args: list[str]) -> None:
     for warning in export.warnings:
         log.warning(warning)
     log.info(f"The export is in {folder}. Its {CARD_FILE} says what it holds, and how other programs open it.")
-    log.info(f"Next: {program()} generate {shlex.quote(str(folder))}")
-
-
-def _parser() -> Flags:
-    parser = Flags("export", "Write a folder that transformers or a server reads, with a model card.")
-    parser.add_argument("model", help="A run folder, model folder, checkpoint or Hub name.")
-    parser.add_argument("folder", type=Path, help="A new or empty folder.")
-    parser.add_argument(
-        "--dtype",
-        choices=("float32", "bfloat16", "float16"),
-        default="float32",
-        help="Of the weights. The default, float32, keeps them exact; the others halve their size.",
-    )
-    parser.add_argument(
-        "--trust_classes",
-        type=str.lower,
-        choices=("true", "false"),
-        default="false",
-        help="Let the model import classes from outside lit_dlm.",
-    )
-    return parser
+    suggest("generate", folder, *trust_flags(method))
 
 
 def _generation_config(sampler: Sampler, stop_token_ids: Sequence[int], pad_token_id: int | None) -> GenerationConfig:
     """Made anew: the backbone's own may sample or penalise where our decoding does not, and miss the end of a turn."""
-    sampling = {
-        "do_sample": True,
-        "temperature": float(sampler.temperature),
-        "top_k": sampler.top_k,
-        "top_p": sampler.top_p,
-    }
+    sampling = {"temperature": float(sampler.temperature), "top_k": sampler.top_k, "top_p": sampler.top_p}
     return GenerationConfig(
         max_new_tokens=sampler.max_new_tokens,
         eos_token_id=list(stop_token_ids) or None,
         pad_token_id=next(iter(stop_token_ids), None) if pad_token_id is None else pad_token_id,
-        **(sampling if sampler.temperature else {"do_sample": False}),
+        do_sample=bool(sampler.temperature),
+        **(sampling if sampler.temperature else {}),
     )

@@ -2,8 +2,9 @@
 
 import logging
 
+from lit_dlm.config.arguments import trust_flags
 from lit_dlm.config.parsed import Parsed
-from lit_dlm.program import program
+from lit_dlm.console import suggest
 from lit_dlm.runs.folder import RunFolder
 from lit_dlm.runs.job import job
 from lit_dlm.runs.setting_up import set_up
@@ -22,5 +23,6 @@ def main(args: list[str]) -> RunFolder | None:
     if parsed.arguments.model_name is not None and not (run.checkpoint.exists() or run.model.exists()):
         log.info(f"This is a new run, from the weights of {parsed.arguments.model_name}.")
     training.finish(run)
-    log.info(f"Next: {program()} predict --ckpt_path {run.path} --data.predict PROMPTS --output out.jsonl")
+    command = ["test", "--ckpt_path"] if parsed.settings.data.test else ["generate"]
+    suggest(*command, run.path, *trust_flags(training.model.settings()))
     return run

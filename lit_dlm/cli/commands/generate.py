@@ -1,6 +1,10 @@
-"""`generate`: stream one answer, or chat."""
+"""Stream an answer or, with no prompt, chat.
 
-import importlib
+On a terminal, the open block is cyan, ░ is a mask, and accepted drafts are green. A pipe gets the plain text, and the
+speed figures go to standard error. Any other flag sets the sampler, such as --max_new_tokens 64 or --threshold 0.5.
+--model.…, --trainer.accelerator, --trainer.precision, --seed_everything and --trust_classes are as for `test`.
+"""
+
 import logging
 import sys
 from argparse import Namespace
@@ -9,20 +13,15 @@ from typing import Any
 
 from lit_dlm.cli.display import display
 from lit_dlm.cli.flags import Flags
+from lit_dlm.console import suggest
 from lit_dlm.data.chat.codec import Prompt
 from lit_dlm.engine.results import Generation
 from lit_dlm.engine.session import Session
 from lit_dlm.errors import UserError, require
 from lit_dlm.methods.base import Method
-from lit_dlm.program import program
 from lit_dlm.runs.setting_up import set_up_on_device
 
 log = logging.getLogger(__name__)
-
-DESCRIPTION = """Stream an answer or, with no prompt, chat. On a terminal, the open block is cyan, ░ is a mask, and
-accepted drafts are green. A pipe gets the plain text, and the speed figures go to standard error."""
-EPILOG = """Any other flag sets the sampler, such as --max_new_tokens 64, --temperature 0.7 or --threshold 0.5.
---model.…, --trainer.accelerator, --trainer.precision, --seed_everything and --trust_classes are as for `test`."""
 
 OWN_FLAGS = ("--system", "--pause")
 SWITCHES = ("--raw", "-h", "--help")
@@ -39,7 +38,8 @@ def main(args: list[str]) -> None:
         text = sys.stdin.read().removesuffix("" if options.raw else "\n") if options.prompt == "-" else options.prompt
         _answer(conversation, text, options.pause)
         if sys.stdout.isatty():
-            log.info(f"Next: {program()} generate {options.model}, with no prompt, to chat.")
+            log.info("With no prompt, this is a chat.")
+            suggest("generate", options.model, *model_arguments)
 
 
 class Conversation:
@@ -80,7 +80,7 @@ def _chat(conversation: Conversation, pause: float) -> None:
             _answer(conversation, line.rstrip("\r\n"), pause)
         return
     with suppress(ImportError):
-        importlib.import_module("readline")  # gives `input` editing and a history
+        import readline  # noqa: F401  It gives `input` editing and a history
     log.info("/new starts again, Ctrl-C drops an answer, and Ctrl-D leaves.")
     while (line := _ask()) is not None:
         try:
@@ -124,7 +124,7 @@ def _figures(answer: Generation) -> str:
 
 
 def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
-    parser = Flags("generate", DESCRIPTION, epilog=EPILOG, usage="%(prog)s MODEL [PROMPT] [--key value ...]")
+    parser = Flags("generate", __doc__, usage="%(prog)s MODEL [PROMPT] [--key value ...]")
     add = parser.add_argument
     add("model", metavar="MODEL", help="A run folder, model folder, checkpoint or Hub name.")
     add("prompt", metavar="PROMPT", nargs="?", help="A user message, or - to read one from standard input.")

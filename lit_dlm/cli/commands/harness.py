@@ -1,9 +1,11 @@
-"""`harness`: tasks or a suite of the lm-evaluation-harness, with TPF and speed beside accuracy."""
+"""Run tasks of the lm-evaluation-harness on one device, with TPF and speed beside accuracy.
+
+The model is named and set as for `test`: --ckpt_path, --config, --model.sampler.threshold 0.8, --trainer.precision.
+"""
 
 import logging
 import re
 from argparse import ArgumentTypeError, Namespace
-from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
 from itertools import pairwise
@@ -12,12 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lit_dlm.cli.flags import Flags
+from lit_dlm.cli.flags import Flags, boolean
 from lit_dlm.config.files import bundled_configs, locate_config, read_config
 from lit_dlm.digests import digest
 from lit_dlm.errors import explain_out_of_memory, require
 from lit_dlm.evaluation.code_runner import CodeRunner
-from lit_dlm.program import program
 from lit_dlm.runs.experiment import prediction_fingerprint
 from lit_dlm.runs.setting_up import set_up_on_device
 from lit_dlm.storage import source_code
@@ -27,9 +28,6 @@ if TYPE_CHECKING:
     from lit_dlm.evaluation.harness.suite import Suite
 
 log = logging.getLogger(__name__)
-
-DESCRIPTION = """Run tasks of the lm-evaluation-harness on one device. The model is named and set as for `test`:
---ckpt_path, --config, --model.sampler.threshold 0.8, --trainer.precision, --seed_everything."""
 
 #: What goes to the parser of `test`. Its other flags would do nothing here.
 MODEL_FLAGS = ("--ckpt_path", "--config", "--model", "--trainer", "--seed_everything", "--trust_classes")
@@ -70,14 +68,12 @@ def main(args: list[str]) -> None:
     stem = Path(options.suite or next(iter(entries))).stem
     output = Path(options.output or f"runs/harness/{stem}-{digest(settings, 8)}.json").expanduser()
     about = {"model": model.settings(), "seed": model.decoding_seed, "precision": ready.trainers.precision}
-    with ExitStack() as held:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        held.enter_context(sole_writer(output))
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with sole_writer(output), running_code(runner.seconds, runner.memory_gb) as outcomes:
         results = report.Report(output, settings)
         if results.tasks:
             log.info(f"{output} has {len(results.tasks)} of the {len(entries)} tasks already.")
             source_code.warn_if_other(output, (task.get("code") for task in results.tasks.values()))
-        outcomes = held.enter_context(running_code(runner.seconds, runner.memory_gb))
         # All of them first, so that missing data shows before hours of decoding.
         waiting = [name for name in entries if name not in results.tasks]
         loaded = {name: tasks.load(name, entries[name], run_code=options.run_code) for name in waiting}
@@ -95,7 +91,7 @@ def main(args: list[str]) -> None:
     print(table.table(entries, results.tasks, means))
     if suite.lacks:
         log.info(f"The suite lacks {suite.lacks}.")
-    log.info(f"The results are in {output}. Next: {program()} export MODEL FOLDER, to share the model.")
+    log.info(f"The results are in {output}.")
 
 
 def _suite(options: Namespace) -> "Suite":
@@ -132,12 +128,6 @@ def _named_settings(arguments: list[str]) -> list[str]:
     return [key for key in TASK_SETTINGS if re.search(rf"\b{key}\b", text)]
 
 
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "false"):
-        raise ArgumentTypeError(f"must be true or false, not {text!r}")
-    return text.lower() == "true"
-
-
 def _assignment(text: str) -> tuple[str, str]:
     task, _, source = text.partition("=")
     if not (task and source):
@@ -147,8 +137,8 @@ def _assignment(text: str) -> tuple[str, str]:
 
 def _parser() -> Flags:
     usage = "%(prog)s --ckpt_path MODEL (--tasks NAMES | --suite SUITE) [--model.key value ...] [options]"
-    parser = Flags("harness", DESCRIPTION, usage=usage)
-    switch: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
+    parser = Flags("harness", __doc__, usage=usage)
+    switch: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"}
     source: dict[str, Any] = {"type": _assignment, "action": "append", "default": [], "metavar": "TASK=FILE"}
     number: dict[str, Any] = {"type": int, "metavar": "N"}
     limit: dict[str, Any] = {"type": float, "metavar": "X"}

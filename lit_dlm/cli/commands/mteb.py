@@ -1,6 +1,5 @@
-"""`mteb`: embedding tasks, with their means by category."""
+"""Run embedding tasks of MTEB, and give their means by category."""
 
-import argparse
 import json
 import logging
 import warnings
@@ -10,7 +9,9 @@ from typing import Any, Literal
 
 import torch
 from jsonargparse import Namespace
+from tabulate import tabulate
 
+from lit_dlm.config.arguments import extract
 from lit_dlm.config.files import locate_config, read_config
 from lit_dlm.config.parser import Parser
 from lit_dlm.config.spelling import suggesting
@@ -25,6 +26,8 @@ from lit_dlm.storage.atomic import writing
 from lit_dlm.storage.locks import sole_writer
 
 log = logging.getLogger(__name__)
+
+Dtype = Literal["float32", "bfloat16", "float16"]
 
 
 def main(args: list[str]) -> None:
@@ -66,11 +69,11 @@ def main(args: list[str]) -> None:
             results.add(task.name, task.run(encoder, settings.batch_size) | {"code": source_code.FINGERPRINT})
         entries = {task.name: results.tasks[task.name] for task in tasks}
         _print(entries, results.means(list(entries)))
-    log.info(f"The results are in {output}. Next: the same command with more --tasks adds to them.")
+    log.info(f"The results are in {output}. The same command with more --tasks adds to them.")
 
 
 def _parse(args: list[str]) -> Namespace:
-    parser = Parser(prog=f"{program()} mteb", description="Run embedding tasks of MTEB.", default_env=False)
+    parser = Parser(prog=program("mteb"), description=__doc__, default_env=False)
     add = parser.add_argument
     add("-c", "--config", action="config", help="A suite, or any YAML file with these settings.")
     add("--ckpt_path", type=str | None, help="A run folder, model folder, checkpoint or Hub name.")
@@ -82,30 +85,17 @@ def _parse(args: list[str]) -> Namespace:
     add("--max_length", type=int | None, help="Cut texts to this many tokens. By default the model's context.")
     add("--batch_size", type=int, default=32, help="Texts in a pass.")
     add("--device", type=str | None, help="By default CUDA if there is one, otherwise the CPU.")
-    add(
-        "--dtype",
-        type=Literal["float32", "bfloat16", "float16"] | None,
-        help="By default bfloat16 on a GPU that has it, otherwise float32.",
-    )
+    add("--dtype", type=Dtype | None, help="By default bfloat16 on a GPU that has it, otherwise float32.")
     add("--trust_classes", type=bool, default=False, help="Let --ckpt_path import classes from outside lit_dlm.")
     add("--output", type=str, default="mteb.json", help="The file to write or continue.")
+    # Later values win, and the command line has to, wherever --config stands in it.
+    configs, flags = extract(args, "--config", "-c")
     with suggesting(parser):
-        settings = parser.parse_args(_configs_first(args))
+        settings = parser.parse_args([*(f"--config={_as_json(name)}" for name in configs), *flags])
     require(settings.ckpt_path, "There is no model: give --ckpt_path.")
     require(_listed(settings.tasks), "There are no tasks: give --tasks, or --config suites/mteb_efficient_dlm.")
     require(settings.batch_size >= 1, f"batch_size must be at least 1, not {settings.batch_size}.")
     return settings
-
-
-def _configs_first(args: list[str]) -> list[str]:
-    """Later values win, and the command line has to, wherever --config stands in it."""
-    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    finder.add_argument("-c", "--config", action="append", default=[])
-    try:
-        found, rest = finder.parse_known_args(args)
-    except argparse.ArgumentError as error:
-        raise UserError(str(error)) from error
-    return [*(f"--config={_as_json(name)}" for name in found.config), *rest]
 
 
 def _as_json(name: str) -> str:
@@ -146,13 +136,13 @@ def _load(settings: Namespace) -> Method:
 
 def _print(entries: Mapping[str, Mapping[str, Any]], means: Mapping[str, Any]) -> None:
     """Scores are in points, as papers give them."""
-    width = max(map(len, [*entries, *means["categories"], "Mean of categories"]))
-    print(f"{'Task':<{width}}  {'Score':>6}  {'Metric':<16} {'Texts':>9} {'Truncated':>9} {'Empty':>6}  Data")
-    for name, entry in entries.items():
-        print(
-            f"{name:<{width}}  {100 * entry['score']:6.2f}  {entry['metric']:<16} {entry['texts']:9,} "
-            f"{entry['truncated']:9,} {entry['empty']:6,}  {entry['data'].partition(':')[0]}"
-        )
-    print()
-    for name, mean in (*means["categories"].items(), ("Mean of categories", means["overall"])):
-        print(f"{name:<{width}}  {100 * mean:6.2f}")
+    counts = ("texts", "truncated", "empty")
+    rows = [
+        [name, 100 * entry["score"], entry["metric"], *(entry[key] for key in counts), entry["data"].partition(":")[0]]
+        for name, entry in entries.items()
+    ]
+    totals = [
+        (name, 100 * mean) for name, mean in {**means["categories"], "Mean of categories": means["overall"]}.items()
+    ]
+    print(tabulate(rows, ["Task", "Score", "Metric", *map(str.title, counts), "Data"], "plain", ".2f", ","), end="\n\n")
+    print(tabulate(totals, tablefmt="plain", floatfmt=".2f"))

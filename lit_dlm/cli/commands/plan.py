@@ -1,34 +1,29 @@
-"""`plan`: what `fit` would need, before anything is downloaded or a GPU is booked."""
+"""Estimate the parameters, memory per GPU, steps and GPU-hours of `fit` with the same arguments.
 
-import logging
+It reads the model's config.json, and needs no weights, data or GPU. `fit --help` lists the settings.
+"""
+
 import math
-import shlex
 from argparse import Namespace
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
 from lit_dlm.cli.flags import Flags
 from lit_dlm.config.parsed import Parsed
+from lit_dlm.console import suggest
 from lit_dlm.costs.gpus import GPUS
 from lit_dlm.costs.memory import memory_by_part
 from lit_dlm.costs.method import Costs
 from lit_dlm.costs.work import Work
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.errors import require
-from lit_dlm.program import program
 from lit_dlm.runs.planning.planned_model import PlannedModel, planned_model
 from lit_dlm.runs.planning.planned_run import PlannedRun
 
-log = logging.getLogger(__name__)
-
 GIB = 2**30
 USABLE_MEMORY = 0.9  # the rest is for CUDA's context, NCCL's buffers and fragmentation
-
-DESCRIPTION = """Estimate the parameters, memory per GPU, steps and GPU-hours of `fit` with the same arguments.
-It reads the model's config.json, and needs no weights, data or GPU. `fit --help` lists the settings."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +35,9 @@ class Plan:
     @classmethod
     def of(cls, fit_arguments: list[str], examples: int | None = None) -> "Plan":
         fit = Parsed(["fit", *fit_arguments])
-        run = PlannedRun.of(fit.settings.trainer, fit.data_module(), examples)
+        run = PlannedRun(fit.settings.trainer, fit.data_module(), examples)
         model = planned_model(fit, run)
-        return cls(model, run, min(run.max_length, model.costs.backbone.config.max_position_embeddings))
+        return cls(model, run, min(run.data.max_length, model.costs.backbone.config.max_position_embeddings))
 
     def parameters(self) -> tuple[int, int]:
         """All, and those that train."""
@@ -65,7 +60,12 @@ class Plan:
 
 
 def main(args: list[str]) -> None:
-    options, fit_arguments = _parser().parse_known_args(args[1:])
+    usage = "%(prog)s --config FILE [--config configs/trainer/fsdp.yaml] [--key value ...] [options]"
+    add = (parser := Flags("plan", __doc__, usage=usage)).add_argument
+    add("--gpu", default="H100", choices=GPUS, metavar="NAME", help="One of %(choices)s. Default: H100.")
+    add("--efficiency", default=0.4, type=float, help="The share of its peak that is reached. Default: 0.4.")
+    add("--examples", type=int, help="How many the training data has, which turns max_epochs into steps.")
+    options, fit_arguments = parser.parse_known_args(args[1:])
     require(0 < options.efficiency <= 1, f"--efficiency must be above 0 and at most 1, not {options.efficiency}.")
     require(options.examples is None or options.examples >= 1, "--examples must be at least 1.")
     plan = Plan.of(fit_arguments, options.examples)
@@ -77,20 +77,8 @@ def main(args: list[str]) -> None:
     for title, rows in sections.items():
         print(title, *(f"  {name:<21}{value}" for name, value in rows.items()), sep="\n")
     print("Assumptions", *(f"  {line}" for line in _assumptions(plan, options)), sep="\n")
-    log.info(f"Next: {program()} prepare {shlex.join(fit_arguments)}")
-
-
-def _parser() -> Flags:
-    usage = "%(prog)s --config FILE [--config configs/trainer/fsdp.yaml] [--key value ...] [options]"
-    parser = Flags("plan", DESCRIPTION, usage=usage)
-    options: dict[str, dict[str, Any]] = {
-        "--gpu": {"default": "H100", "choices": GPUS, "metavar": "NAME", "help": "One of %(choices)s. Default: H100."},
-        "--efficiency": {"default": 0.4, "type": float, "help": "The share of its peak that is reached. Default: 0.4."},
-        "--examples": {"type": int, "help": "How many the training data has, which turns max_epochs into steps."},
-    }
-    for flag, settings in options.items():
-        parser.add_argument(flag, **settings)
-    return parser
+    if plan.run.data.train:
+        suggest("prepare", *fit_arguments)
 
 
 def _size(plan: Plan) -> dict[str, str]:
@@ -128,18 +116,10 @@ def _time(plan: Plan, options: Namespace) -> dict[str, str]:
     }
     if steps is None:
         hours = gpu_seconds / 3600 * math.ceil(run.epochs * 1e6 / run.batch_size)
-        return {
-            **rows,
-            "steps": "set by the data: give --examples",
-            "GPU-hours": f"{hours:,.0f} for a million examples",
-        }
+        return rows | {"steps": "set by the data: give --examples", "GPU-hours": f"{hours:,.0f} for a million examples"}
     hours = gpu_seconds / 3600 * steps
-    return {
-        **rows,
-        "steps": f"{steps:,}",
-        "tokens": f"{steps * per_step:,}",
-        "GPU-hours": f"{hours:,.1f}, which is {hours / run.ranks:,.1f} hours",
-    }
+    rows |= {"steps": f"{steps:,}", "tokens": f"{steps * per_step:,}"}
+    return rows | {"GPU-hours": f"{hours:,.1f}, which is {hours / run.ranks:,.1f} hours"}
 
 
 def _assumptions(plan: Plan, options: Namespace) -> list[str]:

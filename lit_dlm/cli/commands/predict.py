@@ -6,10 +6,11 @@ from pathlib import Path
 
 from lit_dlm import ranks
 from lit_dlm.callbacks.runtime.prediction_writer import PredictionWriter
+from lit_dlm.config.arguments import READING, as_text, extract
+from lit_dlm.config.files import read_config
 from lit_dlm.config.parsed import Parsed
-from lit_dlm.console import print_figures
+from lit_dlm.console import print_figures, suggest
 from lit_dlm.errors import SharedError
-from lit_dlm.program import program
 from lit_dlm.runs.experiment import prediction_fingerprint
 from lit_dlm.runs.job import connect, hold_on_first_rank, job
 from lit_dlm.runs.setting_up import set_up
@@ -33,9 +34,18 @@ def main(args: list[str]) -> None:
             trainer.predict(model, data, return_predictions=False)
             print_figures(model.decoding_figures())
     log.info(f"The answers are in {output}.")
-    log.info(f"Next, for more measures: {program()} test --ckpt_path {model.backbone_name} --data.test {data.predict}")
     if writer.errors:
         raise SharedError(
             f"{len(writer.errors):,} of the {len(questions):,} prompts failed, and have an `error` in {output}. "
             f"Mend them and run this again. The first: {writer.errors[0]}"
         )
+    suggest("test", *_as_test(args[1:], ready.parsed))
+
+
+def _as_test(args: list[str], parsed: Parsed) -> list[str]:
+    """The arguments with which `test` answers the same prompts in the same way, into a file of its own."""
+    data = parsed.settings.data
+    _, kept = extract(args, "--output", *(f"--data.{key}" for key in ("predict", "test", *READING)))
+    reading = [f"--data.{key}={as_text(data[key])}" for key in READING if data[key]]
+    names_output = any("output" in read_config(path) for path in parsed.arguments.configs)
+    return [*kept, "--data.test", data.predict, *reading, *["--output=null"] * names_output]

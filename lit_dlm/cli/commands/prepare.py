@@ -1,36 +1,32 @@
-"""`prepare`: all that `fit` needs the network for, and its tokenising, with no GPU and no weights in memory."""
+"""Fetch a config's models and tokenise its training and validation data, so that `fit` works offline.
+
+Give it the arguments that you will give to `fit`; `fit --help` lists them. It needs no GPU and loads no weights.
+If it is stopped, the same command goes on from the last whole shard.
+"""
 
 import logging
 import os
-import shlex
 
 from lit_dlm.cli.flags import Flags
 from lit_dlm.config.parsed import Parsed
+from lit_dlm.console import suggest
 from lit_dlm.data.readers.sources import check_names
 from lit_dlm.errors import require
-from lit_dlm.program import program
 from lit_dlm.runs.planning.fetching import earlier_configs, fetch_models
 
 log = logging.getLogger(__name__)
 
-DESCRIPTION = """\
-Fetch a config's models and tokenise its training and validation data, so that `fit` works offline.
-Give it the arguments that you will give to `fit`; `fit --help` lists them.
-If it is stopped, the same command goes on from the last whole shard."""
-
 
 def main(args: list[str]) -> None:
-    parser = Flags("prepare", DESCRIPTION, usage="%(prog)s --config FILE [--workers N] [--key value ...]")
-    parser.add_argument(
-        "--workers",
-        metavar="N",
-        help="processes that tokenise; by default one for each core. The shards are the same for any number",
-    )
+    parser = Flags("prepare", __doc__, usage="%(prog)s --config FILE [--workers N] [--key value ...]")
+    # A batch job may be given only some of its machine's cores.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    parser.add_argument("--workers", type=int, default=cores, metavar="N", help="Processes. By default one per core.")
     own, rest = parser.parse_known_args(args[1:])
-    workers = str(_cores()) if own.workers is None else own.workers
-    require(workers.isdecimal() and int(workers) >= 1, f"--workers must be 1 or more, not {workers}.")
-    _prepare(Parsed(["fit", *rest]), int(workers))
-    log.info(f"Prepared. Next, with no need of the network: {program()} fit {shlex.join(rest)}")
+    require(own.workers >= 1, f"--workers must be 1 or more, not {own.workers}.")
+    _prepare(Parsed(["fit", *rest]), own.workers)
+    log.info("Prepared. `fit` has no need of the network now.")
+    suggest("fit", *rest)
 
 
 def _prepare(fit: Parsed, workers: int) -> None:
@@ -44,8 +40,3 @@ def _prepare(fit: Parsed, workers: int) -> None:
         _prepare(Parsed(["fit", "--config", str(config)]), workers)
     data.attach(model.codec(), model.context_length, seed=0)
     data.load_training_data(workers)
-
-
-def _cores() -> int:
-    # A batch job may be given only some of its machine's.
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

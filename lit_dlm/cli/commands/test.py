@@ -22,7 +22,6 @@ from lit_dlm.evaluation.likelihood import reference_losses
 from lit_dlm.evaluation.metrics import Sums
 from lit_dlm.evaluation.outcomes import Failure, Outcome
 from lit_dlm.evaluation.results import RESULTS_FILE, read_results, summarise, write_results
-from lit_dlm.program import program
 from lit_dlm.runs.experiment import prediction_fingerprint
 from lit_dlm.runs.job import connect, hold_on_first_rank, job
 from lit_dlm.runs.setting_up import SetUp, set_up
@@ -71,8 +70,7 @@ def main(args: list[str]) -> dict[str, float]:
     print_figures(figures, errors)
     if errors:
         log.info(f"± is 2 standard errors over {len(seeds)} seeds.")
-    log.info(f"The results are in {output}.")
-    log.info(f"Next: {program()} compare {output} OTHER_RESULTS")
+    log.info(f"The results are in {output}. `compare` sets them beside those of another test.")
     return figures
 
 

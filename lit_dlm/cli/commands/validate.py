@@ -2,10 +2,10 @@
 
 import logging
 
+from lit_dlm.config.arguments import trust_flags
 from lit_dlm.config.parsed import Parsed
-from lit_dlm.console import print_figures
+from lit_dlm.console import print_figures, suggest
 from lit_dlm.errors import explain_out_of_memory
-from lit_dlm.program import program
 from lit_dlm.runs.job import connect, job
 from lit_dlm.runs.setting_up import set_up
 from lit_dlm.training.steps import check_precision
@@ -22,5 +22,7 @@ def main(args: list[str]) -> dict[str, float]:
         trainer.validate(ready.model, ready.data, verbose=False)
     figures = {name: float(value) for name, value in trainer.callback_metrics.items()}
     print_figures(figures)
-    log.info(f"Nothing is stored. Next: {program()} test --ckpt_path {ready.model.backbone_name} --data.test FILE")
+    log.info("Nothing is stored.")
+    if name := ready.parsed.arguments.model_name:
+        suggest("generate", name, *trust_flags(ready.model.settings()))
     return figures

@@ -5,6 +5,8 @@ from numbers import Real
 from statistics import fmean
 from typing import Any
 
+from tabulate import tabulate
+
 from lit_dlm.errors import require
 from lit_dlm.evaluation.harness.suite import Entry
 
@@ -45,10 +47,9 @@ def table(entries: Mapping[str, Entry], results: Mapping[str, Any], means: Mappi
     lines += [
         [*cells, *(format(own[key], COLUMNS[key][1]) if key in own else "" for key in shown)] for cells, own in rows
     ]
-    specs = [
-        f"{'<' if index < 2 else '>'}{max(map(len, column))}" for index, column in enumerate(zip(*lines, strict=True))
-    ]
-    return "\n".join("  ".join(map(format, line, specs)).rstrip() for line in lines)
+    return tabulate(
+        lines, "firstrow", "plain", disable_numparse=True, colglobalalign="right", colalign=("left", "left")
+    )
 
 
 def _rows(name: str, entry: Entry, result: Mapping[str, Any]) -> Iterator[tuple[list[str], Mapping[str, float]]]:

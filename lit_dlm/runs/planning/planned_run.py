@@ -1,7 +1,6 @@
 """What a config's `trainer` and `data` sections come to, on GPUs that need not be here."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,59 +14,32 @@ from lit_dlm.training.distributed.fsdp import FSDP
 PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
 
-@dataclass(frozen=True)
 class PlannedRun:
-    ranks: int
-    shard_size: int | None  # None without FSDP
-    device_type: str
-    precision: str
-    accumulation: int
-    batch_size: int
-    max_length: int
-    max_steps: int | None
-    token_budget: int | None
-    epochs: int  # 0 for no limit
-    examples: int | None
-
-    @classmethod
-    def of(cls, trainer: Namespace, data: DataModule, examples: int | None) -> "PlannedRun":
+    def __init__(self, trainer: Namespace, data: DataModule, examples: int | None) -> None:
         for key in ("num_nodes", "accumulate_grad_batches"):
             require(trainer[key] >= 1, f"trainer.{key} must be at least 1, not {trainer[key]}.")
+        require(0 not in (trainer.max_steps, trainer.max_epochs), "trainer.max_steps and max_epochs must be 1 or more.")
+        self.data, self.batch_size, self.examples = data, data.batch_size, examples
+        self.max_steps: int | None = trainer.max_steps if trainer.max_steps > 0 else None
+        self.epochs: int = max(0, trainer.max_epochs or 0)  # 0 for no limit
         require(
-            0 not in (trainer.max_steps, trainer.max_epochs), "trainer.max_steps and max_epochs must be at least 1."
-        )
-        budget, epochs = data.token_budget, max(0, trainer.max_epochs or 0)
-        require(
-            trainer.max_steps > 0 or epochs or budget,
+            self.max_steps or self.epochs or data.token_budget,
             "Set data.token_budget, trainer.max_steps or trainer.max_epochs: the run has no end.",
         )
         devices = _devices(trainer.devices)
-        ranks, shard_size = devices * trainer.num_nodes, _shard_size(trainer.strategy, devices)
-        require(not ranks % (shard_size or 1), f"shard_size {shard_size} does not divide the {ranks} ranks.")
-        device_type = trainer.accelerator if trainer.accelerator in ("cpu", "mps") else "cuda"
-        return cls(
-            ranks=ranks,
-            shard_size=shard_size,
-            device_type=device_type,
-            precision=_precision(trainer, device_type),
-            accumulation=trainer.accumulate_grad_batches,
-            batch_size=data.batch_size,
-            max_length=data.max_length,
-            max_steps=trainer.max_steps if trainer.max_steps > 0 else None,
-            token_budget=budget,
-            epochs=epochs,
-            examples=examples,
-        )
-
-    @property
-    def examples_per_pass(self) -> int:
-        return math.ceil(self.batch_size / (self.ranks * self.accumulation))
+        self.ranks: int = devices * trainer.num_nodes
+        self.shard_size = size = _shard_size(trainer.strategy, devices)  # None without FSDP
+        require(not self.ranks % (size or 1), f"shard_size {size} does not divide the {self.ranks} ranks.")
+        self.device_type: str = trainer.accelerator if trainer.accelerator in ("cpu", "mps") else "cuda"
+        self.precision = _precision(trainer, self.device_type)
+        self.accumulation: int = trainer.accumulate_grad_batches
+        self.examples_per_pass = math.ceil(self.batch_size / (self.ranks * self.accumulation))
 
     def steps(self, length: int) -> int | None:
         """The lowest limit, for examples of this length. None if only the size of the data can tell."""
         limits = [
             self.max_steps,
-            self.token_budget and max(1, round(self.token_budget / (self.batch_size * length))),
+            self.data.token_budget and max(1, round(self.data.token_budget / (self.batch_size * length))),
             math.ceil(self.epochs * (self.examples or 0) / self.batch_size),
         ]
         return min((limit for limit in limits if limit), default=None)

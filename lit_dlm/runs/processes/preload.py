@@ -3,7 +3,7 @@
 # ruff: noqa: E402, F401
 import signal
 
-# Ctrl-C would end the server in the middle of an import. `Processes` passes it on to the commands.
+# Ctrl-C would end the server in the middle of an import. `run_all` passes it on to the commands.
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 import datasets

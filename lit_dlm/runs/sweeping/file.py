@@ -1,13 +1,13 @@
 """A sweep file, and the settings that it spans."""
 
 import itertools
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from lit_dlm.analysis.figures import Plot
 from lit_dlm.analysis.sweeps import TEXT_COLUMNS
+from lit_dlm.config.arguments import as_text
 from lit_dlm.config.files import SUFFIXES, locate_config
 from lit_dlm.errors import UserError, did_you_mean, require
 
@@ -81,21 +81,26 @@ class Sweep:
                         value = str(locate_config(swaps[config_key(value)]))
                     decodes = key.startswith(TEST_PREFIX) or f"{key}.".startswith(tuple(f"{k}." for k in DECODING_KEYS))
                     flags["decoding" if decodes else "training"].append(
-                        f"--{key.removeprefix(TEST_PREFIX)}={_text(value)}"
+                        f"--{key.removeprefix(TEST_PREFIX)}={as_text(value)}"
                     )
             training = (*(f"--config={swaps.get(config_key(name), name)}" for name in configs), *flags["training"])
             yield Setting(dict(zip(self.grid, labels, strict=True)), training, tuple(flags["decoding"]))
 
-    def configs(self) -> tuple[set[str], set[str]]:
-        """Those that stand for a model, as a base or a backbone does, and those that only go on top of another."""
+    def swaps(self, bases: Sequence[str]) -> dict[str, str]:
+        """For all of a study's models or none, so that no oversight sets the user's model against a tiny one."""
+        swaps = {config_key(old or self.base[0]): new for old, _, new in (base.rpartition("=") for base in bases)}
         layers = [{"base": self.base}, self.fixed, *(layer for axis in self.grid.values() for layer in axis.values())]
-        models, overlays = set[str](), set[str]()
+        models, overlays = set[str](), set[str]()  # An overlay only goes on top of another config.
         for key, value in (item for layer in layers for item in layer.items()):
             if key in ("base", "config") or _is_config(value):
                 first, *others = map(config_key, _strings(value))
                 (overlays if key == "config" else models).add(first)
                 overlays.update(others)
-        return models, overlays
+        for old in swaps:
+            require(old in models | overlays, f"--base: the sweep names no config {old}.")
+        for left in sorted(models - swaps.keys()) if swaps.keys() & models else ():
+            raise UserError(f"The sweep also uses {left}: add --base {left}=CONFIG, which may be the same again.")
+        return swaps
 
 
 def config_key(name: str) -> str:
@@ -111,8 +116,8 @@ def _axis(name: str, values: Any) -> dict[str, Overrides]:
     """A key with a list of values, or any name with a mapping from labels to overrides."""
     require(isinstance(values, list | dict) and values, f"The axis {name} needs a list of values, or named overrides.")
     if isinstance(values, dict):
-        return {_text(label): _overrides(entry, f"{name}: {label}") for label, entry in values.items()}
-    axis: dict[str, Overrides] = {_text(value): {name: value} for value in values}
+        return {as_text(label): _overrides(entry, f"{name}: {label}") for label, entry in values.items()}
+    axis: dict[str, Overrides] = {as_text(value): {name: value} for value in values}
     require(len(axis) == len(values), f"The axis {name} has a value twice.")
     return axis
 
@@ -129,7 +134,3 @@ def _refuse_unknown(given: Mapping[str, Any], known: Sequence[str], where: str) 
 
 def _strings(value: Any) -> list[str]:
     return [str(item) for item in (value if isinstance(value, list) else [value])]
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, default=str)

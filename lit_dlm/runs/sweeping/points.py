@@ -1,6 +1,7 @@
 """From settings to the runs that they need, each checked without training."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 
 import yaml
 
+from lit_dlm.config.arguments import trust_flags
 from lit_dlm.config.parsed import Parsed
 from lit_dlm.data.module import DataModule
 from lit_dlm.digests import digest
@@ -18,7 +20,7 @@ from lit_dlm.evaluation.results import RESULTS_FILE
 from lit_dlm.methods.base import Method
 from lit_dlm.runs.setting_up import set_up
 from lit_dlm.runs.sweeping.file import Setting
-from lit_dlm.storage.settings import check_classes, from_json
+from lit_dlm.storage.settings import from_json
 
 FREE_TRAINER_SETTINGS = ("default_root_dir", "enable_progress_bar")
 TEST_DATA = ("test", "fields", "encoding", "limit", "samples", "replay")
@@ -32,7 +34,7 @@ class Point:
     seed: int
     devices: int  # GPUs, or 0 on the CPU
     test_data: dict[str, Any]  # the base's settings that bear on `test`
-    trusts_classes: bool  # as the config itself names one from outside lit_dlm
+    trust: list[str]  # the flag, if the config itself names a class from outside lit_dlm
     settings: list[Setting] = field(default_factory=list)
 
     def fit_command(self) -> list[str]:
@@ -42,7 +44,7 @@ class Point:
     def test_command(self, setting: Setting, *, reuse: bool) -> list[str]:
         own = f"--seed_everything={self.seed}", f"--output={self.results(setting)}", f"--reuse={json.dumps(reuse)}"
         device = f"--trainer.accelerator={'auto' if self.devices else 'cpu'}"
-        model = f"--ckpt_path={self.folder}", f"--trust_classes={json.dumps(self.trusts_classes)}"
+        model = f"--ckpt_path={self.folder}", *self.trust
         return ["test", *model, device, f"--data={json.dumps(self.test_data)}", *setting.decoding, *own]
 
     def results(self, setting: Setting) -> Path:
@@ -53,20 +55,19 @@ def plan_points(settings: Iterable[Setting], seeds: Sequence[int], home: Path) -
     points: dict[Path, Point] = {}
     configs: dict[tuple[str, ...], dict[str, Any]] = {}
     for setting in settings:
+        require(
+            not re.search(r"\b__main__\.(?!py\b)", " ".join([*setting.training, *setting.decoding])),
+            f"At {setting}: a run's process cannot import a class of this script or notebook. Put it in a module.",
+        )
         if setting.training not in configs:
             with blame(setting):
                 configs[setting.training] = Parsed(["fit", *setting.training]).resolved()
         config = configs[setting.training]
         name = f"{config['model']['class_path'].rpartition('.')[2]}-{digest(_what_is_trained(config), 8)}"
+        test_data = {key: config["data"][key] for key in TEST_DATA}
         for seed in seeds:
             folder = home / f"{name}-seed{seed}"
-            point = Point(
-                folder,
-                seed,
-                _gpus(config["trainer"]),
-                {key: config["data"][key] for key in TEST_DATA},
-                _is_foreign(config["model"]),
-            )
+            point = Point(folder, seed, _gpus(config["trainer"]), test_data, trust_flags(config["model"]))
             points.setdefault(folder, point).settings.append(setting)
     return list(points.values())
 
@@ -118,14 +119,6 @@ def _what_is_trained(config: dict[str, Any]) -> Any:
     """With the base's sampler and test data, which the run hands on to `test`."""
     trainer = {key: value for key, value in config["trainer"].items() if key not in FREE_TRAINER_SETTINGS}
     return [config["model"], config["data"], trainer]
-
-
-def _is_foreign(model: dict[str, Any]) -> bool:
-    try:
-        check_classes(model, trust_classes=False)
-    except UserError:
-        return True
-    return False
 
 
 def _gpus(trainer: dict[str, Any]) -> int:
