@@ -19,23 +19,31 @@ if TYPE_CHECKING:
     from lit_dlm.methods.loading import load
     from lit_dlm.methods.pdd import PDDStudent
     from lit_dlm.methods.sigma import SigmaContinuous
+    from lit_dlm.runs.scripting import fit
     from lit_dlm.runs.sweeping.running import sweep
     from lit_dlm.training.distributed.fsdp import FSDP
-    from lit_dlm.training.optimizer import AdamW
+    from lit_dlm.training.optimizer import AdamW, Muon, TorchOptimizer
+    from lit_dlm.training.schedules import Cosine, TorchSchedule, WarmupStableDecay
 
 __all__ = [
     "FSDP",
     "AdamW",
     "Autoregressive",
     "BlockDLM",
+    "Cosine",
     "DLiteDrafter",
     "DataModule",
     "Generation",
     "LoRA",
+    "Muon",
     "PDDStudent",
     "Sampler",
     "SigmaContinuous",
+    "TorchOptimizer",
+    "TorchSchedule",
     "UserError",
+    "WarmupStableDecay",
+    "fit",
     "load",
     "sweep",
 ]
@@ -45,15 +53,21 @@ _HOMES = {
     "AdamW": "training.optimizer",
     "Autoregressive": "methods.autoregressive",
     "BlockDLM": "methods.block_dlm",
+    "Cosine": "training.schedules",
     "DLiteDrafter": "methods.dlite",
     "DataModule": "data.module",
     "FSDP": "training.distributed.fsdp",
     "Generation": "engine.results",
     "LoRA": "backbone.lora",
+    "Muon": "training.optimizer",
     "PDDStudent": "methods.pdd",
     "SigmaContinuous": "methods.sigma",
     "Sampler": "engine.sampler",
+    "TorchOptimizer": "training.optimizer",
+    "TorchSchedule": "training.schedules",
     "UserError": "errors",
+    "WarmupStableDecay": "training.schedules",
+    "fit": "runs.scripting",
     "load": "methods.loading",
     "sweep": "runs.sweeping.running",
 }

@@ -10,7 +10,7 @@ from typing import Any
 from lit_dlm.config.files import SUFFIXES, locate_config, read_config
 from lit_dlm.config.yaml_text import unambiguous_yaml
 from lit_dlm.errors import UserError, require
-from lit_dlm.methods.loading import stored_config
+from lit_dlm.methods.restoring import stored_config
 from lit_dlm.storage import formats
 from lit_dlm.storage.formats import CONFIG_FILE, RECORD_FILE
 from lit_dlm.storage.settings import check_classes

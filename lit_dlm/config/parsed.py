@@ -4,7 +4,7 @@ from typing import Any
 
 import lightning
 import yaml
-from jsonargparse import Namespace
+from jsonargparse import Namespace, set_parsing_settings
 from jsonargparse.typing import NonNegativeFloat, PositiveInt
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -17,6 +17,8 @@ from lit_dlm.data.module import DataModule
 from lit_dlm.errors import UserError, require
 from lit_dlm.methods.base import Method
 from lit_dlm.storage.settings import import_class
+from lit_dlm.training.optimizer import Optimizer
+from lit_dlm.training.schedules import Schedule
 
 TRAINER_DEFAULTS = {
     "gradient_clip_val": 1.0,
@@ -32,6 +34,7 @@ class Parsed:
 
     def __init__(self, args: list[str]) -> None:
         register_methods()
+        set_parsing_settings(subclasses_enabled=[Optimizer, Schedule])
         self.arguments = Arguments.layered(args)
         self.command, *flags = self.arguments.argv
         self._parser = _parser_of(self.command)

@@ -1,9 +1,17 @@
 """What a generation returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 FinishReason = Literal["stop", "length"]
+
+
+class Prediction:
+    """What `Trainer.predict` collects."""
+
+    def to(self, *_: object, **__: object) -> Self:
+        """Itself. Lightning moves predictions to the CPU, and could not rebuild a frozen dataclass."""
+        return self
 
 
 @dataclass
@@ -55,7 +63,7 @@ class Stats:
 
 
 @dataclass(frozen=True)
-class Generation:
+class Generation(Prediction):
     """One answer.
 
     Attributes:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lit_dlm.data.questions import Question
-from lit_dlm.engine.results import Generation
+from lit_dlm.engine.results import Generation, Prediction
 from lit_dlm.evaluation.grading import is_correct
 from lit_dlm.evaluation.metrics import Fraction, Ratios, Sums, add_up, perplexity
 from lit_dlm.evaluation.statistics import pass_at
@@ -14,13 +14,13 @@ PLAIN = "plain/"
 
 
 @dataclass(frozen=True)
-class Replay:
+class Replay(Prediction):
     turns: list[Generation]
     turns_left_out: int  # because the conversation had outgrown the model's context
 
 
 @dataclass(frozen=True)
-class Failure:
+class Failure(Prediction):
     error: str
 
 

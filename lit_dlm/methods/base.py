@@ -1,15 +1,18 @@
 """What every method is: a backbone with its tokenizer, which can generate, score, embed and be saved."""
 
+import copy
 import inspect
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.lora import LoRA
@@ -24,14 +27,16 @@ from lit_dlm.engine.scheduling.schedulers import Schedulers
 from lit_dlm.engine.session import Session
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import UserError, require
+from lit_dlm.methods import restoring
 from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.hooks import TrainerHooks
 from lit_dlm.storage import formats
 from lit_dlm.storage.fingerprint import fingerprint_weights
 from lit_dlm.storage.settings import class_path, to_json
-from lit_dlm.storage.sources import open_source
+from lit_dlm.storage.sources import IN_MEMORY, Loaded, ModelName, Source, open_source
 from lit_dlm.training.distributed.sharding import own_class, state_on_first_rank
-from lit_dlm.training.optimizer import AdamW
+from lit_dlm.training.lightning_internals import is_finding_learning_rate
+from lit_dlm.training.optimizer import AdamW, Optimizer
 from lit_dlm_kernels import Backend
 
 
@@ -56,9 +61,10 @@ class Method(TrainerHooks):
 
     def __init__(
         self,
-        backbone: str,
+        backbone: ModelName,
         *,
-        optimizer: AdamW = AdamW(),
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        optimizer: Optimizer = AdamW(),
         lora: LoRA | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         tools: list[dict[str, Any]] | None = None,
@@ -71,7 +77,9 @@ class Method(TrainerHooks):
         Args:
             backbone: The weights to start from: a Hub name, a run or model folder, a checkpoint, or
                 `builtin:qwen3` for a tiny random model. On the command line a config file stands for its run.
-            optimizer: AdamW and its schedule.
+                In Python it may be a loaded model, of transformers or of lit-dlm, which is copied.
+            tokenizer: In place of the backbone's own.
+            optimizer: AdamW, Muon or TorchOptimizer, with its schedule.
             lora: Train adapters in place of the attention and MLP projections.
             chat_template_kwargs: For the chat template, in training and decoding alike, such as
                 `{enable_thinking: false}`. By default those that the backbone was saved with.
@@ -88,9 +96,9 @@ class Method(TrainerHooks):
             "attention_backend triton needs a CUDA device: use auto.",
         )
         source = open_source(backbone)
-        require(not source.refers_to, f"{backbone} holds no language model of its own: name its target.")
+        require(not source.refers_to, f"{source} holds no language model of its own: name its target.")
         transformer = source.transformer(config_overrides or {})
-        self.tokenizer = source.tokenizer()
+        self.tokenizer = source.tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
         self.stored_weights = source.method_weights()
         self.start_fingerprint = fingerprint_weights({**transformer.state_dict(), **self.stored_weights})
         self.backbone = Backbone(
@@ -100,7 +108,11 @@ class Method(TrainerHooks):
             activation_checkpointing=activation_checkpointing,
         )
         stored = self.stored_settings = source.method["init_args"] if source.method else {}
-        self.backbone_name: str | None = str(backbone)
+        self.backbone_name: str | None = source.name
+        #: Where its weights are stored as they are now, if anywhere.
+        self._stored_as: str | None = source.name
+        #: Whether its weights have moved on from those that `start_fingerprint` stands for.
+        self.has_trained = False
         self.optimizer = optimizer
         self.lora = lora
         self.chat_template_kwargs = (
@@ -229,6 +241,7 @@ class Method(TrainerHooks):
     def save(self, folder: str | Path) -> None:
         """Write the portable model that `lit_dlm.load` reads. Under FSDP, every rank must call this."""
         state, prefix = state_on_first_rank(self), formats.BACKBONE_PREFIX
+        self._stored_as = str(folder)
         if state is None:
             return
         formats.save_model(
@@ -242,6 +255,45 @@ class Method(TrainerHooks):
             refers_to=self.refers_to,
         )
 
+    def save_pretrained(self, save_directory: str | Path) -> None:
+        """`save`, under transformers' name."""
+        self.save(save_directory)
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path, *, trust_classes: bool = False, **settings: Any) -> Self:
+        """A saved model of this method, on the CPU in fp32. Any other model is taken as the start of a conversion.
+
+        `settings` are arguments of the method, in place of the saved ones.
+        """
+        return restoring.from_pretrained(cls, name, settings, trust_classes=trust_classes).eval()
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | Path,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        *,
+        trust_classes: bool = False,
+        **settings: Any,
+    ) -> Self:
+        """The model as it was in training, with its settings, and its adapters still apart from its weights.
+
+        It is on the CPU unless `map_location` names a device. `settings` replace the stored ones.
+        """
+        require(hparams_file is None, "The checkpoint holds its settings: give changes as keywords, not hparams_file.")
+        model = restoring.from_checkpoint(cls, checkpoint_path, settings, strict=strict, trust_classes=trust_classes)
+        return model.to(map_location) if isinstance(map_location, str | torch.device) else model
+
+    def as_source(self) -> Source:
+        """The model as it is now, for another to start from."""
+        name, own = self._stored_as or IN_MEMORY + own_class(self).__name__, self._own_weights(self.state_dict())
+        source = Loaded(name, self.backbone.transformer, self.backbone.plain_weights(), self.tokenizer, own)
+        source.method, source.refers_to = self.settings(), self.refers_to
+        return source
+
     def as_export(self) -> Export:
         """What `export` makes of the backbone. Only the method knows whether that means anything on its own."""
         raise UserError(f"{own_class(self).__name__} cannot be exported: it does not define `as_export`.")
@@ -251,6 +303,15 @@ class Method(TrainerHooks):
         init_args = {name: to_json(getattr(self, name)) for name in self.setting_names()}
         return {"class_path": class_path(own_class(self)), "init_args": {"backbone": self.backbone_name, **init_args}}
 
+    @property
+    def hparams(self) -> Any:
+        """The arguments of `__init__`, as they are now. To change one, make a new model."""
+        found, attributes = super().hparams, {"backbone": "backbone_name"}
+        for name in ("backbone", *self.setting_names()):
+            with suppress(AttributeError):  # a subclass may ask while it is being built
+                found[name] = getattr(self, attributes.get(name, name))
+        return found
+
     @classmethod
     def setting_names(cls) -> list[str]:
         return [
@@ -258,14 +319,30 @@ class Method(TrainerHooks):
             for base in cls.__mro__
             if issubclass(base, Method)
             for name, parameter in inspect.signature(base.__init__).parameters.items()
-            if name not in ("self", "backbone") and parameter.kind is not parameter.VAR_KEYWORD
+            if name not in ("self", "backbone", "tokenizer") and parameter.kind is not parameter.VAR_KEYWORD
         ]
 
     def loop(self, sampler: Sampler, batch_size: int) -> Engine:
         """An engine for measuring: it has a stepper of its own, and finds no prefix that earlier calls have left."""
         return Engine(self, self._schedulers.source(self, self.backbone), sampler, batch_size, isolated=True)
 
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        for logger in self.loggers if self.trainer.enable_autolog_hparams else ():
+            logger.log_hyperparams(self.settings()["init_args"])
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if not is_finding_learning_rate(self.trainer):
+            self.note_training()
+
+    def note_training(self, stored_as: Path | None = None) -> None:
+        """Its weights are no longer those that it was built with."""
+        self.has_trained, self._stored_as = True, stored_as and str(stored_as)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Plain values, so that the file loads without running code.
+        checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).update(self.settings()["init_args"])
         checkpoint[formats.CHECKPOINT_KEY] = formats.checkpoint_entry(
             self.settings(), self.backbone, self.tokenizer, self.refers_to
         )

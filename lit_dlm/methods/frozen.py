@@ -11,7 +11,7 @@ from lit_dlm.methods.next_token import next_token_log_likelihoods
 from lit_dlm.storage import formats
 from lit_dlm.storage.fingerprint import fingerprint_weights
 from lit_dlm.storage.settings import import_class
-from lit_dlm.storage.sources import open_source
+from lit_dlm.storage.sources import ModelName, open_source
 
 
 class AroundFrozenModel(Method):
@@ -19,7 +19,7 @@ class AroundFrozenModel(Method):
 
     model_settings = ("target", "backbone")
 
-    def __init__(self, target: str, *, backbone: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, target: ModelName, *, backbone: ModelName | None = None, **kwargs: Any) -> None:
         """
         Args:
             target: The frozen model. A saved one remembers it; name it again if it has moved.
@@ -28,22 +28,24 @@ class AroundFrozenModel(Method):
         require(kwargs.get("lora") is None, "The target is frozen, so lora does not apply.")
         saved = None if backbone is None else open_source(backbone)
         if saved is not None:
-            require(saved.refers_to, f"{backbone} was not trained for a target. If it is the target, set model.target.")
-            if target == (saved.method or {})["init_args"]["target"]:
+            require(saved.refers_to, f"{saved} was not trained for a target. If it is the target, set model.target.")
+            if isinstance(target, str) and target == (saved.method or {})["init_args"]["target"]:
                 target = _find(target, saved.name)
-        method = (open_source(target).method or {}).get("class_path", "")
+        source = open_source(target)
+        method = (source.method or {}).get("class_path", "")
         require(
             not method.startswith("lit_dlm.") or import_class(method, trust_classes=False).has_autoregressive_mode,  # type: ignore[attr-defined]
-            f"{target} is a {method}, which cannot be a target: it does not decode token by token.",
+            f"{source} is a {method}, which cannot be a target: it does not decode token by token.",
         )
-        super().__init__(target, **kwargs)
+        super().__init__(source, **kwargs)
         self.backbone.requires_grad_(False)
-        self.target, self.backbone_name = str(target), backbone and str(backbone)
+        self.target = source.name
+        self.backbone_name = self._stored_as = None if saved is None else saved.name
         self.refers_to = fingerprint_weights(self.backbone.transformer.state_dict())
         self.stored_weights = {} if saved is None else saved.method_weights()
         self.start_fingerprint = self.refers_to + fingerprint_weights(self.stored_weights)
         if saved is not None:
-            require(saved.refers_to == self.refers_to, f"{backbone} was trained for another target than {target}.")
+            require(saved.refers_to == self.refers_to, f"{saved} was trained for another target than {source}.")
 
     def log_likelihoods(self, context: list[int], continuations: list[list[int]]) -> Tensor:  # type: ignore[override]
         return next_token_log_likelihoods(self.backbone, context, continuations)

@@ -5,11 +5,12 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from lightning import LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from lit_dlm.backbone.compiling import call_compiled, may_vary
@@ -22,6 +23,7 @@ from lit_dlm.data.questions import Question
 from lit_dlm.engine.engine import Engine
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.scheduling.schedulers import Schedulers
+from lit_dlm.errors import require
 from lit_dlm.evaluation.answering import answer
 from lit_dlm.evaluation.metrics import Fraction, Ratios, add_up
 from lit_dlm.evaluation.outcomes import Answer, Outcome, figures
@@ -29,20 +31,33 @@ from lit_dlm.evaluation.replay import Replaying
 from lit_dlm.training.distributed.fsdp import FSDP
 from lit_dlm.training.distributed.sharding import ShardPlan, is_sharded, shard, unsharded
 from lit_dlm.training.gradients import GradientGate, spread_non_finite
-from lit_dlm.training.lightning_internals import align_progress
-from lit_dlm.training.optimizer import AdamW
-from lit_dlm.training.steps import check_trainer, count_in_steps, validate_between_steps
+from lit_dlm.training.lightning_internals import align_progress, data_source, has_trainer, is_finding_learning_rate
+from lit_dlm.training.optimizer import Optimizer, name_groups_apart
+from lit_dlm.training.schedules import TorchSchedule
+from lit_dlm.training.steps import (
+    check_trainer,
+    count_in_steps,
+    schedule_by_steps,
+    step_on_plateau,
+    validate_between_steps,
+)
+from lit_dlm.training.training_log import TrainingLog
 
 Result = TypeVar("Result")
+
+NEEDS_DATA_MODULE = (
+    "Pass datamodule=lit_dlm.DataModule(train=…, test=…, predict=…), which takes files, a Dataset or a list of rows: "
+    "a DataLoader cannot tokenise, pack and share out examples as the method needs."
+)
 
 
 class TrainerHooks(LightningModule, ABC):
     backbone: Backbone
-    optimizer: AdamW
+    optimizer: Optimizer
     sampler: Sampler
     torch_compile: bool
     _schedulers: Schedulers
-    gradient_norm: Tensor  # of the last step, before clipping
+    gradient_norm: Tensor | None = None  # of the last step, before clipping
     #: Whether a plain `Sampler` decodes the model, one token at a time.
     has_autoregressive_mode = True
     #: Beside `forward`, the methods for which a sharded model gathers its root.
@@ -55,6 +70,10 @@ class TrainerHooks(LightningModule, ABC):
     @abstractmethod
     def measures(self, batch: Batch) -> dict[str, Fraction]:
         """This share's numerators and denominators of the validation measures."""
+
+    @classmethod
+    @abstractmethod
+    def setting_names(cls) -> list[str]: ...
 
     @abstractmethod
     def loop(self, sampler: Sampler, batch_size: int) -> Engine: ...
@@ -84,10 +103,18 @@ class TrainerHooks(LightningModule, ABC):
 
     def schedule_position(self) -> tuple[int, int]:
         """The step and the length of the learning rate's schedule."""
-        return self.global_step, self.trainer.max_steps
+        return self.steps_done, self.trainer.max_steps
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return self.optimizer.groups("backbone", self.parameters())
+
+    def hidden_matrices(self) -> set[nn.Parameter]:
+        """Those inside the layers, as opposed to embeddings and heads."""
+        transformer = self.backbone.transformer
+        tables = [module for module in transformer.modules() if isinstance(module, nn.Embedding)]
+        outer = set(nn.ModuleList([*tables, transformer.get_output_embeddings()]).parameters())
+        layers = nn.ModuleList([transformer, *self.shard_plan().layers])
+        return {weight for weight in layers.parameters() if weight.ndim == 2} - outer
 
     def shard_plan(self) -> ShardPlan:
         return ShardPlan(separate_layers(self.backbone.transformer))
@@ -107,12 +134,38 @@ class TrainerHooks(LightningModule, ABC):
 
     @property
     def data(self) -> DataModule:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        require(data is not None, NEEDS_DATA_MODULE)
+        return data
+
+    @property
+    def learning_rate(self) -> float:
+        """The optimiser's, under the name that `Tuner.lr_find` sets."""
+        if "learning_rate" in self.setting_names():  # a subclass's own argument
+            return self._own_learning_rate
+        return self.optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        if "learning_rate" in self.setting_names():
+            self._own_learning_rate = rate
+            return
+        self.optimizer = replace(self.optimizer, learning_rate=rate)
+        peaks = {group["name"]: group["peak_lr"] for group in self.parameter_groups()}
+        for optimizer in self.trainer.optimizers if has_trainer(self) else ():
+            for group in optimizer.param_groups:
+                if "peak_lr" in group:
+                    group["peak_lr"] = peaks.get(group.get("part"), group["peak_lr"])
+
+    @property
+    def steps_done(self) -> int:
+        """Of the run. `lr_find` compares its steps' losses, so they all count as the first."""
+        return 0 if has_trainer(self) and is_finding_learning_rate(self.trainer) else self.global_step
 
     @property
     def progress(self) -> float:
         """The share of the run's steps that are done, and 0 outside a run."""
-        return self.global_step / self.trainer.max_steps if self._trainer and self.trainer.max_steps > 0 else 0.0
+        return self.steps_done / self.trainer.max_steps if has_trainer(self) and self.trainer.max_steps > 0 else 0.0
 
     @property
     def decoding_seed(self) -> int:
@@ -127,12 +180,18 @@ class TrainerHooks(LightningModule, ABC):
             validate_between_steps(trainer)  # no hook runs before the callbacks' `setup`
 
     def setup(self, stage: str) -> None:
+        require(stage == "validate" or isinstance(data_source(self.trainer), DataModule), NEEDS_DATA_MODULE)
         if stage == "fit":
             self._schedulers.clear()
+            self._begin_fit()  # so that `configure_optimizers` and the callbacks know the run's length
             self.prepare_for(self.data)
 
+    def configure_callbacks(self) -> Sequence[Callback] | Callback:
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        return [] if any(isinstance(callback, TrainingLog) for callback in callbacks) else [TrainingLog()]
+
     def configure_model(self) -> None:
-        if self._trainer is None or self.trainer.state.fn not in ("fit", "validate") or is_sharded(self):
+        if not has_trainer(self) or self.trainer.state.fn not in ("fit", "validate") or is_sharded(self):
             return
         strategy, in_bf16 = self.trainer.strategy, self.trainer.precision == "bf16-mixed"
         frozen_dtype = torch.bfloat16 if in_bf16 and self.backbone.is_frozen else torch.float32
@@ -150,23 +209,43 @@ class TrainerHooks(LightningModule, ABC):
         self.backbone.may_fuse = self.backbone in plan.whole
         shard(self, plan, strategy.device_mesh, prepare=set_precision, compute_dtype=dtype, compiled=self.torch_compile)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        check_trainer(self.trainer)
+    def configure_optimizers(self) -> Any:
+        groups = self.optimizer.divide(self.parameter_groups(), self.hidden_matrices())
         # Under fp16 a fused step would unscale the gradients itself, after we have clipped them.
-        return self.optimizer.build(self.parameter_groups(), fused=self.trainer.precision != "16-mixed")
+        optimizer = self.optimizer.build(groups, fused=self.trainer.precision != "16-mixed")
+        if isinstance(schedule := self.optimizer.schedule, TorchSchedule):
+            return {"optimizer": optimizer, "lr_scheduler": schedule.scheduler(optimizer, self.trainer.max_steps)}
+        return optimizer
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._trainer is not None and "loops" in checkpoint:
+        if has_trainer(self) and "loops" in checkpoint:
             align_progress(checkpoint, self.trainer.accumulate_grad_batches)
+        for state in checkpoint.get("optimizer_states", ()):
+            name_groups_apart(state["param_groups"])
 
     def on_fit_start(self) -> None:
+        self._begin_fit()
+        schedule_by_steps(self.trainer, self.data)
+        for optimizer in self.trainer.optimizers:
+            name_groups_apart(optimizer.param_groups)
+
+    def _begin_fit(self) -> None:
+        check_trainer(self.trainer)
         count_in_steps(self.trainer, self.data)
         self._gate = GradientGate(self.trainer.max_steps, loss_is_scaled=self.trainer.precision == "16-mixed")
         self.train()
 
+    def on_train_start(self) -> None:
+        self._set_rates()
+
+    def _set_rates(self) -> None:
+        """Also ahead of each step, for callbacks that read them when it starts."""
+        if not self.trainer.lr_scheduler_configs and self.global_step < self.trainer.max_steps:
+            self.optimizer.set_rates(self.trainer.optimizers[0], *self.schedule_position())
+
     def training_step(self, batch: Batch) -> dict[str, Any]:
         self._schedulers.clear()
-        self.optimizer.set_rates(self.trainer.optimizers[0], *self.schedule_position())
+        self._set_rates()
         terms = self(batch)
         # Lightning and DDP average over the shares, which should add up.
         shares = self.trainer.world_size * self.trainer.accumulate_grad_batches
@@ -182,11 +261,16 @@ class TrainerHooks(LightningModule, ABC):
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         step, by_value = self.global_step + 1, gradient_clip_algorithm == "value"
-        self.gradient_norm = self._gate(self.parameters(), step, gradient_clip_val, by_value)
+        trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if is_finding_learning_rate(self.trainer):
+            self._gate.skipped_in_a_row = 0  # it raises the rate until training diverges
+        in_order = (parameter for parameter in self.parameters() if parameter in trained)
+        self.gradient_norm = self._gate(in_order, step, gradient_clip_val, by_value)
         for logger in self.loggers if self._gate.skipped_in_a_row else ():
             logger.log_metrics({"train/skipped_in_a_row": self._gate.skipped_in_a_row}, step=step)
 
     def on_train_batch_end(self, *_: Any) -> None:
+        self._set_rates()
         # Lightning validates when it is told to stop, but not when it runs out of steps.
         self.trainer.should_stop |= self.global_step >= self.trainer.max_steps
 
@@ -253,8 +337,10 @@ class TrainerHooks(LightningModule, ABC):
 
     def _log_figures(self, stage: str, values: dict[str, float]) -> None:
         named = {f"{stage}/{name}": value for name, value in values.items()}
-        # The ranks already agree. Lightning's own logging would be one step behind that of training.
-        self.log_dict(named, logger=False, sync_dist=True, reduce_fx="max")
-        if not self.trainer.sanity_checking:
+        in_fit = self.trainer.state.fn == "fit"
+        # The ranks already agree. In `fit`, Lightning's own logging would be one step behind that of training.
+        self.log_dict(named, logger=False if in_fit else None, sync_dist=True, reduce_fx="max")
+        if in_fit and not self.trainer.sanity_checking:
+            step_on_plateau(self.trainer, named)
             for logger in self.loggers:
                 logger.log_metrics(named, step=self.global_step)

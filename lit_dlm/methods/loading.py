@@ -6,11 +6,9 @@ from typing import Any
 import torch
 
 from lit_dlm.backbone.decoders.cpu import compact_for_decoding
-from lit_dlm.errors import require
 from lit_dlm.methods.base import Method
-from lit_dlm.methods.exporting import PLAIN_MODEL
-from lit_dlm.storage.settings import from_json, import_class
-from lit_dlm.storage.sources import open_source
+from lit_dlm.methods.restoring import build, stored_config
+from lit_dlm.storage.settings import import_class
 
 
 def load(
@@ -33,26 +31,11 @@ def load(
     """
     config = stored_config(name)
     method: type[Method] = import_class(config["class_path"], trust_classes=trust_classes)
-    for key in settings:
-        require(
-            key in method.setting_names(),
-            f"{method.__name__} has no setting {key!r}. Decoding settings go to `generate`.",
-        )
-    saved = {key: value for key, value in config["init_args"].items() if key not in settings}
-    model = method(**from_json(saved, trust_classes=trust_classes), **settings)
+    model = build(method, config["init_args"], settings, trust_classes=trust_classes)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     model.backbone.cast_weights(dtype or (torch.bfloat16 if is_fast_in_bf16(device.type) else torch.float32))
     compact_for_decoding(model.to(device).backbone.transformer)
     return model.eval()
-
-
-def stored_config(name: str | Path) -> dict[str, Any]:
-    """The `model` section of a config that opens this model."""
-    source = open_source(name)
-    method = source.method or {"class_path": PLAIN_MODEL, "init_args": {}}
-    # The overrides are in the saved config, and the adapters in the saved weights.
-    spent = {key: None for key in ("config_overrides", "lora") if key in method["init_args"] and not source.refers_to}
-    return {**method, "init_args": {**method["init_args"], **spent, "backbone": str(name)}}
 
 
 def is_fast_in_bf16(device_type: str) -> bool:

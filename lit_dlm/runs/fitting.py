@@ -20,7 +20,7 @@ from lit_dlm.config.files import read_config
 from lit_dlm.data.module import DataModule
 from lit_dlm.errors import explain_out_of_memory, require
 from lit_dlm.methods.base import Method
-from lit_dlm.methods.loading import stored_config
+from lit_dlm.methods.restoring import stored_config
 from lit_dlm.runs.experiment import training_experiment
 from lit_dlm.runs.folder import RunFolder
 from lit_dlm.runs.job import connect, hold_on_first_rank

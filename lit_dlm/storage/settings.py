@@ -5,12 +5,16 @@ import inspect
 import sys
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
+from pathlib import PurePath
 from typing import Any, get_args
 
 from lightning import Callback, LightningModule
 from lightning.pytorch.strategies import Strategy
 
 from lit_dlm.errors import UserError, first_line, require
+
+#: The `metadata` of a dataclass's field that is newer than stored runs. At its default it is left out, as they have it.
+SAVED_IF_CHANGED = {"saved_if_changed": True}
 
 
 def class_path(cls: type) -> str:
@@ -25,8 +29,14 @@ def class_path(cls: type) -> str:
 
 def to_json(value: Any) -> Any:
     if is_dataclass(value):
-        init_args = {field.name: to_json(getattr(value, field.name)) for field in fields(value) if field.init}
+        init_args = {
+            field.name: to_json(getattr(value, field.name))
+            for field in fields(value)
+            if field.init and not (field.metadata == SAVED_IF_CHANGED and getattr(value, field.name) == field.default)
+        }
         return {"class_path": class_path(type(value)), "init_args": init_args}
+    if isinstance(value, PurePath):
+        return str(value)
     if isinstance(value, Mapping):
         return {key: to_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,12 +1,14 @@
 """From a model's name to its weights, tokenizer and settings, without importing its method."""
 
+import copy
 import json
 import logging
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
 from safetensors import SafetensorError
@@ -32,13 +34,35 @@ from lit_dlm.storage.checkpoints import assemble, open_checkpoint
 from lit_dlm.storage.foreign import ForeignModel
 
 BUILTIN = "builtin:"
+IN_MEMORY = "memory:"
 
 log = logging.getLogger(__name__)
 
 
-def open_source(name: str | Path) -> "Source":
-    """A run folder, a `model/` or transformers folder, a checkpoint, a Hub name, or `builtin:<family>`."""
+@runtime_checkable
+class HasSource(Protocol):
+    def as_source(self) -> "Source": ...
+
+
+if TYPE_CHECKING:
+    ModelName = str | Path | PreTrainedModel | HasSource
+else:
+    ModelName = str  # all that a config may give
+
+
+def open_source(name: ModelName) -> "Source":
+    """A run folder, a `model/` or transformers folder, a checkpoint, a Hub name, `builtin:<family>`, or a model."""
+    if isinstance(name, HasSource):
+        return name.as_source()
+    if isinstance(name, PreTrainedModel):
+        return Loaded(name.name_or_path or IN_MEMORY + type(name).__name__, name, name.state_dict())
+    require(
+        isinstance(name, str | os.PathLike),
+        f"A model is a name, a transformers model or a lit-dlm model, not a {type(name).__name__}. "
+        "Merge a PEFT model's adapters first.",
+    )
     name = str(name)
+    require(not name.startswith(IN_MEMORY), f"{name} was only ever in memory: give that model again, or its folder.")
     path = Path(name).expanduser()
     if name.startswith(BUILTIN):
         return Builtin(name)
@@ -68,6 +92,12 @@ class Source:
         #: How many steps of its run it has had, or 0.
         self.step = 0
 
+    def __str__(self) -> str:
+        return self.name
+
+    def as_source(self) -> "Source":
+        return self
+
     def tokenizer(self) -> PreTrainedTokenizerBase:
         raise NotImplementedError
 
@@ -93,6 +123,40 @@ class Builtin(Source):
 
     def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
         return transformer_files.build_tiny(self.name.removeprefix(BUILTIN), self.tokenizer(), config_overrides)
+
+
+class Loaded(Source):
+    """A model in memory. It is copied, so the caller's own stays as it is."""
+
+    def __init__(
+        self,
+        name: str,
+        model: PreTrainedModel,
+        weights: Mapping[str, Tensor],
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        method_weights: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        super().__init__(name)
+        self._model, self._weights, self._tokenizer = model, weights, tokenizer
+        self._method_weights = method_weights or {}
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        if self._tokenizer is not None:
+            return copy.deepcopy(self._tokenizer)
+        require(self._model.name_or_path, f"This {type(self._model).__name__} has no files: pass its tokenizer= too.")
+        return open_source(self.name).tokenizer()
+
+    def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
+        # By way of its plain values, which leave behind the attention that it was loaded with.
+        config = type(self._model.config).from_dict(self._model.config.to_dict())
+        weights = {name: weight.detach().to("cpu", torch.float32, copy=True) for name, weight in self._weights.items()}
+        transformer = transformer_files.load(self.name, config, config_overrides, weights=weights)
+        if self._model.can_generate():
+            transformer.generation_config = copy.deepcopy(self._model.generation_config)
+        return transformer
+
+    def method_weights(self) -> dict[str, Tensor]:
+        return {name: weight.detach().to("cpu", copy=True) for name, weight in self._method_weights.items()}
 
 
 class Pretrained(Source):
@@ -184,9 +248,12 @@ class Pretrained(Source):
 class Checkpoint(Pretrained):
     """A Lightning checkpoint, which carries the small files of a `model/` folder inside it."""
 
-    def __init__(self, name: str, path: Path) -> None:
+    def __init__(self, name: str, path: Path, *, merged: bool = True) -> None:
+        """Unless `merged`, the transformer is as it was without its adapters."""
         checkpoint = open_checkpoint(path)
         self._state, self._entry = assemble(checkpoint["state_dict"]), checkpoint[formats.CHECKPOINT_KEY]
+        self.checkpoint = {**checkpoint, "state_dict": self._state}
+        self._lora_scale = self._entry["lora_scale"] if merged else 0.0
         self._folder = tempfile.TemporaryDirectory()
         folder = Path(self._folder.name).resolve()
         for file, content in self._entry["files"].items():
@@ -202,7 +269,7 @@ class Checkpoint(Pretrained):
         state = {name.removeprefix(prefix): value for name, value in self._state.items() if name.startswith(prefix)}
         with self._reading():
             config = self._stored_config()
-            weights = merge_adapters(state, self._entry["lora_scale"])
+            weights = merge_adapters(state, self._lora_scale)
             transformer = transformer_files.load(self.name, config, config_overrides, weights=weights)
             transformer.generation_config = GenerationConfig.from_pretrained(self.location)
         return transformer

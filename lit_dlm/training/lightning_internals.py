@@ -11,6 +11,7 @@ from typing import Any
 import lightning
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.tuner import lr_finder
 from torch.distributed.device_mesh import DeviceMesh
 
 from lit_dlm import ranks
@@ -21,7 +22,19 @@ def has_trainer(module: LightningModule) -> bool:
     return _get(module, "_trainer") is not None
 
 
+def data_source(trainer: Trainer) -> object:
+    """What the running `fit`, `test` or `predict` was given: a DataModule, a loader, or else the model."""
+    loops = {"fit": trainer.fit_loop, "test": trainer.test_loop, "predict": trainer.predict_loop}
+    return _get(loops[trainer.state.fn or "fit"], "_data_source").instance
+
+
 # The training loop
+
+
+def is_finding_learning_rate(trainer: Trainer) -> bool:
+    """Whether these steps are `lr_find`'s, which it takes back."""
+    recorder = _get(lr_finder, "_LRCallback")
+    return any(isinstance(callback, recorder) for callback in trainer.callbacks)  # type: ignore[attr-defined]
 
 
 def step_is_complete(trainer: Trainer) -> bool:

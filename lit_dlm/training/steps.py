@@ -71,6 +71,10 @@ def count_in_steps(trainer: Trainer, data: DataModule) -> None:
     limits = Limits.of(trainer)
     _planned[trainer] = limits, limits.steps(data)
     trainer.fit_loop.epoch_loop.max_steps, trainer.limit_train_batches = limits.steps(data), 1.0
+    share = trainer.limit_val_batches
+    if trainer.overfit_batches and isinstance(share, float) and 0 < share < 1:  # type: ignore[attr-defined]
+        # It limits validation too, which is small: Lightning would refuse a share that comes to no batch.
+        trainer.limit_val_batches = max(1, int(share * len(data.val_dataloader())))
 
 
 def validate_between_steps(trainer: Trainer) -> None:
@@ -86,6 +90,16 @@ def schedule_by_steps(trainer: Trainer, data: DataModule) -> None:
     for config in trainer.lr_scheduler_configs:
         if config.interval == "epoch" and not config.reduce_on_plateau:
             config.interval, config.frequency = "step", config.frequency * batches
+
+
+def step_on_plateau(trainer: Trainer, figures: Mapping[str, float]) -> None:
+    """After a validation. Lightning would wait for the end of the endless epoch."""
+    known = {**trainer.callback_metrics, **figures}
+    for config in trainer.lr_scheduler_configs:
+        if config.interval == "epoch" and config.reduce_on_plateau:
+            monitor = str(config.monitor)
+            require(monitor in known, f"The schedule monitors {monitor}, which is not among {', '.join(known)}.")
+            config.scheduler.step(known[monitor])  # type: ignore[arg-type]
 
 
 def check_trainer(trainer: Trainer) -> None:

@@ -26,6 +26,7 @@ class TrainingLog(Callback):
             self._costs = module.costs(
                 settings, backbone, module.stored_settings, trainer.precision, module.device.type
             )
+        self._rates: dict[str, float] = {}
         self._restart(trainer)
 
     def on_validation_start(self, trainer: Trainer, module: Any) -> None:
@@ -36,8 +37,17 @@ class TrainingLog(Callback):
             self._since += time.perf_counter() - self._paused_at
             self._paused_at = None
 
+    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
+        # By the end of the batch a scheduler has set the next step's.
+        self._rates = {
+            f"learning_rate/{group.get('part', f'group_{index}')}": float(group["lr"])
+            for index, group in enumerate(optimizer.param_groups)
+        }
+
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Batch, _: int) -> None:
-        for name, term in outputs["terms"].items():
+        if not outputs:  # a subclass's own `training_step` has skipped the batch
+            return
+        for name, term in (outputs.get("terms") or {"loss": outputs["loss"] / trainer.world_size}).items():
             self._sums[name] = self._sums.get(name, 0) + term.float()
         if not step_is_complete(trainer):
             return
@@ -59,10 +69,10 @@ class TrainingLog(Callback):
         means = (sums / (trainer.global_step - self._first_step)).tolist()
         return {
             **{f"train/{name}": mean for name, mean in zip(self._sums, means, strict=True)},
-            "train/gradient_norm": float(module.gradient_norm),
+            **({} if module.gradient_norm is None else {"train/gradient_norm": float(module.gradient_norm)}),
             "train/tokens_per_second": self._tokens / (time.perf_counter() - self._since),
             "train/epoch": trainer.global_step * module.data.batch_size / module.data.train_examples,
-            **{f"learning_rate/{group['name']}": group["lr"] for group in trainer.optimizers[0].param_groups},
+            **self._rates,
         }
 
     def _flops_per_token(self, trainer: Trainer, documents: Documents) -> float:

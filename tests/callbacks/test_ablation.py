@@ -11,7 +11,7 @@ from lit_dlm.callbacks import Ablation, BlockSizeAblation, HalfLifeAblation, KVW
 from lit_dlm.callbacks.study import check_studies
 from lit_dlm.methods.block_dlm import UniformMasking
 from lit_dlm.methods.dlite import SequentialHead, SingleStage
-from lit_dlm.methods.loading import stored_config
+from lit_dlm.methods.restoring import stored_config
 from lit_dlm.storage.settings import check_classes
 from tests.callbacks.runs import assert_same_weights, command, figures_in, last_values
 from tests.cli.shell import curve, refused, run, weights

@@ -13,12 +13,13 @@ from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.next_token import next_token_log_likelihoods
+from lit_dlm.storage.sources import ModelName
 
 
 class Autoregressive(Method):
     """Next-token prediction, and the baseline of every comparison."""
 
-    def __init__(self, backbone: str, *, sampler: Sampler = Sampler(), **kwargs: Any) -> None:
+    def __init__(self, backbone: ModelName, *, sampler: Sampler = Sampler(), **kwargs: Any) -> None:
         """
         Args:
             sampler: How to decode.

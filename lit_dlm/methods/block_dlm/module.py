@@ -32,6 +32,7 @@ from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.shared.blocks import Answers
 from lit_dlm.methods.shared.clean_stream import CachedCleanStream
 from lit_dlm.methods.shared.noise import stratified_uniform
+from lit_dlm.storage.sources import ModelName
 
 
 class BlockDLM(Method):
@@ -44,7 +45,7 @@ class BlockDLM(Method):
 
     def __init__(
         self,
-        backbone: str,
+        backbone: ModelName,
         *,
         block_size: int = 16,
         attention: Attention = CleanPrefix(),

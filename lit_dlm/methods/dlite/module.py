@@ -26,8 +26,10 @@ from lit_dlm.methods.dlite.target_states import TargetReader, TargetStates
 from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.frozen import AroundFrozenModel
 from lit_dlm.seeds import seeded_generator
+from lit_dlm.storage.sources import ModelName
 from lit_dlm.training.distributed.sharding import ShardPlan, is_sharded
-from lit_dlm.training.optimizer import AdamW
+from lit_dlm.training.lightning_internals import has_trainer
+from lit_dlm.training.optimizer import AdamW, Optimizer
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ class DLiteDrafter(AroundFrozenModel):
 
     def __init__(
         self,
-        target: str,
+        target: ModelName,
         *,
         draft_length: int = 7,
         feature_count: int = 12,
@@ -61,7 +63,7 @@ class DLiteDrafter(AroundFrozenModel):
         recipe: Recipe = Distillation(),
         anchors: int = 512,
         feature_cache_gb: float = 0.0,
-        optimizer: AdamW = AdamW(learning_rate=4e-4, min_lr_ratio=0.0, warmup_ratio=0.04, weight_decay=0.0),
+        optimizer: Optimizer = AdamW(learning_rate=4e-4, min_lr_ratio=0.0, warmup_ratio=0.04, weight_decay=0.0),
         sampler: Sampler = DraftSampler(),
         **kwargs: Any,
     ) -> None:
@@ -79,7 +81,7 @@ class DLiteDrafter(AroundFrozenModel):
             recipe: Distillation or SingleStage.
             anchors: The most rounds to train on in a document.
             feature_cache_gb: Memory in which to keep the target's states, so that later epochs need not run it.
-            optimizer: AdamW and its schedule, which starts again when the drafter takes over from a teacher.
+            optimizer: Its schedule starts again when the drafter takes over from a teacher.
             sampler: DraftSampler, or a plain Sampler for the target alone.
         """
         counts = {"draft_length": draft_length, "feature_count": feature_count, "layers": layers}
@@ -144,7 +146,7 @@ class DLiteDrafter(AroundFrozenModel):
     def _add_history(self) -> None:
         """The other weights, and the random stream, stay those of the run without history."""
         require(
-            self._trainer is None or not self.trainer.optimizers,
+            not has_trainer(self) or not self.trainer.optimizers,
             "A drafter cannot get its first window of history once the optimiser has been built.",
         )
         config, drafter = self.backbone.transformer.config, self.drafter
@@ -156,23 +158,32 @@ class DLiteDrafter(AroundFrozenModel):
         drafter.taps = choose_taps(self, config)
         self._reader = TargetReader(self.backbone, drafter.taps.layers, self.feature_cache_gb * 1e9)
 
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.global_step == 0 and self.handed_over_at >= 0:
+            # A new run begins with the first stage again. One that resumes gets these back from its checkpoint.
+            self.teacher = None
+            self.handed_over_at.fill_(-1)
+            self.teacher_is_done.fill_(False)
+        super().setup(stage)
+
     def prepare_for(self, data: DataModule) -> None:
         counts, anchors = torch.zeros(self.backbone.vocab_size, dtype=torch.int64), 0
         for documents in data.train_documents():
             counts += documents.token_ids[documents.supervised].bincount(minlength=len(counts))
             anchors += len(possible_anchors(documents))
         require(anchors, "data.train has nothing to draft: no answer in it has two tokens or more.")
-        if self.backbone_name is None:
+        is_new = self.backbone_name is None and not self.has_trained
+        if is_new:
             self.vocabulary.copy_(counts.argsort(descending=True, stable=True)[: len(self.vocabulary)].sort().values)
         if isinstance(self.recipe, Distillation) and self.teacher is None:
             self.teacher = self._network(self.recipe.teacher_window)
-            if self.backbone_name is not None:
+            if not is_new:
                 # The teacher will hand its weights back, so it must not start below the drafter.
                 self.teacher.load_state_dict(self.drafter.state_dict(), strict=False)
 
     @property
     def stage(self) -> Stage:
-        if self.global_step < self._handover():
+        if self.steps_done < self._handover():
             return "teacher"
         return "stable" if self.teacher_is_done else self.recipe.stage(*self.schedule_position())
 
@@ -181,7 +192,7 @@ class DLiteDrafter(AroundFrozenModel):
         (rounds, total_weight), (documents, states) = self._rounds(batch), self._read(batch)
         sums = self.launch(self._sums, Examples.of(documents, rounds), states, self.stage)
         loss, outside = (total / total_weight for total in sums)
-        if self._trainer and self.trainer.world_size > 1 and not is_sharded(self):
+        if has_trainer(self) and self.trainer.world_size > 1 and not is_sharded(self):
             # DDP waits for a gradient of every weight, whichever stage it belongs to.
             loss = loss + 0 * sum(parameter.sum() for parameter in self._idle())
         return {"loss": loss, "outside_vocabulary": outside}
@@ -236,11 +247,11 @@ class DLiteDrafter(AroundFrozenModel):
     # The stages
 
     def schedule_position(self) -> tuple[int, int]:
-        step, steps, handover = self.global_step, self._steps(), self._handover()
+        step, steps, handover = self.steps_done, self._steps(), self._handover()
         return (step, handover) if step < handover else (step - handover, steps - handover)
 
     def _steps(self) -> int:
-        return self.trainer.max_steps if self._trainer else 0
+        return self.trainer.max_steps if has_trainer(self) else 0
 
     def _handover(self) -> int:
         return int(self.handed_over_at) if self.handed_over_at >= 0 else self.recipe.handover(self._steps())

@@ -23,6 +23,7 @@ from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
 from lit_dlm.methods.sigma.schedule import alpha
 from lit_dlm.methods.sigma.steering import guide
 from lit_dlm.methods.sigma.streams import Hidden, Streams, Truth
+from lit_dlm.storage.sources import ModelName
 
 DISTILLED_SETTINGS = ("steps", "fine_steps", "guidance", "score_temperature", "head_size")
 LOSS_WEIGHTS = ("trajectory_weight", "readout_weight", "ar_weight")
@@ -36,7 +37,7 @@ class PDDStudent(ContinuousModel):
 
     def __init__(
         self,
-        backbone: str,
+        backbone: ModelName,
         *,
         steps: int = 4,
         guidance: float = 4.0,
@@ -88,7 +89,9 @@ class PDDStudent(ContinuousModel):
         self.has_teacher = "fine_steps" not in self.stored_settings
         embeddings = self.stored_weights.get("denoiser.geometry.embeddings")
         if embeddings is None:
-            raise UserError(f"{backbone} has no geometry: PDDStudent's backbone must be a trained SigmaContinuous.")
+            raise UserError(
+                f"{self.backbone_name} has no geometry: PDDStudent's backbone must be a trained SigmaContinuous."
+            )
         self.steps = steps
         self.guidance = guidance
         self.score_temperature = score_temperature
@@ -107,7 +110,7 @@ class PDDStudent(ContinuousModel):
             stored = self.stored_settings[name]
             require(
                 getattr(self, name) == stored,
-                f"{backbone} was distilled with {name} {stored}, which cannot change now.",
+                f"{self.backbone_name} was distilled with {name} {stored}, which cannot change now.",
             )
         latent_size, width = embeddings.shape[1], self.backbone.token_embeddings.shape[1]
         self.denoiser = Denoiser(self.backbone.token_embeddings, latent_size, endpoints=(0, 1))
@@ -143,6 +146,10 @@ class PDDStudent(ContinuousModel):
                 "heads", self.heads.parameters(), learning_rate=self.head_learning_rate, decay=False
             ),
         ]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.has_teacher |= any(".lora_" in name for name in checkpoint["state_dict"])
 
     def as_export(self) -> Export:
         return causal_export(

@@ -25,6 +25,7 @@ from lit_dlm.methods.sigma.samplers import DiffusionSampler, SpeculativeSampler
 from lit_dlm.methods.sigma.steppers.blocks import DiffusionStepper, SpeculativeStepper
 from lit_dlm.methods.sigma.susreg import SUSReg
 from lit_dlm.seeds import seeded_generator
+from lit_dlm.storage.sources import ModelName
 
 RECONSTRUCTION_SHARE = 0.1
 # One backward pass cannot tell the extra cross-entropy's gradient from the bound's. So with that option, this share
@@ -42,7 +43,7 @@ class SigmaContinuous(ContinuousModel):
 
     def __init__(
         self,
-        backbone: str,
+        backbone: ModelName,
         *,
         block_size: int | None = None,
         latent_size: int | None = None,

@@ -118,7 +118,17 @@ def _rehearse(command: list[str]) -> Method:
 def _what_is_trained(config: dict[str, Any]) -> Any:
     """With the base's sampler and test data, which the run hands on to `test`."""
     trainer = {key: value for key, value in config["trainer"].items() if key not in FREE_TRAINER_SETTINGS}
-    return [config["model"], config["data"], trainer]
+    return [_as_first_released(config["model"]), config["data"], trainer]
+
+
+def _as_first_released(model: dict[str, Any]) -> dict[str, Any]:
+    """Stored sweeps are named by configs in which the optimiser was AdamW's settings alone, under a cosine."""
+    optimizer = model["init_args"].get("optimizer") or {}
+    settings = dict(optimizer.get("init_args", {}))
+    schedule = settings.pop("schedule", {}).get("class_path")
+    if (optimizer.get("class_path"), schedule) != ("lit_dlm.AdamW", "lit_dlm.Cosine"):
+        return model
+    return {**model, "init_args": {**model["init_args"], "optimizer": settings}}
 
 
 def _gpus(trainer: dict[str, Any]) -> int:
