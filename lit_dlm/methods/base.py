@@ -56,6 +56,8 @@ class Method(TrainerHooks):
     model_settings: tuple[str, ...] = ("backbone",)
     #: The settings that leave the results as they are, so that a run may resume with others.
     free_settings: tuple[str, ...] = ("activation_checkpointing", "attention_backend", "torch_compile")
+    #: The settings that `__init__` filled in by changing the model. To build it again, they are left out again.
+    filled_in: tuple[str, ...] = ()
     #: The settings that every step reads anew, so that an ablation may change them. A name covers those below it.
     changeable: tuple[str, ...] = ("optimizer.min_lr_ratio", "optimizer.warmup_ratio")
 
@@ -309,7 +311,7 @@ class Method(TrainerHooks):
         found, attributes = super().hparams, {"backbone": "backbone_name"}
         for name in ("backbone", *self.setting_names()):
             with suppress(AttributeError):  # a subclass may ask while it is being built
-                found[name] = getattr(self, attributes.get(name, name))
+                found[name] = None if name in self.filled_in else getattr(self, attributes.get(name, name))
         return found
 
     @classmethod
@@ -338,7 +340,7 @@ class Method(TrainerHooks):
 
     def note_training(self, stored_as: Path | None = None) -> None:
         """Its weights are no longer those that it was built with."""
-        self.has_trained, self._stored_as = True, stored_as and str(stored_as)
+        self.has_trained, self._stored_as = True, None if stored_as is None else str(stored_as)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Plain values, so that the file loads without running code.

@@ -53,13 +53,14 @@ def fit(
     _show_messages()
     folder, seed = Path(folder).expanduser(), int(os.environ.get("PL_GLOBAL_SEED", 0))
     trainers = Trainers({**TRAINER_DEFAULTS, **trainer_settings, "default_root_dir": str(folder)})
-    config = {
+    config: dict[str, Any] = {
         "seed_everything": seed,
         "trainer": {**_storable(trainers.settings), "callbacks": [*map(_describe, trainers.callbacks)] or None},
         "model": model.settings(),
         "data": data.settings(),
         "checkpoint_minutes": checkpoint_minutes,
     }
+    config["model"]["init_args"] |= dict.fromkeys(model.filled_in)
     if model.has_trained:
         model.start_fingerprint = fingerprint_weights(model.state_dict())
     data.attach(model.codec, model.context_length, seed)

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
 from safetensors import SafetensorError
@@ -45,7 +45,7 @@ class HasSource(Protocol):
 
 
 if TYPE_CHECKING:
-    ModelName = str | Path | PreTrainedModel | HasSource
+    ModelName: TypeAlias = str | Path | PreTrainedModel | HasSource
 else:
     ModelName = str  # all that a config may give
 

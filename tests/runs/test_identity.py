@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from lightning.pytorch.callbacks import Timer
 
 from lit_dlm.callbacks import Ablation
 from lit_dlm.runs.sweeping.file import Setting
@@ -53,8 +54,9 @@ def test_a_run_that_stopped_early_has_finished(as_first_released, capsys):
     assert_same_weights(weights("runs/lab-ar"), before)
 
 
-def test_a_run_that_ran_out_of_time_goes_on(capsys):
-    assert "stopped early, at step 1 of 4" in said("fit -c lab/ar.yaml --trainer.max_time 00:00:00:00", capsys)
+def test_a_run_that_ran_out_of_time_goes_on(capsys, monkeypatch):
+    monkeypatch.setattr(Timer, "on_train_batch_start", lambda timer, *_: setattr(timer, "_offset", 10**6))
+    assert "stopped early, at step 1 of 4" in said("fit -c lab/ar.yaml --trainer.max_time 00:01:00:00", capsys)
     assert "Resuming runs/lab-ar from step 1" in said("fit -c lab/ar.yaml", capsys)
 
 
@@ -69,7 +71,9 @@ def test_a_parent_that_was_finished_sooner_is_not_trained_on(capsys):
 def test_an_outside_ablations_arguments_are_part_of_the_experiment(as_first_released, capsys):
     def forget(record):
         experiment = record["experiment"]
-        record["experiment"] = {key: experiment[key] for key in experiment if "Periodic" not in f"{key}{experiment[key]}"}
+        record["experiment"] = {
+            key: experiment[key] for key in experiment if "Periodic" not in f"{key}{experiment[key]}"
+        }
 
     run(periodic(period=1))
     if as_first_released:

@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import EarlyStopping
 import lit_dlm
 from lit_dlm import AdamW, Autoregressive, BlockDLM, DataModule, DLiteDrafter, Sampler, UserError
 from lit_dlm.callbacks import Ablation
-from lit_dlm.methods.dlite import SequentialHead
 from lit_dlm.methods.block_dlm import ThresholdSampler
+from lit_dlm.methods.dlite import SequentialHead
 from tests.cli import shell
 from tests.tiny import SIZES, read_rows
 from tests.training.scripts import assert_same_weights, weights

@@ -30,7 +30,8 @@ def test_a_script_fits_logs_tests_predicts_reloads_and_saves(method, tmp_path):
     script.fit(model, data())
 
     for name in ("train/loss", "train/gradient_norm", "train/tokens_per_second"):
-        assert list(curves.values[name]) == [1, 2, 3, 4] and all(0 < value < math.inf for value in curves[name])
+        assert list(curves.values[name]) == [1, 2, 3, 4]
+        assert all(0 < value < math.inf for value in curves[name])
     ours, monitored = (next(name for name in curves.values if name.startswith(start)) for start in ("learn", "lr-"))
     assert curves[ours] == curves[monitored]
     assert (curves[ours][0], curves[ours][-1]) == (0.01, 0.005)
@@ -43,11 +44,13 @@ def test_a_script_fits_logs_tests_predicts_reloads_and_saves(method, tmp_path):
     [figures] = script.test(model, data(), verbose=False)
     assert figures["test/new_tokens"] == (len(expected[0]) + len(expected[1])) / 2 == curves["test/new_tokens"][0]
     [validated] = script.validate(model, data(), verbose=False)
-    assert validated and all(value == pytest.approx(curves[name][0]) for name, value in validated.items())
+    assert validated
+    assert all(value == pytest.approx(curves[name][0]) for name, value in validated.items())
 
     reloaded = type(model).load_from_checkpoint(keeper.best_model_path)
     assert_same_weights(weights(reloaded), weights(model))
-    assert {**reloaded.hparams, "backbone": None} == {**model.hparams, "backbone": None}
+    for other in (reloaded, type(model)(**model.hparams)):
+        assert other.settings()["init_args"] | {"backbone": ""} == model.settings()["init_args"] | {"backbone": ""}
     trainer(max_steps=5).fit(reloaded, data(), ckpt_path=keeper.best_model_path)
     assert reloaded.global_step == 5
 
@@ -128,7 +131,8 @@ def test_a_subclass_may_return_a_bare_loss():
     bare, usual = Curves(), Curves()
     for method, curves in ((Bare, bare), (Autoregressive, usual)):
         trainer(max_steps=2, logger=curves, accumulate_grad_batches=2).fit(tiny(method), data())
-    assert bare["train/loss"] == pytest.approx(usual["train/loss"]) and len(bare["train/loss"]) == 2
+    assert bare["train/loss"] == pytest.approx(usual["train/loss"])
+    assert len(bare["train/loss"]) == 2
 
 
 def test_a_drafter_that_has_been_through_its_stages_trains_again_as_its_saved_copy_does(tmp_path):

@@ -70,6 +70,7 @@ class BlockDLM(Method):
             mask_token_id = self.stored_settings.get("mask_token_id")
         if mask_token_id is None:
             mask_token_id = ensure_mask_token(self.tokenizer, self.backbone.transformer)
+            self.filled_in = ("mask_token_id",)
         self.backbone.check_token_ids([mask_token_id], "mask_token_id")
         require(
             mask_token_id not in self.codec.stop_token_ids,
