@@ -4,6 +4,7 @@ python examples/lightning_script.py [MODEL] [STEPS]
 """
 
 import sys
+from typing import Any
 
 from datasets import Dataset
 from lightning import Trainer, seed_everything
@@ -45,8 +46,8 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: str = "60") -
     model = BlockDLM.load_from_checkpoint(best.best_model_path)
     [figures] = trainer.test(model, data, verbose=False)
     print(f"Accuracy {figures['test/accuracy']:.0%} at {figures['test/tpf']:.2f} tokens per forward pass")
-    for answer in trainer.predict(model, data) or []:
-        print(answer.text)
+    answers: Any = trainer.predict(model, data)  # a Generation for each prompt
+    print(answers[0].text)
 
     model.save_pretrained("runs/script/model")
     print("Saved with block size", BlockDLM.from_pretrained("runs/script/model").hparams.block_size)
