@@ -21,6 +21,9 @@ DEPTHS = {"backbone": 2, "target": 14}
 # The config that each overlay of callbacks goes on. One that is named for a method goes on that method's.
 ABLATED = {"block_size": "block_dlm", "half_life": "block_dlm", "any_setting": "block_dlm"}
 ABLATED |= {"susreg": "sigma", "kv_window": "dlite"}
+# These differ from another config in sizes or a few values.
+VARIANTS = ("small/", "paper/block_dlm_qwen3", "paper/dlite_qwen3_8b", "paper/pdd_8", "paper/sigma_8b")
+VARIANTS += ("tiny/dlite_", "tiny/pdd_", "tiny/sigma_", "tiny/block_dlm_", "tiny/autoregressive_")
 
 
 def read(path):
@@ -58,6 +61,7 @@ def stand_in_data(folder, field=None):
     return str(folder)
 
 
+@pytest.mark.slow_if(lambda path: label(path).startswith(VARIANTS))
 @pytest.mark.parametrize("path", SHIPPED, ids=label)
 def test_a_shipped_config_takes_a_step(path, lab, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

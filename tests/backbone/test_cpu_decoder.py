@@ -41,6 +41,7 @@ def one_row(token_ids, cache=None, start=0):
     return lay_out_segments(cache or PagedCache(PagePool(4), 1), [Segment.block_causal(0, start, token_ids)])
 
 
+@pytest.mark.slow_if(lambda target, threads: target != "native" and threads != 2)
 @needs_kernels
 @pytest.mark.usefixtures("target")
 @pytest.mark.parametrize("threads", [1, 2, 3])

@@ -19,7 +19,6 @@ from lit_dlm.backbone.kv.pages import PagePool
 from lit_dlm.backbone.layout import Layout
 from lit_dlm_kernels.decoder import Options
 from tests.backbone.test_parity import MODELS
-from tests.kernels.conftest import with_triton  # noqa: F401
 from tests.kernels.decoder.test_decoder_kernels import DTYPES, each_dtype, exact_dots, rounded_to_255_levels
 from tests.kernels.harness import DEVICE
 from tests.tiny import SHARED_DATA, SMOL, random_tokens, read_rows, stock, tiny

@@ -92,6 +92,7 @@ def counted_flops(model, whole, monkeypatch):
     return sum(attended) + sum(flops for operator, flops in products.items() if "attention" not in str(operator))
 
 
+@pytest.mark.slow_if(lambda name: name in ("Sigma's SFT", "narrow drafter", "DSpark-like"))
 @pytest.mark.parametrize("name", MODELS)
 def test_parameters_and_flops_are_those_of_the_real_module(name, monkeypatch):
     plan, model = Plan.of(arguments(name)), set_up(Parsed(["fit", *arguments(name)])).model
@@ -107,6 +108,7 @@ def test_parameters_and_flops_are_those_of_the_real_module(name, monkeypatch):
             assert work.flops + work.repeated_flops == pytest.approx(counted, rel=0.03)
 
 
+@pytest.mark.slow_if(lambda name: name in ("Sigma", "PDD", "DLite"))
 @pytest.mark.parametrize(
     ("name", "precision"),
     [

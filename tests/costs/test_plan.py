@@ -43,6 +43,7 @@ def figure(rows, name):
     return float(rows[name].split()[0].replace(",", ""))
 
 
+@pytest.mark.slow_if(lambda config: config.parent.name == "paper" and not config.stem.endswith(("8b", "_8")))
 @pytest.mark.parametrize("config", LARGE, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_large_config_fits_its_card_before_any_run_exists(config):
     on_cluster = config.parent.name == "paper"

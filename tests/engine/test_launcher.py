@@ -17,7 +17,7 @@ from lit_dlm.engine.session import Session
 from lit_dlm.engine.stepping import graphs
 from lit_dlm.engine.stepping.launcher import Launcher
 from tests.engine import stand_ins
-from tests.methods.every_method import DECODERS, decoder
+from tests.methods.every_method import DECODERS, ONE_LAYER, decoder
 from tests.tiny import random_tokens
 
 HAS_GPU = torch.cuda.is_available()
@@ -103,13 +103,14 @@ def test_a_call_that_cannot_be_recorded_runs_plainly_with_a_warning(recordings, 
     assert caplog.text.count("without CUDA graphs, more slowly: this operator waits") == 1
 
 
+@pytest.mark.slow_if(lambda name, padded: not padded and name != "block_dlm")
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_step_waits_for_the_device_once(name, padded, tmp_path, monkeypatch):
     # The meta device has no autocast to ask about.
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    model, waits = decoder(name, tmp_path), []
+    model, waits = decoder(name, tmp_path, ONE_LAYER), []
     sampler = model._sampler_with(None, {"max_new_tokens": 9})
     stepper = model.stepper(sampler)
     step, model.stepper = stepper.step, lambda _: stepper

@@ -99,6 +99,7 @@ def test_a_stepper_that_works_on_the_caches_tensors_finds_them_by_slot():
     assert (same, reused(results)[2]) == ([True, True, True, False], 100)
 
 
+@pytest.mark.slow_if(lambda granularity, size: size == 1000 and granularity != 5)
 @pytest.mark.parametrize("granularity", [1, 5, 16, 100])
 @pytest.mark.parametrize("size", [8, 1000])
 def test_a_match_has_the_right_keys_and_without_eviction_is_the_longest(granularity, size):

@@ -1,8 +1,6 @@
 import pytest
 import torch
 
-from tests.kernels.conftest import with_triton  # noqa: F401
-
 
 @pytest.fixture
 def device(request):

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -68,3 +69,28 @@ def call_here(function, *args, **kwargs):
 
 def set_environment(variables):
     os.environ.update(variables)
+    if variables.get("TRITON_INTERPRET") == "1":
+        speed_up_the_interpreter()
+
+
+def speed_up_the_interpreter():
+    """Half of its time goes to two things that have no effect."""
+    from triton.runtime import interpreter
+
+    # It computes assertions against overflow, which it then drops outside its debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches `triton.language` anew for every call inside a kernel. Once for each module in a launch is enough.
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh

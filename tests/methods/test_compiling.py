@@ -50,7 +50,7 @@ def assert_compiled_training_is_plain_training(model, lengths):
     assert_close(*results, atol=2e-4, rtol=2e-3)
 
 
-@pytest.mark.parametrize("name", quick(DECODERS, "autoregressive", "block_dlm"))
+@pytest.mark.parametrize("name", quick(DECODERS, "block_dlm"))
 def test_a_decoding_step(name, graphs, tmp_path):
     model = decoder(name, tmp_path, ONE_LAYER).to(DEVICE)
     assert_compiled_decoding_is_plain_decoding(model, (5, 8, 30), 14)

@@ -44,6 +44,7 @@ def test_humanevals_canonical_solutions_all_pass():
     assert (result["metrics"]["pass@1,create_test"], outcomes) == (1, {"passed": 164})
 
 
+@pytest.mark.slow
 def test_an_endless_loop_and_a_memory_hog_score_nothing(tmp_path):
     hog = "    held = []\n    while True:\n        held.append(bytearray(2**24))\n"
     texts = ["    while True:\n        pass\n", hog, WRONG, RIGHT]

@@ -27,6 +27,7 @@ def metrics_of(config):
     return {f"{name},{own['name']}" for name in names for own in config.get("filter_list", [{"name": "none"}])}
 
 
+@pytest.mark.slow
 def test_the_installed_harness_has_every_suites_tasks_and_metrics():
     index = TaskManager().task_index
     for suite in SUITES.values():

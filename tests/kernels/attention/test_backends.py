@@ -10,6 +10,8 @@ from tests.kernels.harness import DEVICE, assert_equals_reference, attend, call_
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 DTYPES = [pytest.param(dtype, id=str(dtype).removeprefix("torch.")) for dtype in (FP32, FP16, BF16)]
+# fp32 has smaller tiles, and so takes the interpreter much longer.
+slow_in_interpreted_fp32 = pytest.mark.slow_if(lambda run, dtype: run.startswith("triton") and dtype == FP32)
 
 
 @pytest.fixture(scope="module", params=["torch", "portable", "no_grad", "triton", "triton_no_grad"])
@@ -26,6 +28,8 @@ def run(request):
     return run
 
 
+@pytest.mark.slow_if(lambda run, name: run == "triton_no_grad" and len(LAYOUTS[name].rows[0]) > 100)
+@slow_in_interpreted_fp32
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_real_layouts_equal_the_reference(run, name, dtype):
@@ -41,13 +45,18 @@ def test_a_long_document_equals_the_reference(run, dtype):
 
 
 @pytest.mark.parametrize("backend", ["torch", "portable", "no_grad"])
-@seeded(60)
-@given(layout=layouts(max_queries=600, max_keys=400))
-def test_the_pytorch_path_equals_the_reference_on_random_spans(backend, layout):
-    inputs = make_inputs(layout, torch.float64, head_size=4)
-    assert_equals_reference(attend(backend, layout, inputs), layout, inputs)
+@pytest.mark.parametrize("examples", [20, pytest.param(60, marks=pytest.mark.slow)])
+def test_the_pytorch_path_equals_the_reference_on_random_spans(backend, examples):
+    @seeded(examples)
+    @given(layouts(max_queries=600, max_keys=400))
+    def check(layout):
+        inputs = make_inputs(layout, torch.float64, head_size=4)
+        assert_equals_reference(attend(backend, layout, inputs), layout, inputs)
+
+    check()
 
 
+@pytest.mark.slow_if(lambda dtype: dtype == FP32)
 @pytest.mark.parametrize("dtype", DTYPES if DEVICE == "cuda" else DTYPES[:2])
 @pytest.mark.parametrize("examples", [5, pytest.param(15, marks=pytest.mark.slow)])
 def test_triton_equals_the_reference_on_random_spans(with_triton, examples, dtype):
@@ -62,6 +71,7 @@ def test_triton_equals_the_reference_on_random_spans(with_triton, examples, dtyp
     check()
 
 
+@pytest.mark.slow_if(lambda run, heads: run == "triton" and heads == 9)
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size"), [(9, 3, 64), (3, 3, 32), (2, 2, 8), (2, 1, 96), (2, 1, 128)]
@@ -92,6 +102,7 @@ def one_head_repeated(x):
     return x[:, :1].expand_as(x)
 
 
+@pytest.mark.slow_if(lambda run, restride: run == "triton" and restride is torch.Tensor.contiguous)
 @pytest.mark.parametrize("restride", [torch.Tensor.contiguous, in_larger_cache, by_channel, one_head_repeated])
 def test_strides_do_not_matter(run, restride):
     layout = Layout([256 * [(0, 150, 0, 0)]], 150)
@@ -99,6 +110,7 @@ def test_strides_do_not_matter(run, restride):
     assert_equals_reference(run(layout, inputs), layout, inputs)
 
 
+@slow_in_interpreted_fp32
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("others", [(0, 0, 0, 0), (0, 9, 20, 40)], ids=["alone", "among others"])
 def test_a_query_that_sees_nothing_gives_zeros_and_takes_no_part_in_gradients(run, others, dtype):
@@ -110,6 +122,7 @@ def test_a_query_that_sees_nothing_gives_zeros_and_takes_no_part_in_gradients(ru
     assert not any(gradient.any() for gradient in results.values())
 
 
+@slow_in_interpreted_fp32
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_garbage_that_no_span_covers_changes_nothing(run, dtype):
     layout = Layout([[(3, 20 + i, 70, 75) for i in range(19)] + [(0, 0, 0, 0)], 20 * [(9, 11, 0, 0)]], 90)
@@ -120,6 +133,8 @@ def test_garbage_that_no_span_covers_changes_nothing(run, dtype):
     torch.testing.assert_close(run(layout, [q, *dirty, d_out]), run(layout, [q, k, v, d_out]), atol=0, rtol=0)
 
 
+@pytest.mark.slow_if(lambda run, layout: run == "triton" and layout.key_length > 256)
+@slow_in_interpreted_fp32
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", [two_streams([(9, 3), (4, 2)], 8), decoding([140], 256, causal=True)])
 def test_a_key_changes_exactly_the_queries_that_see_it(run, layout, dtype):

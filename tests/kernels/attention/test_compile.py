@@ -68,6 +68,7 @@ def check_compiled(backend, mode, compiler, layouts, dtype=torch.float32, scale=
         torch.testing.assert_close([x.double() for x in actual], expected, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.slow_if(lambda mode: mode in ("training", "autocast"))
 @pytest.mark.parametrize("mode", ["training", "checkpointed", "autocast", "inference"])
 def test_one_graph_equals_the_reference_at_every_length(mode):
     check_compiled("auto", mode, "aot_eager", LONG)
@@ -77,13 +78,9 @@ def test_bf16_inputs_and_a_given_scale_compile_under_autocast():
     check_compiled("auto", "autocast", "aot_eager", SHORT, torch.bfloat16, scale=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("backend", "mode"),
-    [
-        pytest.param("triton", "checkpointed", marks=pytest.mark.slow),
-        ("triton", "inference"),
-        ("reference", "checkpointed"),
-    ],
+    ("backend", "mode"), [("triton", "checkpointed"), ("triton", "inference"), ("reference", "checkpointed")]
 )
 def test_the_other_backends_compile_to_one_graph(call, backend, mode):
     # A few queries and many. More lengths would take long in the interpreter.
@@ -123,6 +120,7 @@ def count_plans(backend, checkpointed):
     return spy.call_count
 
 
+@pytest.mark.slow_if(lambda backend: backend == "triton")
 @pytest.mark.parametrize(
     ("backend", "checkpointed", "plans"), [("torch", True, 1), ("triton", False, 1), ("triton", True, 2)]
 )
@@ -181,6 +179,7 @@ def describe(results):
     ]
 
 
+@pytest.mark.slow_if(lambda backend: backend == "triton")
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_the_operators_pass_opcheck(call, backend):
     call(check_operators, backend, decoding([9, 3], 5, causal=True), torch.float16, {})

@@ -38,6 +38,7 @@ def decode(layout, inputs, splits):
         return attend("triton_no_grad", layout, inputs)
 
 
+@pytest.mark.slow_if(lambda name, splits: splits != 3 and name != "window and own slots")
 @pytest.mark.parametrize("splits", [1, 3, 20], ids=["one split", "three splits", "more splits than tiles"])
 @pytest.mark.parametrize("name", CASES)
 def test_decoding_equals_the_reference_and_reads_no_key_beyond_the_ranges(with_triton, name, splits):
@@ -48,6 +49,7 @@ def test_decoding_equals_the_reference_and_reads_no_key_beyond_the_ranges(with_t
     assert_equals_reference(with_triton(decode, layout, poisoned, splits), layout, inputs)
 
 
+@pytest.mark.slow_if(lambda queries, dtype: dtype == torch.float32 and queries > 1)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("queries", "heads", "kv_heads", "head_size"),
@@ -59,6 +61,7 @@ def test_any_number_of_queries_and_heads_equals_the_reference(with_triton, queri
     assert_equals_reference(with_triton(decode, layout, inputs, 2), layout, inputs)
 
 
+@pytest.mark.slow_if(lambda dtype: dtype == torch.float32)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("examples", [8, pytest.param(30, marks=pytest.mark.slow)])
 def test_decoding_equals_the_reference_on_random_spans(with_triton, examples, dtype):

@@ -107,6 +107,7 @@ span_attention(x, x, x, spans, backend="triton")
 """
 
 
+@pytest.mark.slow
 def test_without_triton_auto_works_and_asking_for_triton_says_what_is_missing():
     process = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], capture_output=True, text=True)
     assert process.stdout == "4.0\n"

@@ -69,6 +69,7 @@ def attend_as_on(architecture, backend, layout, inputs):
         return attend(backend, layout, inputs)
 
 
+@pytest.mark.slow_if(lambda architecture: architecture != 90)
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 @pytest.mark.parametrize(
     ("backend", "queries"), [("triton", 130), ("triton_no_grad", 3), ("triton_no_grad", 20), ("triton_no_grad", 40)]

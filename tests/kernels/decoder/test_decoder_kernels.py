@@ -88,6 +88,7 @@ def check_matmul_bits(dtype, int8):
         assert torch.equal(projection(x[-tokens:], "triton", torch.float32), together[-tokens:])
 
 
+@pytest.mark.slow_if(lambda int8: int8)
 @each_dtype
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_matmul_gives_the_same_bits_in_every_tile_of_tokens(with_triton, dtype, int8):

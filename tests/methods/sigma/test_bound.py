@@ -39,6 +39,7 @@ def bend(schedule):
         schedule.b += 1
 
 
+@pytest.mark.slow_if(lambda endpoints, bent: bent == (endpoints == next(iter(TABLE))))
 @pytest.mark.parametrize("bent", [False, True])
 @pytest.mark.parametrize(("endpoints", "expected"), TABLE.items())
 @torch.no_grad()

@@ -25,6 +25,7 @@ def test_the_spheres_characteristic_function():
         )
 
 
+@pytest.mark.slow_if(lambda vocab_size, scale: (vocab_size, scale) in ((3, 4), (100, 1)))
 @pytest.mark.parametrize("vocab_size", [3, 100])
 @pytest.mark.parametrize(("scale", "expected"), [(1, 0.143973), (4, 1.07369)])
 def test_uniform_points_have_the_same_expected_statistic_at_any_size(vocab_size, scale, expected):
