@@ -51,6 +51,7 @@ class Question:
     pattern: re.Pattern[str] | None = None  # if given, the whole answer must match it
     turns: Sequence[Turn] = ()  # for a replay
     error: str | None = None  # why the row cannot be answered, with its file and line
+    choices: tuple[str, ...] = ()  # the texts that the prompt lists as A, B, ...; the reference is then a letter
 
 
 def read_questions(
@@ -77,7 +78,7 @@ def read_questions(
             with located(row.where):
                 if is_failed_prediction(row.record):
                     raise UserError("this line holds an `error` of predict, and no prompt; mend or remove it")
-                shape, content, others = recognise(row.record, fields, as_prompts=True)
+                shape, content, others, choices = recognise(row.record, fields, as_prompts=True)
                 turns = _turns(content) if replay else []
                 if replay:
                     shape, content = "conversations", Conversation(turns[0].messages, turns[0].tools)
@@ -93,7 +94,7 @@ def read_questions(
                 raise
             questions.append(Question(index, record, [], None, error=str(error)))
             continue
-        questions.append(Question(index, record, token_ids, reference, pattern, turns))
+        questions.append(Question(index, record, token_ids, reference, pattern, turns, choices=choices))
         shapes.append(shape)
         unread = with_unread(unread, others)
     require(questions, f"{source.name} is empty; it needs at least one prompt")

@@ -61,6 +61,11 @@ def test_each_shape_gives_its_prompt_and_reference(row, prompt, reference, attac
     assert (question.index, question.record, question.reference) == (0, row, reference)
 
 
+def test_a_question_has_its_choices(attached, write):
+    rows = [{"query": "q", "choices": ["x", "y"], "gold": 1}, {"prompt": "q"}]
+    assert [question.choices for question in attached(test=write(rows)).prompts("test")] == [("x", "y"), ()]
+
+
 def test_a_number_keeps_its_spelling(attached, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"question": "q", "answer": 1.50}')
     assert attached(test=str(tmp_path / "a.jsonl")).prompts("test")[0].reference == "1.50"

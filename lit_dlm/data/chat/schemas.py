@@ -58,6 +58,7 @@ class Recognised(NamedTuple):
     shape: str
     content: Content
     unread: list[str]  # the row's other fields
+    choices: tuple[str, ...] = ()  # of a multiple-choice question
 
 
 _TEXT = ("text",)
@@ -125,7 +126,8 @@ def recognise(record: dict[str, Any], mapping: Mapping[str, str] | None, *, as_p
         unread += [
             f"{key} (of a message)" for message in content.messages for key in message if key not in MESSAGE_KEYS
         ]
-    return Recognised("turns (the first only)" if shape == ("turns",) else "/".join(shape), content, unread)
+    choices = tuple(_texts(fields["choices"], "choices")) if shape == _CHOICES else ()
+    return Recognised("turns (the first only)" if shape == ("turns",) else "/".join(shape), content, unread, choices)
 
 
 def characters_of(content: Content) -> int:

@@ -103,7 +103,7 @@ def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths, fields: Mapping[str, 
             report.failed += 1
             continue
         with located(where):
-            shape, content, unread = recognise(record, fields, as_prompts=False)
+            shape, content, unread, _ = recognise(record, fields, as_prompts=False)
             report.unread = with_unread(report.unread, unread)
             report.shapes.setdefault(shape, where)
             if _is_worth_tokenising(content, lengths):
