@@ -12,7 +12,7 @@ from lit_dlm.costs.method import Costs
 from lit_dlm.costs.work import Weights, Work
 from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.data.chat.codec import MASK_TOKEN
-from lit_dlm.engine.row import Row
+from lit_dlm.engine.row import NOT_FINITE, Row, unless_not_finite
 from lit_dlm.engine.sampler import draw_tokens
 from lit_dlm.engine.stepping.choosing import Chooser
 from lit_dlm.engine.stepping.lasting import LastingStepper, NextTokenStepper
@@ -30,10 +30,14 @@ from lit_dlm.methods.shared.clean_stream import CachedCleanStream, clean_stream
 from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.seeds import seeded_generator
 from lit_dlm.storage.settings import to_json
+from lit_dlm.storage.sources import ModelName
 from lit_dlm.training.distributed.sharding import ShardPlan, is_sharded, own_class, whole
+from lit_dlm.training.lightning_internals import has_trainer
+from lit_dlm.training.optimizer import Optimizer
 
 __all__ = [
     "MASK_TOKEN",
+    "NOT_FINITE",
     "NO_DRAFT",
     "Answers",
     "AroundFrozenModel",
@@ -52,7 +56,9 @@ __all__ = [
     "Layout",
     "Linear",
     "Method",
+    "ModelName",
     "NextTokenStepper",
+    "Optimizer",
     "PagedCache",
     "Pass",
     "Row",
@@ -66,6 +72,7 @@ __all__ = [
     "clean_stream",
     "cross_entropy",
     "draw_tokens",
+    "has_trainer",
     "int_tensor",
     "is_sharded",
     "kl_divergence",
@@ -79,6 +86,7 @@ __all__ = [
     "seeded_generator",
     "stratified_uniform",
     "to_json",
+    "unless_not_finite",
     "upload",
     "verify",
     "whole",

@@ -5,6 +5,9 @@ model:
   class_path: lit_dlm.SigmaContinuous
   init_args:
     backbone: runs/paper-sigma_8b  # paper: its own base model
+    chat_template_kwargs:  # ours: a base model has no template, and suites/sigma_instruct.yaml needs one
+      chat_template: "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content + eos_token }}\
+        {% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"  # ours
     freeze_geometry: true  # paper
     diffusion_weight: 0.3  # ours: where the base run ended
     late_diffusion_weight: 0.3  # ours
@@ -25,7 +28,6 @@ model:
       score_temperature: 0.3  # ours: likewise
       max_new_tokens: 512  # ours
 data:
-  # Rows of `question` and `answer`: `messages` would need a chat template, which a base model may lack.
   train:
     - source: hub:TIGER-Lab/WebInstructSub:train  # ours: a stand-in for instructions
       weight: 0.9  # ours

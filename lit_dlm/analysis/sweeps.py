@@ -17,6 +17,7 @@ from lit_dlm.errors import UserError, require
 from lit_dlm.escaping import for_csv, for_table_cell, from_csv
 from lit_dlm.storage.atomic import replacing
 from lit_dlm.storage.formats import FORMAT_VERSION
+from lit_dlm.storage.integrity import read_json
 
 SWEEPS = Path("runs/sweeps")
 TEXT_COLUMNS = ("run", "error")
@@ -110,7 +111,7 @@ def read_sweep(name: str | Path) -> SweepResults:
     folder = next((place for place in places if (place / "sweep.json").is_file()), None)
     if folder is None:
         raise UserError(f"{name} is not a sweep's folder, nor the name of a sweep that has run.")
-    stored = json.loads((folder / "sweep.json").read_text(encoding="utf-8"))
+    stored = read_json(folder / "sweep.json", ("format_version", "title", "axes", "measures", "plot"))
     require(stored["format_version"] == FORMAT_VERSION, f"{folder} is from a later lit-dlm: upgrade it.")
     rows = pd.read_csv(folder / "results.csv", dtype=str, na_filter=False).rename(columns=from_csv)
     for column in rows:

@@ -31,6 +31,13 @@ def adopt(transformer: PreTrainedModel) -> None:
     if config.model_type in TESTED_FAMILIES:
         use_span_attention(transformer)
         return
+    check_layers(transformer)
+    _switch_and_compare(transformer.eval())
+
+
+def check_layers(transformer: PreTrainedModel) -> None:
+    """Refuse what its modules give away. They may be on the meta device."""
+    config = transformer.config
     if getattr(transformer, "_is_stateful", False):
         raise _refusal(config, "it has recurrent layers")
     if any(name.endswith("sinks") for name, _ in transformer.named_parameters()):
@@ -39,7 +46,21 @@ def adopt(transformer: PreTrainedModel) -> None:
         raise _refusal(config, "its attention cannot be replaced")
     if not getattr(config, "max_position_embeddings", None):
         raise _refusal(config, "its config gives no context length")
-    _switch_and_compare(transformer.eval())
+
+
+def context_length_of(config: PreTrainedConfig) -> int:
+    """The positions over which RoPE is one function, or 0 if the config does not say.
+
+    LongRoPE takes other factors as soon as any row of a pass is long, which would change all its rows and their cached
+    keys. Dynamic RoPE changes only beyond `max_position_embeddings`.
+    """
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [
+        part["original_max_position_embeddings"]
+        for part in (rope, *(value for value in rope.values() if isinstance(value, dict)))
+        if part.get("rope_type") == "longrope" and part["short_factor"] != part["long_factor"]
+    ]
+    return min([getattr(config, "max_position_embeddings", None) or 0, *limits])
 
 
 @torch.no_grad()

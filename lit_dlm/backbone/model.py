@@ -1,5 +1,6 @@
 """The backbone: tokens and a layout in, hidden states out."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -12,13 +13,15 @@ from lit_dlm.backbone import losses
 from lit_dlm.backbone.decoders import INT8_NEEDS, Decoder, Weights, build_decoder
 from lit_dlm.backbone.derived import Derived, weights_version
 from lit_dlm.backbone.evaluating import Evaluating
-from lit_dlm.backbone.families import adopt
+from lit_dlm.backbone.families import adopt, context_length_of
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.linear import speed_up_linear_layers
 from lit_dlm.backbone.lora import LoRA, adapters_off, add_adapters, merge_adapters
 from lit_dlm.backbone.transfer import upload
 from lit_dlm.errors import require
 from lit_dlm_kernels import Backend
+
+log = logging.getLogger(__name__)
 
 # The decoder that this thread has passed to each backbone's `inference`.
 _DECODERS: ContextVar[tuple[tuple["Backbone", Decoder], ...]] = ContextVar("decoders", default=())
@@ -51,7 +54,12 @@ class Backbone(nn.Module):
         self.transformer = transformer.train()
         self.lora_scale = 1.0 if lora is None else lora.scale
         self.attention_backend: Backend = attention_backend
-        self.context_length: int = transformer.config.max_position_embeddings
+        self.context_length = context_length_of(transformer.config)
+        if self.context_length < transformer.config.max_position_embeddings:
+            log.warning(
+                f"This model's RoPE changes beyond {self.context_length:,} tokens, so that is its context. For all of "
+                "it, give rope_parameters in config_overrides, with its long_factor as the short_factor too."
+            )
         self._decoders = Derived[Decoder]()
         self._evaluating = Evaluating()
         self.updates = 0

@@ -45,6 +45,10 @@ def main(args: Sequence[str] | None = None) -> None:
         if os.environ.get("LIT_DLM_TRACEBACK"):
             raise
         _leave(f"error: {' '.join(str(error).split())}", 2, once=isinstance(error, SharedError))
+    except RecursionError:
+        if os.environ.get("LIT_DLM_TRACEBACK"):
+            raise
+        _leave("error: A flag's value or a file is nested too deeply. LIT_DLM_TRACEBACK=1 shows where.", 2, once=False)
     except Interrupted as stop:
         _leave(str(stop), stop.exit_status, once=True)
     except KeyboardInterrupt:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import lit_dlm
-from lit_dlm.config.yaml_text import load_yaml
+from lit_dlm.config.yaml_text import MAX_CONFIG_CHARACTERS, load_yaml
 from lit_dlm.data.readers.text import open_text
 from lit_dlm.errors import UserError, did_you_mean, require
 from lit_dlm.storage.formats import CONFIG_FILE, LAST_CHECKPOINT, MODEL_FOLDER
@@ -34,7 +34,9 @@ def locate_config(name: str) -> Path:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        config = load_yaml(open_text(io.BytesIO(path.read_bytes())).read(), str(path))
+        with path.open("rb") as file:  # It may be a pipe. A character has at most four bytes.
+            start = io.BytesIO(file.read(4 * (MAX_CONFIG_CHARACTERS + 2)))
+        config = load_yaml(open_text(start).read(), str(path))
     except UnicodeError as error:
         raise UserError(f"{path} cannot be read: {error}; save it as UTF-8.") from error
     require(isinstance(config, dict), f"{path} must hold settings as `key: value` lines.")

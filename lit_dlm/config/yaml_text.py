@@ -7,8 +7,10 @@ import yaml
 from yaml.constructor import ConstructorError
 
 from lit_dlm.data.readers.text import undecoded
-from lit_dlm.errors import UserError, first_line
+from lit_dlm.data.rows import checked_size
+from lit_dlm.errors import UserError, first_line, require
 
+MAX_CONFIG_CHARACTERS = 1_000_000  # PyYAML takes seconds for so many
 _TAG = "tag:yaml.org,2002:"
 # 1e-5 is a number. 2024-01-02, 1:30 and 010 stay text, which a setting that is a number then takes or refuses.
 _NUMBERS = {
@@ -55,10 +57,19 @@ _Dumper.add_representer(str, lambda dumper, text: dumper.represent_scalar(f"{_TA
 def load_yaml(text: str, name: str) -> Any:
     if bad := undecoded(text):
         raise UserError(f"{name}, line {bad[0] + 1}: {bad[1]}; save the file as UTF-8.")
+    require(
+        len(text) <= MAX_CONFIG_CHARACTERS, too_large := f"{name} has more than {MAX_CONFIG_CHARACTERS:,} characters."
+    )
     try:
-        return yaml.load(text, _Loader)
+        loaded = yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{name} is not valid YAML: {_cause(error, text)}.") from error
+    try:
+        size = checked_size(loaded, MAX_CONFIG_CHARACTERS)
+    except UserError:
+        raise UserError(f"{name} is nested too deeply, or its aliases repeat too much.") from None
+    require(size <= MAX_CONFIG_CHARACTERS, too_large)
+    return loaded
 
 
 def unambiguous_yaml(value: Any) -> str:

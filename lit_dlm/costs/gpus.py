@@ -13,7 +13,7 @@ class GPU(NamedTuple):
 
     bf16_teraflops: float
     fp32_teraflops: float
-    memory_gib: int
+    memory_gib: float
 
     def seconds_at_peak(self, work: Work, *, all_fp32: bool) -> float:
         total = work.flops + work.repeated_flops
@@ -32,9 +32,9 @@ GPUS = {
     "H800-PCIe": GPU(756, 51, 80),
     "A100": GPU(312, 19.5, 80),
     "A100-40GB": GPU(312, 19.5, 40),
-    "L40S": GPU(362, 91.6, 48),
-    "L4": GPU(121, 30.3, 24),
-    "A10": GPU(125, 31.2, 24),
+    "L40S": GPU(362, 91.6, 45),
+    "L4": GPU(121, 30.3, 22.5),
+    "A10": GPU(125, 31.2, 22.5),
     "RTX-5090": GPU(209.5, 104.8, 32),
     "RTX-4090": GPU(165, 82.6, 24),
     "RTX-3090": GPU(71, 35.6, 24),

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
+from datetime import date
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
+from lit_dlm import ranks
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.data.batching.examples import Examples
 from lit_dlm.data.batching.loaders import InOrder, Sharing, TrainingLoader, TrainingSteps, ValidationLoader
@@ -35,11 +37,14 @@ from lit_dlm.data.token_cache.cache import cached_corpus
 from lit_dlm.data.token_cache.corpus import Corpus
 from lit_dlm.data.token_cache.tokenising import Lengths, Overlong
 from lit_dlm.data.token_cache.writing import Recipe
-from lit_dlm.errors import require
+from lit_dlm.digests import digest
+from lit_dlm.errors import SharedError, require
 
 log = logging.getLogger(__name__)
 
 VALIDATION_PROMPTS = 4
+#: Today, to a chat template that prints the date. With the real one, the held-out rows would change daily.
+TRAINING_DATE = date(2025, 1, 1)
 
 
 class _Attachment(NamedTuple):
@@ -73,7 +78,7 @@ class DataModule(LightningDataModule):
         samples: In `test`, the answers to each prompt, for pass@k.
         replay: In `test` and `predict`, answer every turn of each conversation, one after the other.
         overlong: What to do with a chat example that is longer than `max_length`.
-        num_workers: Processes that fetch training batches. The stream is the same for any number.
+        num_workers: Threads that fetch training batches ahead. The stream is the same for any number.
         cache_dir: Where tokens are cached. By default $LIT_DLM_CACHE, or else ~/.cache/lit_dlm.
         token_budget: Train on this many tokens. It sets the number of steps, and how much of a source is read.
         fields: Your files' names for the usual fields, such as {prompt: problem, answer: solution}.
@@ -135,6 +140,9 @@ class DataModule(LightningDataModule):
         self._validation: Examples | None = None
         self._prompts: dict[str, list[Question]] = {}
         self._restored_step = 0
+        self._as_first_released = False
+        #: Today, for the prompts of `test` and `predict`. All of a command's have the same.
+        self.prompt_date = date.today()
 
     @property
     def trainer(self) -> Trainer | None:
@@ -157,6 +165,17 @@ class DataModule(LightningDataModule):
             self._training, self._validation, self._prompts = None, None, {}
         self._attachment = _Attachment(codec, context_length, seed)
 
+    def read_as_first_released(self, wanted: bool) -> bool:
+        """For a run of the first release: use its token cache and its end of plain text. Returns if that is new."""
+        if is_new := wanted != self._as_first_released:
+            self._as_first_released, self._training, self._validation = wanted, None, None
+        return is_new
+
+    def date_prompts(self, day: date) -> None:
+        """For a file of predictions that was begun on that day."""
+        if day != self.prompt_date and self._attached().codec.prints_date:
+            self.prompt_date, self._prompts = day, {}
+
     def setup(self, stage: str) -> None:
         self._restored_step = 0
         model: Any = getattr(self.trainer, "lightning_module", None)
@@ -166,12 +185,25 @@ class DataModule(LightningDataModule):
             splits = {"fit": ("train", "val"), "validate": ("val" if self.val else "train",)}.get(stage, (stage,))
             for split in splits:
                 check_names(getattr(self, split), self.trainer.world_size)
+        self.date_prompts(ranks.gather(self.prompt_date)[0])
+        with ranks.together():
+            own = self._load_for(stage)
+        if len(set(found := ranks.gather(own))) > 1:
+            other = next(rank for rank, theirs in enumerate(found) if theirs != found[0])
+            raise SharedError(
+                f"The data of rank {other} is not that of rank 0. Give every node the same files and tokenizer, and "
+                "delete any token cache of a Hub data set that has changed."
+            )
+
+    def _load_for(self, stage: str) -> object:
+        """Returns what the ranks must agree on."""
         if stage == "fit":
             self.load_training_data()
-        elif stage == "validate":
-            self._val()
-        else:
-            self.prompts("test" if stage == "test" else "predict")
+            return self.fingerprint()
+        if stage == "validate":
+            return self._val().digest()
+        questions = self.prompts("test" if stage == "test" else "predict")
+        return ranks.count() > 1 and digest([(question.token_ids, question.reference) for question in questions])
 
     def load_training_data(self, workers: int = 1) -> None:
         """Tokenise or open the training and validation data, and raise whatever is wrong with them."""
@@ -234,7 +266,7 @@ class DataModule(LightningDataModule):
         (codec, context_length, _), fields = self._attached(), self._options.fields
         return read_questions(
             self._source(split),
-            codec,
+            codec.on(self.prompt_date),
             context_length,
             limit,
             fields=fields,
@@ -329,7 +361,8 @@ class DataModule(LightningDataModule):
         options = entry.options(self._options)
         source, lengths = open_source(entry.source, options), self._lengths
         codec = self._attached().codec.without_mask
-        recipe = Recipe(source, source.digest(), options, codec, lengths, hold_out)
+        codec = codec.ending_texts_with_eos() if self._as_first_released else codec.on(TRAINING_DATE)
+        recipe = Recipe(source, source.digest(), options, codec, lengths, hold_out, self._as_first_released)
         corpus = cached_corpus(recipe, tokens, self.cache_dir, workers)
         report = corpus.report
         if report.plain_text and lengths.window < self.max_length:
@@ -339,6 +372,7 @@ class DataModule(LightningDataModule):
         for count, what in (
             (report.failed, "line(s) skipped for holding an `error` of predict in place of an answer"),
             (report.empty_rows, "row(s) left out for having no text or no assistant's answer"),
+            (report.unwanted, "row(s) left out for a `label` that is false or a `weight` of 0"),
             (report.truncated, f"example(s) truncated to data.max_length={self.max_length}"),
             (report.skipped, f"example(s) skipped for being longer than data.max_length={self.max_length}"),
         ):

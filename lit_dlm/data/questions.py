@@ -10,20 +10,11 @@ from typing import Any, NamedTuple
 
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.data.chat.codec import Codec
-from lit_dlm.data.chat.messages import Message, Tools, as_text
-from lit_dlm.data.chat.schemas import (
-    Content,
-    Conversation,
-    Exchange,
-    Prediction,
-    Text,
-    characters_of,
-    describe_unread,
-    is_failed_prediction,
-    named_field,
-    recognise,
-    with_unread,
-)
+from lit_dlm.data.chat.content import Content, Conversation, Exchange, Prediction, Text, characters_of
+from lit_dlm.data.chat.messages import Message, is_answer
+from lit_dlm.data.chat.schemas import describe_unread, is_failed_prediction, named_field, recognise, with_unread
+from lit_dlm.data.chat.tools import Tools
+from lit_dlm.data.chat.values import as_text
 from lit_dlm.data.readers.sources import Source
 from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, BadRow, located
 from lit_dlm.data.token_cache.tokenising import prediction_ids
@@ -78,11 +69,12 @@ def read_questions(
             with located(row.where):
                 if is_failed_prediction(row.record):
                     raise UserError("this line holds an `error` of predict, and no prompt; mend or remove it")
-                shape, content, others, choices = recognise(row.record, fields, as_prompts=True)
+                shape, content, others, choices, is_wanted = recognise(row.record, fields, as_prompts=True)
                 turns = _turns(content) if replay else []
                 if replay:
                     shape, content = "conversations", Conversation(turns[0].messages, turns[0].tools)
                 token_ids, reference = _prompt_and_reference(content, codec, context_length)
+                reference = reference if is_wanted else None
                 require(
                     replay or len(token_ids) < context_length,
                     f"the prompt has {len(token_ids):,} tokens, which leaves no room for an answer in the "
@@ -128,8 +120,7 @@ def question_from_document(index: int, document: Documents, codec: Codec) -> Que
 
 def _turns(content: Content) -> list[Turn]:
     if isinstance(content, Exchange):
-        prompts = (content.prompt, *content.follow_ups)
-        return [Turn([{"role": "user", "content": prompt}], None, content.tools) for prompt in prompts]
+        content = Conversation([{"role": "user", "content": content.prompt}], content.tools, content.follow_ups)
     if not isinstance(content, Conversation):
         raise UserError("data.replay needs conversations: rows with `messages`, `turns` or `prompt`")
     turns: list[Turn] = []
@@ -143,6 +134,7 @@ def _turns(content: Content) -> list[Turn]:
             pending.append(message)
     if pending and pending[-1]["role"] != "assistant":
         turns.append(Turn(pending, None, content.tools))
+    turns += [Turn(messages, None, content.tools) for messages in content.follow_ups]
     require(turns, "the conversation has no turn to answer")
     return turns
 
@@ -170,7 +162,7 @@ def _prompt_and_reference(content: Content, codec: Codec, context_length: int) -
             require(text.strip(), "the prompt is empty; give it some text")
             return codec.encode_text(text, special_tokens=True), None
         case Exchange(prompt, answer, tools):
-            check_length(len(prompt))
+            check_length(characters_of(Exchange(prompt, None, tools)))
             return codec.encode_prompt(prompt, tools), answer if answer and answer.strip() else None
         case Prediction():
             return prediction_ids(content, codec)[0], content.text
@@ -179,8 +171,10 @@ def _prompt_and_reference(content: Content, codec: Codec, context_length: int) -
             history = messages[:-1] if is_answered else messages
             check_length(characters_of(Conversation(history, tools)))
             prompt_ids = codec.encode_prompt(history, tools)
-            if "tool_calls" not in last:
-                return prompt_ids, last["content"] if is_answered and last["content"].strip() else None
+            if not is_answer(last) or "tool_calls" not in last:
+                return prompt_ids, last["content"] if is_answer(last) and last["content"].strip() else None
+            check_length(characters_of(Conversation([last], None)))
             # A call is expected in the form in which the model would write it.
-            answer = codec.render_conversation(messages, tools)[-1].answer
+            context = [message | {"weight": 0} for message in history]
+            [(_, answer)] = codec.render_conversation([*context, last | {"weight": 1}], tools)
             return prompt_ids, codec.decode(codec.encode_text(answer, special_tokens=False))

@@ -20,6 +20,10 @@ class SourceRow(NamedTuple):
     where: str  # for messages: "train.jsonl, line 3"
 
 
+class ArrowRecord(dict[str, Any]):
+    """A row from Parquet or `datasets`, in which a null may stand for a key that only other rows have."""
+
+
 class BadRow(NamedTuple):
     """A row that cannot be parsed, after which reading can go on."""
 
@@ -83,12 +87,14 @@ def check_size(characters: int) -> None:
     require(characters <= MAX_CHARACTERS, f"the row has more than {MAX_CHARACTERS:,} characters; split it")
 
 
-def checked_size(value: Any) -> int:
-    """About the number of characters. A value that is nested too deeply is refused."""
-    size, level = 0, [value]
+def checked_size(value: Any, limit: int | None = None) -> int:
+    """About the number of characters. A value that is nested too deeply, or has far too many items, is refused."""
+    size, level, limit = 0, [value], limit or MAX_CHARACTERS
     for _ in range(MAX_DEPTH + 1):
         size += sum(1 + len(item) if isinstance(item, str | bytes) else 1 for item in level)
-        if not (nested := [item for item in level if isinstance(item, list | dict)]):
+        if not (nested := [item for item in level if isinstance(item, list | tuple | dict)]):
             return size
+        # Before the next level is listed: a few lines of YAML can repeat a list a billion times.
+        require(size + sum(map(len, nested)) <= limit, f"the row has more than {limit:,} characters; split it")
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
     raise UserError(TOO_DEEP)

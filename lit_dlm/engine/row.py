@@ -6,11 +6,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from lit_dlm.data.chat.codec import Codec
 from lit_dlm.engine.results import FinishReason, Generation, Speculation, Stats
 from lit_dlm.engine.sampler import Sampler
+from lit_dlm.errors import UserError
 from lit_dlm.seeds import derive_seed
+
+#: In place of a token that was chosen from logits that are not finite. It ends its row with an error.
+NOT_FINITE = -3
+NOT_FINITE_LOGITS = "The model's logits are not finite: its weights have diverged, or overflow in this precision."
+
+
+def unless_not_finite(tokens: Tensor, logits: Tensor) -> Tensor:
+    """Tokens [...] that were chosen from logits [..., V]. This does not wait for the device."""
+    return tokens.where(logits.amax(-1).isfinite(), NOT_FINITE)
 
 
 class Request(NamedTuple):
@@ -50,6 +61,7 @@ class Row:
         self.passes: Counter[str] = Counter()
         self.forwards = 0
         self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None  # ends this row, and no other
         self._reused, self._stop_strings, self._codec = reused, sampler.stop_strings, codec
         # A token is at least a byte. The extra ones absorb what a tokenizer does at the start of a text.
         self._tail = max((len(stop.encode()) + 4 for stop in self._stop_strings), default=0)
@@ -75,6 +87,9 @@ class Row:
         if len(self.tokens) == self.prompt_length:
             self._first_token_at = self._last_token_at
         for token in token_ids:
+            if token == NOT_FINITE:
+                self.error = UserError(NOT_FINITE_LOGITS)
+                return
             self.tokens.append(token)
             if token in self._codec.stop_token_ids or self._ends_with_stop_string():
                 self.finish_reason = "stop"

@@ -7,6 +7,7 @@ from typing import Any
 
 from lit_dlm import ranks
 from lit_dlm.data.questions import Question
+from lit_dlm.data.token_cache.long_text import encode_any_text
 from lit_dlm.evaluation.metrics import Sums
 from lit_dlm.seeds import derive_seed
 
@@ -21,7 +22,7 @@ def reference_losses(model: Any, questions: Sequence[Question], seed: int) -> It
     """For each question, the nats and tokens of its reference after its prompt, as `loss` or, if the model
     estimates by draws, as `bound`. Nothing for a question that has no reference, or no room for it."""
     is_bound = "draws" in inspect.signature(model.log_likelihoods).parameters
-    references: list[list[int]] = [model.codec.encode_text(q.reference or "", special_tokens=False) for q in questions]
+    references = [encode_any_text(q.reference or "", model.codec, special_tokens=False) for q in questions]
     fits = [len(q.token_ids) + len(r) <= model.context_length for q, r in zip(questions, references, strict=True)]
     if not all(fits):
         log.warning(f"The perplexity leaves out {fits.count(False):,} answer(s) that do not fit the model's context.")

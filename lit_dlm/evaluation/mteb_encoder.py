@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.data.chat.codec import Codec
+from lit_dlm.data.token_cache.long_text import encode_any_text
 from lit_dlm.digests import digest
 from lit_dlm.errors import UserError, explain_out_of_memory, require
 from lit_dlm.storage.fingerprint import fingerprint_weights
@@ -112,7 +113,7 @@ class MTEBEncoder(AbsEncoder):
 
     def _token_ids(self, text: str, counts: TextCounts) -> list[int]:
         counts.texts += 1
-        token_ids = self.model.codec.encode_text(text, special_tokens=True) if text.strip() else []
+        token_ids = encode_any_text(text, self.model.codec, special_tokens=True) if text.strip() else []
         if not token_ids:
             # Leaving it out would shift the rows, and a vector of zeros has no cosine.
             counts.empty += 1

@@ -84,4 +84,4 @@ def figures(examples: Iterable[Mapping[str, Fraction]]) -> dict[str, float]:
 def _grade(question: Question, text: str) -> bool | None:
     if question.pattern is not None:
         return bool(question.pattern.fullmatch(text.strip()))
-    return None if question.reference is None else is_correct(text, question.reference)
+    return None if question.reference is None else is_correct(text, question.reference, question.choices)

@@ -16,6 +16,7 @@ from lit_dlm.evaluation.outcomes import PLAIN, Outcome, figures
 from lit_dlm.evaluation.statistics import paired_interval, standard_error
 from lit_dlm.storage.atomic import replacing
 from lit_dlm.storage.formats import FORMAT_VERSION
+from lit_dlm.storage.integrity import read_json
 
 RESULTS_FILE = "results.json"
 
@@ -63,9 +64,9 @@ def read_results(path: Path) -> dict[str, Any]:
     path = path / RESULTS_FILE if path.is_dir() else path
     require(path.is_file(), f"There is no file {path}.")
     try:
-        results = json.loads(path.read_bytes())
+        results = read_json(path)
     except ValueError as error:
-        raise UserError(f"{path} is not a result of `test`: it is not JSON.") from error
+        raise UserError(f"{path} is not a result of `test`. {error}") from error
     ours = isinstance(results, dict) and {"format_version", "fingerprint", "by_seed", "examples"} <= results.keys()
     require(ours, f"{path} is not a result of `test`.")
     require(results["format_version"] == FORMAT_VERSION, f"{path} is from a later lit-dlm: upgrade it.")

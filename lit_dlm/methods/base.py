@@ -4,7 +4,7 @@ import copy
 import inspect
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +14,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from lit_dlm import ranks
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.lora import LoRA
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.costs.method import Costs
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.data.chat.codec import Codec, Prompt
+from lit_dlm.data.chat.template import adopt_given_template
 from lit_dlm.engine.engine import Engine
 from lit_dlm.engine.results import Generation
+from lit_dlm.engine.row import NOT_FINITE_LOGITS
 from lit_dlm.engine.sampler import Sampler, with_settings
 from lit_dlm.engine.scheduling.schedulers import Schedulers
 from lit_dlm.engine.session import Session
@@ -31,11 +34,12 @@ from lit_dlm.methods import restoring
 from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.hooks import TrainerHooks
 from lit_dlm.storage import formats
+from lit_dlm.storage.checkpoints import verify_checkpoint
 from lit_dlm.storage.fingerprint import fingerprint_weights
 from lit_dlm.storage.settings import class_path, to_json
 from lit_dlm.storage.sources import IN_MEMORY, Loaded, ModelName, Source, open_source
 from lit_dlm.training.distributed.sharding import own_class, state_on_first_rank
-from lit_dlm.training.lightning_internals import is_finding_learning_rate
+from lit_dlm.training.lightning_internals import has_trainer, is_finding_learning_rate
 from lit_dlm.training.optimizer import AdamW, Optimizer
 from lit_dlm_kernels import Backend
 
@@ -84,7 +88,7 @@ class Method(TrainerHooks):
             optimizer: AdamW, Muon or TorchOptimizer, with its schedule.
             lora: Train adapters in place of the attention and MLP projections.
             chat_template_kwargs: For the chat template, in training and decoding alike, such as
-                `{enable_thinking: false}`. By default those that the backbone was saved with.
+                `{enable_thinking: false}`, or a whole `chat_template`. By default as saved.
             tools: JSON schemas of the tools that the chat template lists. By default as saved.
             config_overrides: Changes to the backbone's transformers config.
             activation_checkpointing: Recompute each layer in the backward pass, to save memory.
@@ -120,6 +124,7 @@ class Method(TrainerHooks):
         self.chat_template_kwargs = (
             stored.get("chat_template_kwargs") if chat_template_kwargs is None else chat_template_kwargs
         )
+        adopt_given_template(self.tokenizer, self.chat_template_kwargs)
         self.tools = stored.get("tools") if tools is None else tools
         self.config_overrides = config_overrides
         self.activation_checkpointing = activation_checkpointing
@@ -154,6 +159,7 @@ class Method(TrainerHooks):
             stop_token_ids=[eos] if isinstance(eos, int) else eos or [],
             chat_template_kwargs=self.chat_template_kwargs,
             tools=self.tools,
+            context_length=self.context_length,
         )
 
     def generate(
@@ -222,6 +228,7 @@ class Method(TrainerHooks):
             for shared, candidates in by_context.items():
                 found = self.log_likelihoods(list(shared), list(candidates.values()), **options)
                 scores[list(candidates)] = found.float().cpu()
+        require(not scores.isnan().any(), NOT_FINITE_LOGITS)
         return scores
 
     def embed(self, texts: Sequence[Prompt], *, batch_size: int = 16) -> Tensor:
@@ -238,6 +245,7 @@ class Method(TrainerHooks):
                 hidden = self.backbone(documents.token_ids, self.embedding_layout(documents)).float()
                 pooled = [states.mean(0) for states in hidden.split(documents.lengths.tolist())]
                 means[first : first + batch_size] = torch.stack(pooled).cpu()
+        require(means.isfinite().all(), "An embedding is not finite: check the weights and their dtype.")
         return means
 
     def save(self, folder: str | Path) -> None:
@@ -342,6 +350,11 @@ class Method(TrainerHooks):
         """Its weights are no longer those that it was built with."""
         self.has_trained, self._stored_as = True, None if stored_as is None else str(stored_as)
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if has_trainer(self) and self.trainer.ckpt_path and (path := Path(self.trainer.ckpt_path)).is_file():
+            ranks.on_first(lambda: verify_checkpoint(path))
+        super().on_load_checkpoint(checkpoint)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Plain values, so that the file loads without running code.
         checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).update(self.settings()["init_args"])
@@ -389,6 +402,7 @@ class Method(TrainerHooks):
 
     def _encode(self, text: Prompt, name: str, *, special_tokens: bool = True) -> list[int]:
         if isinstance(text, str):
+            self.codec.check_characters(len(text), name)
             token_ids = self.codec.encode_text(text, special_tokens=special_tokens)
         else:
             token_ids = self.codec.encode_prompt(text) if len(text) else []
@@ -405,5 +419,16 @@ def _as_list(prompts: Any) -> list[Any]:
         prompts = prompts.tolist()
     if isinstance(prompts, str):
         return [prompts]
+    if isinstance(prompts, Mapping):
+        require(
+            "role" in prompts,
+            "A prompt is a string, or a list of messages or of token ids, and not a mapping. "
+            'Of a tokenizer\'s output, give ["input_ids"].',
+        )
+        return [[prompts]]
+    is_ordered = (
+        isinstance(prompts, Iterable) and not isinstance(prompts, bytes | Set) and not hasattr(prompts, "columns")
+    )
+    require(is_ordered, f"Give a prompt or a list of prompts, not a {type(prompts).__name__}.")
     prompts = [prompt.tolist() if hasattr(prompt, "tolist") else prompt for prompt in prompts]
     return [prompts] if prompts and isinstance(prompts[0], int | Mapping) else prompts

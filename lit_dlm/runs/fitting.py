@@ -63,7 +63,13 @@ class Training:
     def claim(self) -> RunFolder:
         """This experiment's folder."""
         connect(self.trainers.plain)
-        return ranks.on_first(self._claim)
+        named = bool(self.config["trainer"]["default_root_dir"])
+        if released := ranks.on_first(lambda: RunFolder.first_released(self.folder, named=named)):
+            self._read_data(as_first_released=True)
+            if run := ranks.on_first(lambda: next((run for run in released if run.holds(self._experiment())), None)):
+                return run
+        self._read_data(as_first_released=False)
+        return ranks.on_first(lambda: RunFolder.claim(self.folder, self._experiment(), named=named))
 
     def finish(self, run: RunFolder, rehearse: Callable[[Method], None] | None = None) -> bool:
         """Train until the run has finished, and return whether there was anything left to do.
@@ -91,11 +97,15 @@ class Training:
             self.finish(run, rehearse)
         return run
 
-    def _claim(self) -> RunFolder:
+    def _read_data(self, *, as_first_released: bool) -> None:
+        with ranks.together():
+            if self.data.read_as_first_released(as_first_released):
+                prepare_training(self.model, self.data, self.trainers.plain)
+
+    def _experiment(self) -> dict[str, Any]:
         # A run may move to other devices, and their default precision comes with them.
         precision = "default" if self.trainers.precision == self.trainers.default_precision else self.trainers.precision
-        experiment = training_experiment(self.config, self.model, self.data, precision, self.trainers.callbacks)
-        return RunFolder.claim(self.folder, experiment, named=bool(self.config["trainer"]["default_root_dir"]))
+        return training_experiment(self.config, self.model, self.data, precision, self.trainers.callbacks)
 
     def _last_step(self, run: RunFolder) -> int:
         planned = planned_steps(self.trainers.plain, self.data)
@@ -132,6 +142,8 @@ class Training:
 
     def _train(self, run: RunFolder) -> None:
         step = ranks.on_first(run.checkpoint_step)
+        with ranks.together():
+            require(not step or run.checkpoint.is_file(), f"To resume, every node has to see {run.checkpoint}.")
         ranks.on_first(run.tidy)
         log.info(f"Resuming {run.path} from step {step:,}." if step else f"Training in {run.path}.")
         saves = self.trainers.settings.get("enable_checkpointing") is not False

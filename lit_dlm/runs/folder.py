@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,13 @@ from lit_dlm.storage import formats, source_code
 from lit_dlm.storage.atomic import clear_up, leftovers, replacing, writing
 from lit_dlm.storage.checkpoints import open_checkpoint, remove_unused_shards
 from lit_dlm.storage.formats import CONFIG_FILE, LOG_FOLDER, RECORD_FILE
+from lit_dlm.storage.integrity import read_json
 from lit_dlm.storage.locks import exclusive
 
 log = logging.getLogger(__name__)
+
+#: Of how rows become tokens. A run whose record has none keeps the first release's, or it could not resume.
+DATA_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,19 @@ class RunFolder:
                 run = next(other for other in numbered if other._obstacle(experiment) is None)
                 log.info(f"{path} {obstacle}, so this one is in {run.path}.")
             if not (run.path / RECORD_FILE).exists():
-                run._write({"format_version": formats.FORMAT_VERSION, "experiment": experiment, "code": []})
+                versions = {"format_version": formats.FORMAT_VERSION, "data_version": DATA_VERSION}
+                run._write({**versions, "experiment": experiment, "code": []})
         return run
+
+    @classmethod
+    def first_released(cls, path: Path, *, named: bool) -> list["RunFolder"]:
+        """Those that `claim` would try, and that the first release began."""
+        numbered = () if named else (path.with_name(f"{path.name}-{number}") for number in count(2))
+        runs = map(cls, [path, *takewhile(Path.exists, numbered)])
+        return [run for run in runs if (run.path / RECORD_FILE).is_file() and "data_version" not in run._read()]
+
+    def holds(self, experiment: Mapping[str, Any]) -> bool:
+        return self._obstacle(json.loads(json.dumps(experiment))) is None
 
     @property
     def model(self) -> Path:
@@ -74,7 +89,10 @@ class RunFolder:
             return record.get("stopped_at")
         # Records of the first release lack the entry. There, `EarlyStopping` has left its verdict in the checkpoint.
         with suppress(UserError):
-            if any(state.get("stopping_reason") for state in open_checkpoint(self.checkpoint)["callbacks"].values()):
+            if any(
+                state.get("stopping_reason")
+                for state in open_checkpoint(self.checkpoint, verified=False)["callbacks"].values()
+            ):
                 return self.model_step
         return None
 
@@ -131,10 +149,7 @@ class RunFolder:
         return f"holds a run with another {', '.join(changes[:3])}" if changes else None
 
     def _read(self) -> dict[str, Any]:
-        try:
-            return json.loads((self.path / RECORD_FILE).read_text(encoding="utf-8"))
-        except ValueError as error:
-            raise UserError(f"{self.path / RECORD_FILE} is damaged: {error}.") from error
+        return read_json(self.path / RECORD_FILE, ["experiment", "code"])
 
     def _write(self, record: Mapping[str, Any]) -> None:
         with replacing(self.path / RECORD_FILE) as partial:

@@ -64,6 +64,7 @@ def fit(
     if model.has_trained:
         model.start_fingerprint = fingerprint_weights(model.state_dict())
     data.attach(model.codec, model.context_length, seed)
+    data.read_as_first_released(bool(RunFolder.first_released(folder, named=True)))
     prepare_training(model, data, trainers.plain)
     training = Training(model, data, trainers, config, folder)
     if trainer_settings.get("fast_dev_run"):

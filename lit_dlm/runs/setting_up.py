@@ -14,6 +14,7 @@ import torch
 from lightning import Callback, Trainer, seed_everything
 
 from lit_dlm.backbone.decoders.cpu import compact_for_decoding
+from lit_dlm.config.arguments import run_folder_of
 from lit_dlm.config.files import SUFFIXES, default_run_folder, locate_config
 from lit_dlm.config.parsed import Parsed
 from lit_dlm.data.module import DataModule
@@ -21,6 +22,7 @@ from lit_dlm.data.readers.sources import check_names
 from lit_dlm.errors import explain_out_of_memory, require
 from lit_dlm.methods.base import Method
 from lit_dlm.runs.fitting import Training, prepare_training
+from lit_dlm.runs.folder import RunFolder
 from lit_dlm.runs.job import launched_by_another
 from lit_dlm.runs.trainers import Trainers
 from lit_dlm.storage.transformer_files import mapped_layers
@@ -41,12 +43,8 @@ class SetUp:
     trainers: Trainers
 
     def training(self) -> Training:
-        settings, configs = self.parsed.settings, self.parsed.arguments.configs
-        default = default_run_folder(configs[0]) if configs else Path("runs") / type(self.model).__name__
         config = self.parsed.resolved() | {"ckpt_path": None}
-        return Training(
-            self.model, self.data, self.trainers, config, Path(settings.trainer.default_root_dir or default)
-        )
+        return Training(self.model, self.data, self.trainers, config, _run_folder(self.parsed))
 
     def decoding_trainer(self, callbacks: Sequence[Callback] = ()) -> Trainer:
         """Casts the model to the precision that the settings ask for, and makes a Trainer that leaves it so."""
@@ -105,9 +103,24 @@ def _build(parsed: Parsed) -> SetUp:
     data.attach(model.codec, model.context_length, int(built.seed_everything))
     limit = f"limit_{'val' if parsed.command == 'validate' else parsed.command}_batches"
     require(trainers.settings.get(limit) != 0, f"trainer.{limit} must not be 0.")
+    data.read_as_first_released(is_of_first_release(parsed))
     if parsed.command == "fit":
         prepare_training(model, data, trainers.plain)
     return SetUp(parsed, model, data, trainers)
+
+
+def is_of_first_release(parsed: Parsed) -> bool:
+    """Whether the run to validate is. For `fit` it is a guess, which spares such a run the tokenising of its data."""
+    if parsed.command == "fit":
+        return bool(RunFolder.first_released(_run_folder(parsed), named=True))
+    run = run_folder_of(parsed.arguments.model_name or "") if parsed.command == "validate" else None
+    return bool(run and RunFolder.first_released(run, named=True))
+
+
+def _run_folder(parsed: Parsed) -> Path:
+    configs, method = parsed.arguments.configs, parsed.settings.model.class_path.rpartition(".")[2]
+    default = default_run_folder(configs[0]) if configs else Path("runs") / method
+    return Path(parsed.settings.trainer.default_root_dir or default)
 
 
 def _seed(parsed: Parsed) -> None:

@@ -7,6 +7,7 @@ because it is written in place and its index is a pickle.
 
 import pickle
 import secrets
+import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from glob import escape
@@ -23,10 +24,11 @@ from lit_dlm import ranks
 from lit_dlm.errors import UserError, first_line, require
 from lit_dlm.storage.atomic import flush, remove, replacing, writing
 from lit_dlm.storage.formats import CHECKPOINT_KEY
+from lit_dlm.storage.integrity import checksum, damaged_record
 
 SHARDS_KEY = "lit_dlm_shards"
 ROWS_KEY = "rows_in_shards"
-UNREADABLE = (RuntimeError, OSError, EOFError, pickle.UnpicklingError)
+UNREADABLE = (RuntimeError, OSError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile)
 
 
 class Rows:
@@ -65,12 +67,15 @@ def write_sharded_checkpoint(checkpoint: dict[str, Any], path: Path, shard_count
     index[SHARDS_KEY] = {"folder": folder.name, "count": shard_count}
     try:
         with ranks.together(), writing(path):
+            own_checksum = None
             if ranks.rank() < shard_count:
                 folder.mkdir(parents=True, exist_ok=True)
                 file = _shard_file(folder, ranks.rank())
                 # Copies, because safetensors refuses tied weights.
                 save_file({key: rows.detach().to("cpu", copy=True) for key, rows in own.items()}, file)
                 flush(file, folder, folder.parent)
+                own_checksum = checksum(file)
+        index[SHARDS_KEY]["checksums"] = ranks.gather(own_checksum)[:shard_count]
         ranks.on_first(lambda: write_checkpoint(index, path))
     except UserError:
         ranks.on_first(lambda: remove_unused_shards(path))
@@ -79,7 +84,7 @@ def write_sharded_checkpoint(checkpoint: dict[str, Any], path: Path, shard_count
 
 def remove_unused_shards(path: Path) -> None:
     """All but those that the file on the disk names. If it cannot be read, all stay."""
-    with suppress(*UNREADABLE):
+    with suppress(UserError, *UNREADABLE):
         index = _read_index(path) if path.exists() else {}
         remove_shards(path, keep=index.get(SHARDS_KEY, {}).get("folder"))
 
@@ -92,8 +97,27 @@ def remove_shards(path: Path, keep: str | None = None) -> None:
                 remove(folder)
 
 
-def open_checkpoint(path: Path) -> dict[str, Any]:
-    """With all tensors still on the disk. Those of a sharded checkpoint are `Rows`."""
+def verify_checkpoint(path: Path) -> None:
+    """Read all of it, with its shards, and compare the checksums."""
+    try:
+        _require_undamaged(path, damaged_record(path))
+        index = _read_index(path)
+        shards = index.get(SHARDS_KEY, {}) if isinstance(index, dict) else {}
+        for number, expected in enumerate(shards.get("checksums", ())):  # The first release wrote none.
+            file = _shard_file(path.with_name(shards["folder"]), number)
+            require(file.is_file(), f"{path} is not a whole lit-dlm checkpoint: its shard {file} is missing.")
+            _require_undamaged(path, None if checksum(file) == expected else f"shard {file}")
+    except UNREADABLE as error:
+        raise UserError(f"{path} is not a whole lit-dlm checkpoint: {first_line(error)}") from error
+
+
+def open_checkpoint(path: Path, *, verified: bool = True) -> dict[str, Any]:
+    """With all tensors still on the disk. Those of a sharded checkpoint are `Rows`.
+
+    Unless `verified`, the tensors are not read, and may be damaged.
+    """
+    if verified:
+        verify_checkpoint(path)
     try:
         checkpoint = _read_index(path)
         ours = isinstance(checkpoint, dict) and CHECKPOINT_KEY in checkpoint
@@ -108,7 +132,12 @@ def assemble(value: Any) -> Any:
     return _replace(value, lambda item: isinstance(item, Rows), lambda rows: rows[:])
 
 
+def _require_undamaged(path: Path, part: str | None) -> None:
+    require(part is None, f"{path} is not a whole lit-dlm checkpoint: its {part} is damaged.")
+
+
 def _read_index(path: Path) -> Any:
+    _require_undamaged(path, damaged_record(path, skipping="/data/"))
     return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 

@@ -15,6 +15,8 @@ from lit_dlm.backbone.model import Backbone
 from lit_dlm.errors import require
 from lit_dlm.program import package_version
 from lit_dlm.storage.atomic import replacing
+from lit_dlm.storage.integrity import checksum, read_json
+from lit_dlm.storage.older_readers import add_older_keys
 
 FORMAT_VERSION = 1
 # In a run folder
@@ -54,9 +56,9 @@ def save_model(
         if refers_to is None:
             weights = _in_fp32(merge_adapters(backbone_weights, backbone.lora_scale))
             backbone.transformer.save_pretrained(partial, state_dict=weights)
-        write_description(partial, tokenizer, method=method, step=step, refers_to=refers_to)
         if method_weights:
             save_file(method_weights, partial / METHOD_WEIGHTS_FILE)
+        write_description(partial, tokenizer, method=method, step=step, refers_to=refers_to)
 
 
 def checkpoint_entry(
@@ -80,7 +82,7 @@ def checkpoint_entry(
 def saved_step(folder: Path) -> int:
     """How many steps of its run a saved model has had, or 0."""
     file = folder / DESCRIPTION_FILE
-    return json.loads(file.read_text(encoding="utf-8")).get("step", 0) if file.is_file() else 0
+    return read_json(file, ["method"]).get("step", 0) if file.is_file() else 0
 
 
 def _in_fp32(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -90,6 +92,10 @@ def _in_fp32(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def write_description(folder: Path, tokenizer: PreTrainedTokenizerBase, **entries: Any) -> None:
+    """With the tokenizer, into a folder that has its weights and config."""
     tokenizer.save_pretrained(folder)
+    add_older_keys(folder)
+    # Of the weights alone: the other files are text, which users edit.
+    entries["checksums"] = {file.name: checksum(file) for file in sorted(folder.glob("*.safetensors"))}
     description = {"format_version": FORMAT_VERSION, "lit_dlm_version": package_version(), **entries}
     (folder / DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n")

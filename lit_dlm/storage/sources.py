@@ -1,21 +1,21 @@
 """From a model's name to its weights, tokenizer and settings, without importing its method."""
 
 import copy
-import json
 import logging
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
+    CONFIG_MAPPING,
     AutoConfig,
     AutoTokenizer,
     GenerationConfig,
@@ -25,16 +25,18 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from lit_dlm.backbone.families import check_config
+from lit_dlm.backbone.families import TESTED_FAMILIES
 from lit_dlm.backbone.lora import merge_adapters
 from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.errors import UserError, first_line, require
 from lit_dlm.storage import formats, transformer_files
 from lit_dlm.storage.checkpoints import assemble, open_checkpoint
 from lit_dlm.storage.foreign import ForeignModel
+from lit_dlm.storage.integrity import checksum, read_json
 
 BUILTIN = "builtin:"
 IN_MEMORY = "memory:"
+SMALL_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 log = logging.getLogger(__name__)
 
@@ -175,12 +177,13 @@ class Pretrained(Source):
                 f"({first_line(error)})"
             ) from error
         with self._reading():
-            stated = json.loads(Path(config).read_bytes()) if config else {}
-        require(isinstance(stated, dict), f"Cannot read the model {name}: its config.json is not a JSON object.")
+            stated = self._stated = read_json(Path(config)) if config else {}
+        self._checksums: dict[str, int] = {}
         self._foreign = ForeignModel.recognise(name, stated)
         if description is not None:
             with self._reading():
-                stored = _parse_description(Path(description).read_text(encoding="utf-8"), name)
+                stored = _read_description(Path(description), name)
+            self._checksums = stored.get("checksums", {})
             self.method, self.refers_to, self.step = stored["method"], stored.get("refers_to"), stored.get("step", 0)
         elif self._foreign is not None:
             self.method = self._foreign.method()
@@ -188,7 +191,10 @@ class Pretrained(Source):
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with self._reading():
             config = self._foreign and self._foreign.config()
-            tokenizer = AutoTokenizer.from_pretrained(self.location, config=config, trust_remote_code=False)
+            self._check_small_files()
+            # Beside a tekken.json, mistral-common's tokenizer would be taken, which has no chat template.
+            options = {"trust_remote_code": False, "mistral_format": False}
+            tokenizer = AutoTokenizer.from_pretrained(self.location, config=config, **options)
         # Without its files, transformers makes an empty tokenizer of the model's family.
         require(len(tokenizer) > len(tokenizer.added_tokens_decoder), f"{self.name} has no tokenizer files.")
         return tokenizer
@@ -196,6 +202,8 @@ class Pretrained(Source):
     def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
         with self._reading():
             config, key_mapping = self._stored_config(), None
+            self._check_small_files()
+            self._check_weights([name for name in self._checksums if name != formats.METHOD_WEIGHTS_FILE])
             if self._foreign is not None:
                 self._foreign.warn_of_assumptions()
                 key_mapping = self._foreign.key_mapping()
@@ -209,23 +217,42 @@ class Pretrained(Source):
     def config(self, config_overrides: Mapping[str, Any]) -> PreTrainedConfig:
         with self._reading():
             config = self._stored_config()
-        text_config = config.get_text_config()
-        transformer_files.apply_overrides(text_config, config_overrides)
-        for part in (config, text_config):
-            check_config(part)
-        is_causal = type(text_config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
-        require(is_causal, f"{self.name} is a {config.model_type} model, which is not a causal language model.")
-        return text_config
+        return transformer_files.checked_text_config(self.name, config, config_overrides)
 
     def method_weights(self) -> dict[str, Tensor]:
         with self._reading():
+            self._check_weights(self._checksums.keys() & {formats.METHOD_WEIGHTS_FILE})
             file = self.method and self._optional_file(formats.METHOD_WEIGHTS_FILE)
             return load_file(file) if file else {}
 
     def _stored_config(self) -> PreTrainedConfig:
         if self._foreign is not None:
             return self._foreign.config()
+        kind = self._stated.get("model_type")
+        require(
+            isinstance(kind, str) and kind in CONFIG_MAPPING,
+            f"{self.name} has the architecture {kind!r}, which is not supported: transformers does not have it, and "
+            f"lit-dlm runs no code that comes with a model. Tested families: {', '.join(TESTED_FAMILIES)}.",
+        )
         return AutoConfig.from_pretrained(self.location, trust_remote_code=False)
+
+    def _check_small_files(self) -> None:
+        """transformers would take a default in place of one that it cannot parse, and any bytes as a template."""
+        for name in SMALL_FILES:
+            if file := self._optional_file(name):
+                read_json(Path(file))
+        if file := self._optional_file("chat_template.jinja"):
+            text = Path(file).read_bytes()
+            require(text.strip() and b"\0" not in text, f"{file} is damaged: it is not a template's text.")
+
+    def _check_weights(self, names: Iterable[str]) -> None:
+        for name in names:
+            file = self._optional_file(name)
+            require(
+                file is None or checksum(Path(file)) == self._checksums[name],
+                f"{file} is damaged: its checksum is not the one that it was saved with. If you have changed it "
+                f"yourself, remove `checksums` from {formats.DESCRIPTION_FILE}.",
+            )
 
     def _optional_file(self, name: str) -> str | None:
         return cached_file(
@@ -241,8 +268,10 @@ class Pretrained(Source):
             yield
         except UserError:
             raise
-        except (OSError, ValueError, SafetensorError) as error:
-            raise UserError(f"Cannot read the model {self.name}: {first_line(error)}") from error
+        except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
+            needs_code = "trust_remote_code" in str(error)
+            reason = "it needs code of its own, which lit-dlm does not run." if needs_code else first_line(error)
+            raise UserError(f"Cannot read the model {self.name}: {reason}") from error
 
 
 class Checkpoint(Pretrained):
@@ -280,17 +309,20 @@ class Checkpoint(Pretrained):
 
 def _is_ahead(checkpoint: Path, step: int) -> bool:
     try:
-        return checkpoint.is_file() and open_checkpoint(checkpoint)["global_step"] > step
+        return checkpoint.is_file() and open_checkpoint(checkpoint, verified=False)["global_step"] > step
     except UserError as error:
         log.warning(str(error))  # A damaged checkpoint is no reason to withhold a whole model.
         return False
 
 
-def _parse_description(text: str, name: str) -> dict[str, Any]:
-    description = json.loads(text)
+def _read_description(file: Path, name: str) -> dict[str, Any]:
+    description = read_json(file, ["format_version"])
     version = description.get("format_version")
     require(
         version == formats.FORMAT_VERSION,
         f"{name} has format version {version}, and this lit-dlm reads version {formats.FORMAT_VERSION}: upgrade it.",
     )
+    method = description.get("method")
+    is_whole = isinstance(method, dict) and "class_path" in method and isinstance(method.get("init_args"), dict)
+    require(is_whole, f"{file} is damaged: its `method` needs `class_path` and `init_args`.")
     return description

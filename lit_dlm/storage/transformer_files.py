@@ -1,6 +1,6 @@
 """Making transformers' models: strictly from stored weights, or tiny and at random."""
 
-import json
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,8 +15,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from lit_dlm.backbone.families import TESTED_FAMILIES, check_config
+from lit_dlm.backbone.families import TESTED_FAMILIES, check_config, check_layers
 from lit_dlm.errors import UserError, require
+from lit_dlm.storage.integrity import read_json
 
 TINY = {
     "hidden_size": 96,
@@ -73,17 +74,10 @@ def load(
 
     `key_mapping` renames them for good, by regular expressions.
     """
-    # Ministral 3 is released as the text half of a vision model.
-    has_vision = config.model_type == "mistral3"
-    text_config = config.text_config if has_vision else config
-    apply_overrides(text_config, overrides)
-    check_config(config)
-    check_config(text_config)
-    require(
-        type(text_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder,
-        f"{name} is a {config.model_type} model, which is not a causal language model.",
-    )
-    cls = transformers.Mistral3ForConditionalGeneration if has_vision else _causal_class(config)
+    text_config = checked_text_config(name, config, overrides)
+    # Ministral 3 and Gemma 3 are released as the text half of a vision model.
+    has_vision = text_config is not config
+    cls = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)] if has_vision else _causal_class(config)
     mapped = _layers_stay_mapped.get() and text_config.model_type in TESTED_FAMILIES and _is_all_bf16(location)
     model, report = cls.from_pretrained(
         location,
@@ -108,10 +102,27 @@ def load(
     return model
 
 
+def checked_text_config(name: str, config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:
+    """The language model's part, with the overrides. A model that cannot run is refused, with no weight read."""
+    text_config = config.get_text_config()
+    apply_overrides(text_config, overrides)
+    is_whole = text_config is config or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    require(
+        is_whole and type(text_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder,
+        f"{name} is a {config.model_type} model, which is not a causal language model.",
+    )
+    check_config(config)
+    check_config(text_config)
+    if text_config.model_type not in TESTED_FAMILIES:
+        with torch.device("meta"):
+            check_layers(_causal_class(text_config)(copy.deepcopy(text_config)))
+    return text_config
+
+
 def stored_dtypes(location: str) -> dict[str, str]:
     """Each weight's name and dtype, from the headers of the safetensors files."""
     index = cached_file(location, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)
-    names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
+    names = set(read_json(Path(index), ["weight_map"])["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
     dtypes: dict[str, str] = {}
     for name in names:
         path = cached_file(location, name, _raise_exceptions_for_missing_entries=False)
@@ -132,7 +143,12 @@ def _causal_class(config: PreTrainedConfig) -> Any:
 
 
 def _text_half(model: PreTrainedModel) -> PreTrainedModel:
-    text_model = model.model.language_model
+    text_model = getattr(model.base_model, "language_model", None)
+    require(
+        text_model is not None and hasattr(text_model, "embed_tokens") and hasattr(model, "lm_head"),
+        f"The language model cannot be taken out of a {model.config.model_type} model.",
+    )
+    assert text_model is not None
     text_model.config.tie_word_embeddings = model.lm_head.weight is text_model.embed_tokens.weight
     with torch.device("meta"):
         causal = _causal_class(text_model.config)(text_model.config)

@@ -1,6 +1,5 @@
 """The tested families' pass on the CPU, in C. Activations, sums and the cache are fp32, whatever the weights are."""
 
-import threading
 from collections.abc import Sequence
 from functools import partial
 
@@ -17,9 +16,6 @@ from lit_dlm.backbone.kv.paged import PagedLayout
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.linear import has_kernels
 from lit_dlm_kernels import cpu
-
-# Dynamic RoPE changes its module's frequencies with the length of a pass.
-_rotary_lock = threading.Lock()
 
 
 def cpu_decoder(transformer: PreTrainedModel, *, lora_scale: float, int8: bool) -> Decoder | None:
@@ -58,8 +54,8 @@ class CpuDecoder(Decoder):
         self._weights, self._dtype = weights, transformer.dtype
         self._run = cpu.Transformer(weights.architecture, weights.layers, weights.final_norm)
         self._key_like = weights.final_norm.new_empty(0, weights.architecture.kv_heads, weights.architecture.head_dim)
-        rope_type = transformer.model.rotary_emb.rope_type
-        self._fixed_rotary = None if "dynamic" in rope_type or rope_type == "longrope" else self._present_rotary()
+        rotary = transformer.model.rotary_emb
+        self._rotary = rotary.inv_freq.to(torch.float32, copy=True), float(rotary.attention_scaling)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return _cast(torch.embedding(self._weights.embeddings, token_ids), self._dtype)
@@ -70,7 +66,7 @@ class CpuDecoder(Decoder):
         states = self._run(
             _cast(hidden, torch.float32).contiguous(),
             layout.positions.contiguous(),
-            self._fixed_rotary or self._rotary_for(hidden, layout.positions),
+            self._rotary,
             self._pages(layout) if isinstance(layout, PagedLayout) else partial(self._attend, layout),
             None if outputs is None else outputs.contiguous(),
             None if layers is None else layers[:-1],
@@ -94,15 +90,6 @@ class CpuDecoder(Decoder):
     def _attend(self, layout: Layout, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # A layout may keep the keys and values, and the next layer writes over these.
         return layout.attend(q, k.clone(), v.clone(), layer=layer, scale=1.0, window=self._weights.layers[layer].window)
-
-    def _rotary_for(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, float]:
-        with _rotary_lock:
-            self.transformer.model.rotary_emb(hidden, positions[None])
-            return self._present_rotary()
-
-    def _present_rotary(self) -> tuple[Tensor, float]:
-        rotary = self.transformer.model.rotary_emb
-        return rotary.inv_freq.to(torch.float32, copy=True), float(rotary.attention_scaling)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from lit_dlm.errors import require
 from lit_dlm.evaluation.outcomes import Answer, Failure
 from lit_dlm.storage import source_code
 from lit_dlm.storage.atomic import replacing, writing
+from lit_dlm.storage.integrity import MAX_JSON_BYTES
 from lit_dlm.storage.locks import sole_writer
 
 
@@ -23,6 +25,8 @@ class PredictionWriter(Callback):
 
     def __init__(self, path: Path, fingerprint: str) -> None:
         self.path, self.fingerprint = path, fingerprint
+        #: What the chat template takes for today, if it prints that.
+        self.date: date | None = None
         self.errors: list[str] = []
         self._kept_code: set[str] = set()
         self._retries: dict[int, bytes | None] = {}  # the new lines for those that hold an error
@@ -30,13 +34,19 @@ class PredictionWriter(Callback):
     def locked(self) -> AbstractContextManager[None]:
         return sole_writer(self.path)
 
+    def begun_on(self) -> date | None:
+        """The date in the file's first line, if there is one. `resume` finds any fault."""
+        with suppress(OSError, ValueError, TypeError, KeyError, RecursionError), self.path.open("rb") as file:
+            return date.fromisoformat(json.loads(file.readline(MAX_JSON_BYTES))["date"])
+        return None
+
     def resume(self, questions: Sequence[Question]) -> list[int]:
         """The questions that the file does not answer: those that failed, which may have been mended, and those
         after its end. A line that a kill cut short is dropped."""
         done = whole_bytes = 0
         if self.path.exists():
             with self.path.open("rb") as file:
-                for line in file:
+                for line in iter(lambda: file.readline(MAX_JSON_BYTES), b""):
                     opening = json.dumps({"index": done})[:-1].encode() + b', "input": '
                     if not line.endswith(b"\n") and opening.startswith(line[: len(opening)]):
                         break
@@ -59,6 +69,7 @@ class PredictionWriter(Callback):
             "input": question.record,
             "prompt_token_ids": question.token_ids,
             **asdict(answer),
+            **({"date": self.date.isoformat()} if self.date else {}),
             "fingerprint": self.fingerprint,
             "code": source_code.FINGERPRINT,
         }

@@ -15,6 +15,7 @@ from lit_dlm.cli.display import display
 from lit_dlm.cli.flags import Flags
 from lit_dlm.console import suggest
 from lit_dlm.data.chat.codec import Prompt
+from lit_dlm.data.rows import MAX_CHARACTERS
 from lit_dlm.engine.results import Generation
 from lit_dlm.engine.session import Session
 from lit_dlm.errors import UserError, require
@@ -35,7 +36,9 @@ def main(args: list[str]) -> None:
     if options.prompt is None:
         _chat(conversation, options.pause)
     else:
-        text = sys.stdin.read().removesuffix("" if options.raw else "\n") if options.prompt == "-" else options.prompt
+        text = options.prompt
+        if text == "-":
+            text = _within_limit(sys.stdin.read(MAX_CHARACTERS + 1)).removesuffix("" if options.raw else "\n")
         _answer(conversation, text, options.pause)
         if sys.stdout.isatty():
             log.info("With no prompt, this is a chat.")
@@ -58,6 +61,7 @@ class Conversation:
     def prompt_for(self, text: str) -> Prompt:
         require(text.strip(), "The prompt is empty.")
         if self._raw:
+            self._codec.check_characters(len(text))
             return [*self._past, *self._codec.encode_text(text, special_tokens=not self._past)]
         return [*self._past, {"role": "user", "content": text}]
 
@@ -76,8 +80,8 @@ def _answer(conversation: Conversation, text: str, pause: float) -> None:
 def _chat(conversation: Conversation, pause: float) -> None:
     """From a pipe each line is a turn, and an error ends the command."""
     if not sys.stdin.isatty():
-        for line in filter(str.strip, sys.stdin):
-            _answer(conversation, line.rstrip("\r\n"), pause)
+        for line in filter(str.strip, iter(lambda: sys.stdin.readline(MAX_CHARACTERS + 1), "")):
+            _answer(conversation, _within_limit(line).rstrip("\r\n"), pause)
         return
     with suppress(ImportError):
         import readline  # noqa: F401  It gives `input` editing and a history
@@ -92,6 +96,11 @@ def _chat(conversation: Conversation, pause: float) -> None:
             log.info("Stopped. That turn is forgotten.")
         except UserError as error:
             log.warning(f"{error} That turn is forgotten, and /new starts again.")
+
+
+def _within_limit(text: str) -> str:
+    require(len(text) <= MAX_CHARACTERS, f"Standard input has more than {MAX_CHARACTERS:,} characters.")
+    return text
 
 
 def _ask() -> str | None:

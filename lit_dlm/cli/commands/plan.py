@@ -13,6 +13,7 @@ import torch
 from lit_dlm.cli.flags import Flags
 from lit_dlm.config.parsed import Parsed
 from lit_dlm.console import suggest
+from lit_dlm.backbone.families import context_length_of
 from lit_dlm.costs.gpus import GPUS
 from lit_dlm.costs.memory import memory_by_part
 from lit_dlm.costs.method import Costs
@@ -37,7 +38,7 @@ class Plan:
         fit = Parsed(["fit", *fit_arguments])
         run = PlannedRun(fit.settings.trainer, fit.data_module(), examples)
         model = planned_model(fit, run)
-        return cls(model, run, min(run.data.max_length, model.costs.backbone.config.max_position_embeddings))
+        return cls(model, run, min(run.data.max_length, context_length_of(model.costs.backbone.config)))
 
     def parameters(self) -> tuple[int, int]:
         """All, and those that train."""

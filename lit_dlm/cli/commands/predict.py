@@ -22,11 +22,15 @@ log = logging.getLogger(__name__)
 def main(args: list[str]) -> None:
     ready = set_up(Parsed(args))
     model, data, output = ready.model, ready.data, Path(ready.parsed.settings.output)
-    questions = data.prompts("predict")
+    data.prompts("predict")  # A fault in them should not wait for the other ranks.
     writer = PredictionWriter(output, prediction_fingerprint(model, ready.trainers.precision, data.replay))
     connect(trainer := ready.decoding_trainer([writer]))
     with ExitStack() as held:
         hold_on_first_rank(held, writer.locked())
+        if model.codec.prints_date:
+            writer.date = ranks.on_first(lambda: writer.begun_on() or data.prompt_date)
+            data.date_prompts(writer.date)
+        questions = data.prompts("predict")
         places = data.unanswered = ranks.on_first(lambda: writer.resume(questions))
         if done := len(questions) - len(places):
             log.info(f"{output} answers {done:,} of the {len(questions):,} prompts already.")

@@ -13,6 +13,7 @@ from lit_dlm.console import suggest
 from lit_dlm.data.readers.sources import check_names
 from lit_dlm.errors import require
 from lit_dlm.runs.planning.fetching import earlier_configs, fetch_models
+from lit_dlm.runs.setting_up import is_of_first_release
 
 log = logging.getLogger(__name__)
 
@@ -39,4 +40,5 @@ def _prepare(fit: Parsed, workers: int) -> None:
         log.info(f"`fit` starts with the run of {config}: preparing that too.")
         _prepare(Parsed(["fit", "--config", str(config)]), workers)
     data.attach(model.codec(), model.context_length, seed=0)
+    data.read_as_first_released(is_of_first_release(fit))
     data.load_training_data(workers)

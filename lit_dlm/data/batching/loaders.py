@@ -5,13 +5,13 @@ No loader is a `DataLoader`, so Lightning has nowhere to inject a sampler: each 
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, Dataset
 
 from lit_dlm.data.batching.batch import Batch
 from lit_dlm.data.batching.examples import Examples
@@ -43,7 +43,7 @@ class Sharing:
 
 
 @dataclass
-class TrainingSteps(Dataset[list[Batch]]):
+class TrainingSteps:
     """This rank's batches of any optimiser step, as a function of the seed and the step alone."""
 
     examples: Examples
@@ -68,15 +68,7 @@ class TrainingLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         start = self.first_step()
-        steps = DataLoader(
-            self.steps,
-            batch_size=None,
-            sampler=itertools.count(start),
-            num_workers=self.num_workers,
-            collate_fn=list,
-            generator=torch.Generator(),  # or starting the loader would draw from the global one
-        )
-        batches = itertools.chain.from_iterable(steps)
+        batches = itertools.chain.from_iterable(self._fetched(start))
         yield next(batches)
         # Lightning asks for a second batch before it trains on the first, so no step has been taken yet.
         if self.first_step() != start:
@@ -85,6 +77,17 @@ class TrainingLoader:
                 "step. Do not read trainer.estimated_stepping_batches in configure_optimizers."
             )
         yield from batches
+
+    def _fetched(self, start: int) -> Iterator[list[Batch]]:
+        """By threads. Their work is mostly waiting for files, and a signal to the job cannot end them."""
+        if not self.num_workers:
+            yield from map(self.steps.__getitem__, itertools.count(start))
+        with ThreadPoolExecutor(self.num_workers) as pool:
+            ahead = deque[Future[list[Batch]]]()
+            for step in itertools.count(start):
+                ahead.append(pool.submit(self.steps.__getitem__, step))
+                if len(ahead) > self.num_workers:
+                    yield ahead.popleft().result()
 
 
 @dataclass

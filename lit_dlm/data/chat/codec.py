@@ -4,14 +4,16 @@ import copy
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import date
 from functools import cached_property
 from itertools import chain, islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from lit_dlm.data.chat.messages import Tools, standard_messages, standard_tools
+from lit_dlm.data.chat.messages import is_answer, standard_messages
 from lit_dlm.data.chat.template import ChatTemplate
-from lit_dlm.data.rows import batched
+from lit_dlm.data.chat.tools import Tools, standard_tools
+from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, batched, checked_size
 from lit_dlm.errors import UserError, require
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -20,6 +22,8 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 MASK_TOKEN = "<|mask|>"
 
 _CHARACTERS_AT_ONCE = 1 << 20
+# What ends a text in pretraining. An instruct model's tokenizer often names its end of turn as EOS instead.
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>")
 
 
 class Turn(NamedTuple):
@@ -42,6 +46,7 @@ class Codec:
         stop_token_ids: The model's own. The tokenizer's EOS and the template's end of turn are added.
         chat_template_kwargs: Variables for the template, such as `enable_thinking`.
         tools: JSON schemas of the tools, for conversations that do not list their own.
+        context_length: The model's, in tokens. A prompt far beyond it is refused before it is tokenised.
     """
 
     def __init__(
@@ -51,10 +56,12 @@ class Codec:
         stop_token_ids: Sequence[int],
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools | None = None,
+        context_length: int | None = None,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.context_length = tokenizer, context_length
         self.chat_template_kwargs = dict(chat_template_kwargs or {})
         self.tools = standard_tools(tools)
+        self.check_characters(checked_size([self.tools, self.chat_template_kwargs]) if tools else 0, "model.tools")
         self._template = ChatTemplate(tokenizer, self.chat_template_kwargs) if tokenizer.chat_template else None
         require(
             self._template or not (self.chat_template_kwargs or self.tools),
@@ -63,13 +70,47 @@ class Codec:
         end_of_turn = self._template.end_of_turn_id if self._template else None
         stops = [*stop_token_ids, tokenizer.eos_token_id, end_of_turn]
         self.stop_token_ids: tuple[int, ...] = tuple(dict.fromkeys(i for i in stops if i is not None))
+        self._ends_texts_with_eos = False
 
     @property
     def eos_token_id(self) -> int:
-        """What ends a document, or an answer that no template ends."""
+        """What ends an answer that no template ends."""
         require(self.stop_token_ids, "the tokenizer has no EOS token to end a text with; give it one")
         eos = self.tokenizer.eos_token_id
         return self.stop_token_ids[0] if eos is None else eos
+
+    @property
+    def end_of_text_id(self) -> int:
+        """What ends a document of plain text. It is always one at which decoding stops."""
+        is_end_of_turn = self._template is not None and self._template.end_of_turn_id == self.eos_token_id
+        for token in self.stop_token_ids if is_end_of_turn and not self._ends_texts_with_eos else ():
+            if self.tokenizer.convert_ids_to_tokens(token) in _ENDS_OF_TEXT:
+                return token
+        return self.eos_token_id
+
+    @property
+    def prints_date(self) -> bool:
+        return self._template is not None and self._template.prints_date
+
+    def on(self, day: date) -> "Codec":
+        """A copy whose template takes this day for today."""
+        dated = copy.copy(self)
+        dated._template = self._template and self._template.on(day)
+        return dated
+
+    def ending_texts_with_eos(self) -> "Codec":
+        """A copy that ends plain text as the first release did."""
+        released = copy.copy(self)
+        released._ends_texts_with_eos = True
+        return released
+
+    def check_characters(self, count: int, name: str = "the prompt") -> None:
+        """A tokenizer needs about 200 bytes for each, and aborts the process if it cannot have them."""
+        if self.context_length is not None and count > MAX_CHARACTERS_PER_TOKEN * self.context_length:
+            raise UserError(
+                f"{name} has {count:,} characters, far more than the model's context of {self.context_length:,} "
+                "tokens holds; shorten it"
+            )
 
     @property
     def fingerprint(self) -> str:
@@ -87,7 +128,7 @@ class Codec:
 
     @cached_property
     def without_mask(self) -> "Codec":
-        """As before a mask token was added. Training text never holds a mask, and all methods share its tokens."""
+        """As before a mask token was added. No text holds a mask, and all methods share their tokens."""
         tokenizer = self.tokenizer
         if not tokenizer.is_fast or tokenizer.convert_ids_to_tokens(len(tokenizer) - 1) != MASK_TOKEN:
             return self
@@ -96,21 +137,22 @@ class Codec:
         plain = copy.copy(tokenizer)
         # transformers has no way to take a token back.
         plain._tokenizer = type(tokenizer.backend_tokenizer).from_str(json.dumps(rules))
-        return Codec(
-            plain, stop_token_ids=self.stop_token_ids, chat_template_kwargs=self.chat_template_kwargs, tools=self.tools
-        )
+        codec = copy.copy(self)
+        codec.tokenizer = plain
+        return codec
 
     def encode_prompt(self, prompt: Prompt, tools: Tools | None = None) -> list[int]:
         """A string is a user message if there is a template, else raw text. Ids are taken as they are."""
         if not isinstance(prompt, str):
             require(
-                isinstance(prompt, Sequence),
+                isinstance(prompt, Sequence) and not isinstance(prompt, bytes),
                 f"a prompt is a string, or a list of messages or token ids, not {type(prompt).__name__}",
             )
             require(len(prompt) > 0, "the prompt is empty; give it some text")
             if not isinstance(prompt[0], Mapping):
                 return self.check_token_ids(prompt)
-        [token_ids] = self._encode_rendered([self._render_prompt(prompt, tools)])
+        self.check_characters(len(text := self._render_prompt(prompt, tools)))
+        [token_ids] = self._encode_rendered([text])
         return token_ids
 
     def encode_text(self, text: str, *, special_tokens: bool) -> list[int]:
@@ -121,7 +163,8 @@ class Codec:
         if not texts:
             return []
         options = {"add_special_tokens": special_tokens, "return_attention_mask": False, "verbose": False}
-        return self.tokenizer(texts, **options)["input_ids"]
+        codec = self.without_mask if any(MASK_TOKEN in text for text in texts) else self
+        return codec.tokenizer(texts, **options)["input_ids"]
 
     def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return self.tokenizer.decode(
@@ -136,12 +179,14 @@ class Codec:
         return [int(token) for token in token_ids]
 
     def render_conversation(self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None) -> list[Turn]:
-        """A turn for each assistant message, except one that opens the conversation and so has no prompt."""
+        """A turn for each answer, except one that opens the conversation and so has no prompt."""
         template, standard, tools = self._require_template(), standard_messages(messages), self._tools(tools)
+        for weight in {message.get("weight", 1) for message in standard if is_answer(message)} - {1}:
+            raise UserError(f"an answer has the weight {weight:g}, and only 0 and 1 can be honoured")
         return [
             Turn(*map(valid_unicode, template.turn(standard[:index], message, tools)))
             for index, message in enumerate(standard)
-            if index > 0 and message["role"] == "assistant"
+            if index > 0 and is_answer(message)
         ]
 
     def render_exchange(self, prompt: str, answer: str, tools: Tools | None = None) -> list[Turn]:

@@ -2,55 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import chain
-from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from lit_dlm.data.chat.messages import (
-    MESSAGE_KEYS,
-    Message,
-    Tools,
-    as_text,
-    field_name,
-    parsed,
-    preview,
-    standard_messages,
-    standard_tools,
-)
-from lit_dlm.data.chat.sharegpt import from_sharegpt
+from lit_dlm.data.chat.assembling import EXTRAS, OTHER_NAMES, chat_of, exchange_of, prediction_of
+from lit_dlm.data.chat.choices import choice_columns
+from lit_dlm.data.chat.content import Content, Conversation, Text
+from lit_dlm.data.chat.marks import MARKS, is_wanted, refusal, refuse_unreadable
+from lit_dlm.data.chat.messages import MESSAGE_KEYS
+from lit_dlm.data.chat.padding import without_padding
+from lit_dlm.data.chat.values import as_text, field_name, is_blank, preview
 from lit_dlm.errors import UserError, require
 
-
-@dataclass(frozen=True)
-class Text:
-    text: str
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
-    tools: Tools | None
-
-
-@dataclass(frozen=True)
-class Exchange:
-    prompt: str
-    answer: str | None
-    tools: Tools | None
-    follow_ups: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """A line that `predict` wrote."""
-
-    prompt_token_ids: list[int]
-    token_ids: list[int]
-    text: str
-
-
-Content = Text | Conversation | Exchange | Prediction
 Shape = tuple[str, ...]
 
 
@@ -59,13 +22,13 @@ class Recognised(NamedTuple):
     content: Content
     unread: list[str]  # the row's other fields
     choices: tuple[str, ...] = ()  # of a multiple-choice question
+    is_wanted: bool = True  # not if the row marks its answer as a bad one
 
 
 _TEXT = ("text",)
 _PREDICTION = ("prompt_token_ids", "token_ids", "text")
-_CHOICES = ("query", "choices", "gold")
-_SHAREGPT = (("conversations",), ("conversation",))
-_CHATS = (("messages",), *_SHAREGPT)
+_TRAJECTORIES = (("history",), ("trajectory",))
+_CHATS = (("messages",), ("conversations",), ("conversation",), *_TRAJECTORIES)
 _USUAL = (
     _PREDICTION,
     ("messages",),
@@ -73,30 +36,36 @@ _USUAL = (
     ("question", "answer"),
     ("prompt", "answer"),
     ("prompt", "response"),
+    ("conversations",),
+    ("conversation",),
+    ("instruction", "output"),
+    ("query", "choices", "gold"),
 )
-_OTHERS = (*_SHAREGPT, ("instruction", "output"), _CHOICES)
+_RARER = (
+    ("instruction", "response"),
+    ("question", "response"),
+    ("question", "choices", "answerkey"),
+    ("question", "choices", "gold"),
+)
 _NO_ANSWER = (("turns",), ("prompt",), ("question",), ("instruction",))
 # The first match wins. Of a row with both `prompt` and `text`, each use takes the field that can serve it.
 # Beside a chat's fields, as in Alpaca, `text` is that chat written out, answer and all.
 # A program is no reference for `test`, which compares text.
-_FOR_TRAINING = (*_USUAL, *_OTHERS, _TEXT, ("prompt", "canonical_solution"), *_NO_ANSWER)
-_FOR_PROMPTS = (*_USUAL, *_OTHERS, *_NO_ANSWER, _TEXT)
-
-# Fields that a row may lack. A shape reads those that belong to its format, and any that the mapping names.
-_OPTIONAL = ("system", "history", "input", "tools")
-_OWN_OPTIONAL = {"instruction": _OPTIONAL, "conversations": ("system", "tools"), "conversation": ("system", "tools")}
+_FOR_TRAINING = (*_USUAL, _TEXT, *_RARER, ("prompt", "canonical_solution"), *_NO_ANSWER, *_TRAJECTORIES)
+_FOR_PROMPTS = (*_USUAL, *_RARER, *_NO_ANSWER, _TEXT, *_TRAJECTORIES)
 
 KNOWN_FIELDS = frozenset(chain(*_FOR_TRAINING))
 _MOST_UNREAD = 12
 
 
 def check_mapping(mapping: object) -> None:
-    if not isinstance(mapping, Mapping) or not all(isinstance(name, str) and name for name in mapping.values()):
+    if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping.values()):
         raise UserError(f"data.fields must be like {{prompt: problem, answer: solution}}, not {preview(mapping)}")
+    named = {ours for ours, theirs in mapping.items() if theirs}
     require(
-        any(set(mapping) <= {*shape, *_optional_for(shape)} for shape in _FOR_TRAINING),
+        any(named <= {*shape, *_optional_for(shape)} for shape in _FOR_TRAINING),
         f"data.fields has the keys {', '.join(map(str, mapping))}; they must be of one of {_listed(_FOR_TRAINING)}, "
-        f"and for chat perhaps {', '.join(_OPTIONAL)}. The values are your file's names",
+        f"and for chat perhaps {', '.join(EXTRAS)} or label. The values are your file's names",
     )
 
 
@@ -106,39 +75,35 @@ def is_failed_prediction(record: dict[str, Any]) -> bool:
 
 
 def recognise(record: dict[str, Any], mapping: Mapping[str, str] | None, *, as_prompts: bool) -> Recognised:
-    mapping = mapping or {}
-    # pandas writes NaN for a missing value.
-    record = {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in record.items()}
+    """`mapping` has the row's names for ours, and "" for a field to pass over."""
+    passed_over = {field_name(name) for name, theirs in (mapping or {}).items() if not theirs}
+    mapping = {ours: theirs for ours, theirs in (mapping or {}).items() if theirs}
+    record = {
+        name: None if isinstance(value, float) and math.isnan(value) else value  # pandas' missing value
+        for name, value in without_padding(record).items()
+        if field_name(name) not in passed_over
+    }
     fields = {field_name(name): value for name, value in record.items() if value is not None}
-    fields |= {ours: named_field(record, theirs, optional=ours in _OPTIONAL) for ours, theirs in mapping.items()}
+    has_twins = len(fields) < len(record)
+    fields |= {ours: named_field(record, theirs, optional=ours in EXTRAS) for ours, theirs in mapping.items()}
     fields = {name: value for name, value in fields.items() if value is not None}
     if mapping.keys() == {"text"}:
         fields.setdefault("text", "")  # Counted as empty, as with `text_field`.
     shape = _shape(record, fields, mapping, as_prompts)
-    optional = [name for name in _optional_for(shape) if name in (*_OWN_OPTIONAL.get(shape[0], ["tools"]), *mapping)]
-    if len(fields) < len(record) + len(mapping):
-        for name in (name for name in shape if name not in mapping):
-            named_field(record, name, exact_wins=False)
-    content = _content(shape, {name: fields[name] for name in (*shape, *optional) if name in fields})
-    read = {field_name(mapping.get(name, name)) for name in (*shape, *optional, "answer_pattern")}
+    # A field that the mapping has put to another use is not read for its own name too.
+    spent = set(map(field_name, mapping.values())) - {*mapping, *shape}
+    fields = {name: value for name, value in fields.items() if name not in spent}
+    content, choices, wanted, read = _read(shape, fields, mapping, as_prompts)
+    for name in read - mapping.keys() if has_twins else ():
+        named_field(record, name, optional=True, exact_wins=False)
+    read = {field_name(mapping.get(name, name)) for name in (*read, "answer_pattern")}
     unread = [name for name, value in record.items() if value is not None and field_name(name) not in read]
     if isinstance(content, Conversation):
         unread += [
             f"{key} (of a message)" for message in content.messages for key in message if key not in MESSAGE_KEYS
         ]
-    choices = tuple(_texts(fields["choices"], "choices")) if shape == _CHOICES else ()
-    return Recognised("turns (the first only)" if shape == ("turns",) else "/".join(shape), content, unread, choices)
-
-
-def characters_of(content: Content) -> int:
-    """Of its text, before any template."""
-    match content:
-        case Conversation(messages):
-            return sum(len(message["content"]) for message in messages)
-        case Exchange(prompt, answer):
-            return len(prompt) + len(answer or "")
-        case _:
-            return len(content.text)
+    name = "/".join(shape) + " (the first only)" * (shape == ("turns",) or bool(getattr(content, "follow_ups", ())))
+    return Recognised(name, content, unread, choices, wanted)
 
 
 def named_field(record: dict[str, Any], name: str, *, optional: bool = False, exact_wins: bool = True) -> Any:
@@ -180,9 +145,34 @@ def _shape(record: dict[str, Any], fields: dict[str, Any], mapping: Mapping[str,
 def _optional_for(shape: Shape) -> Shape:
     if shape in (_TEXT, _PREDICTION):
         return ()
-    if shape == ("turns",):
-        return ("tools",)
-    return ("system", "tools") if shape in _CHATS else _OPTIONAL
+    return (*(("system", "tools") if shape in _CHATS else EXTRAS), "label")
+
+
+def _read(
+    shape: Shape, fields: dict[str, Any], mapping: Mapping[str, str], as_prompts: bool
+) -> tuple[Content, tuple[str, ...], bool, set[str]]:
+    """The row's content, its choices, whether it is wanted, and the names of the fields that went into these."""
+    if shape == _TEXT:
+        return Text(as_text(fields["text"], "text")), (), True, {*shape}
+    wanted, read = is_wanted(fields, mapping, as_prompts=as_prompts)
+    if shape == _PREDICTION:
+        return prediction_of(fields), (), wanted, {*shape, *read}
+    refuse_unreadable(fields)
+    optional = [name for name in _optional_for(shape) if name not in (*shape, *MARKS)]
+    names = [other for name in optional for other in (name, *OTHER_NAMES.get(name, ())) if other in fields]
+    extras = {name: fields[name] for name in names if not is_blank(fields[name]) or name == "tools"}
+    if shape in _CHATS:
+        chat = chat_of(fields[shape[0]], extras)
+        if "chosen" in fields and chat.messages[-1]["role"] != "assistant" and not as_prompts:
+            raise refusal("chosen", "the answer is under `chosen`; make it the conversation's last message")
+        return chat, (), wanted, {*shape, *read, *names}
+    answer = fields[shape[-1]] if len(shape) > 1 else None
+    if "choices" in shape:
+        extras["choices"] = fields["choices"]
+    elif "options" not in extras and "choices" not in extras and (columns := choice_columns(fields, answer)):
+        extras["choices"], names = [fields[name] for name in columns], names + columns
+    appended = {*mapping, *["input"] * (shape[0] == "instruction")}
+    return *exchange_of(shape, fields[shape[0]], answer, extras, appended), wanted, {*shape, *read, *names}
 
 
 def _found(record: dict[str, Any]) -> str:
@@ -192,61 +182,3 @@ def _found(record: dict[str, Any]) -> str:
 
 def _listed(shapes: tuple[Shape, ...]) -> str:
     return ", ".join("/".join(shape) for shape in shapes)
-
-
-def _content(shape: Shape, fields: dict[str, Any]) -> Content:
-    if shape == _TEXT:
-        return Text(as_text(fields["text"], "text"))
-    if shape == _PREDICTION:
-        prompt, answer = parsed(fields["prompt_token_ids"]), parsed(fields["token_ids"])
-        require(isinstance(prompt, list) and isinstance(answer, list), "token ids must be lists of integers")
-        return Prediction(prompt, answer, as_text(fields["text"], "text"))
-    tools = standard_tools(fields.get("tools"))
-    if shape == ("turns",):
-        first, *later = _texts(fields["turns"], "turns")
-        return Exchange(first, None, tools, tuple(later))
-    opening = _opening(fields)
-    if shape in _CHATS:
-        turns = parsed(fields[shape[0]])
-        messages = standard_messages(list(map(from_sharegpt, turns)) if isinstance(turns, list) else turns)
-        # Some exports have the system message in both places.
-        return Conversation(messages if messages[:1] == opening else opening + messages, tools)
-    prompt, *answer = _multiple_choice(fields) if shape == _CHOICES else (as_text(fields[name], name) for name in shape)
-    if (detail := as_text(fields.get("input", ""), "input")).strip():
-        prompt = f"{prompt}\n\n{detail}" if prompt.strip() else detail
-    if not opening:
-        return Exchange(prompt, answer[0] if answer else None, tools)
-    require(prompt.strip(), "the prompt is empty; give it some text")
-    require(not answer or answer[0].strip() or not fields.get("history"), "the answer after `history` is empty")
-    return Conversation(standard_messages(opening + _exchanged([prompt, *answer])), tools)
-
-
-def _opening(fields: dict[str, Any]) -> list[Message]:
-    """The messages before the prompt. `history` is a list of [prompt, answer]."""
-    system = as_text(fields.get("system", ""), "system")
-    messages = [{"role": "system", "content": system}] if system.strip() else []
-    history = parsed(fields.get("history")) or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise UserError(f"`history` must be a list of [prompt, answer], not {preview(history)}")
-    return messages + [message for pair in history for message in _exchanged(_texts(pair, "history"))]
-
-
-def _exchanged(texts: list[str]) -> list[Message]:
-    return [{"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=False)]
-
-
-def _multiple_choice(fields: dict[str, Any]) -> list[str]:
-    """The question with its lettered choices, and the right letter."""
-    choices, gold = _texts(fields["choices"], "choices"), as_text(fields["gold"], "gold").strip()
-    require(len(choices) <= len(ascii_uppercase), f"there are {len(choices)} `choices`, and only 26 letters for them")
-    letters = {str(index): letter for index, letter in enumerate(ascii_uppercase[: len(choices)])}
-    require(gold in letters, f"`gold` must be the index of a choice, from 0 to {len(choices) - 1}, not {preview(gold)}")
-    lines = [f"{letter}. {choice}" for letter, choice in zip(letters.values(), choices, strict=True)]
-    return ["\n".join([as_text(fields["query"], "query"), *lines, "Answer with the letter only."]), letters[gold]]
-
-
-def _texts(value: Any, name: str) -> list[str]:
-    texts = parsed(value)
-    if not isinstance(texts, list) or not texts:
-        raise UserError(f"`{name}` must be a list of texts, not {preview(value)}")
-    return [as_text(text, name) for text in texts]

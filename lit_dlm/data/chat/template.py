@@ -1,26 +1,25 @@
-"""A tokenizer's chat template, made to keep everything in a conversation.
+"""A tokenizer's chat template, which turns messages into a prompt, or into a prompt and its answer."""
 
-Templates drop what they were not written for, and say nothing. So each is shown small conversations with
-marker words, and whatever does not come out is written into the messages' content instead.
-"""
-
-import json
-import logging
+import copy
 import re
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any
 
-from lit_dlm.data.chat.messages import Message, Tools, preview
-from lit_dlm.errors import UserError, require
+from lit_dlm.data.chat.fallbacks import MARK, QUESTION, Fallbacks
+from lit_dlm.data.chat.messages import Message
+from lit_dlm.data.chat.tools import Tools
+from lit_dlm.data.chat.values import preview
+from lit_dlm.errors import UserError
 
-log = logging.getLogger(__name__)
-
-_MARK = "Zq7mark"
-_QUESTION: Message = {"role": "user", "content": "Hello"}
-_REPLY: Message = {"role": "assistant", "content": "Hi"}
-_RESULT: Message = {"role": "tool", "tool_call_id": "call00000", "name": "f", "content": _MARK}
-_FUNCTION = {"name": _MARK, "description": "-", "parameters": {"type": "object", "properties": {}}}
 _THINK_TAG = re.compile("</?think>")
+_OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
+
+
+def adopt_given_template(tokenizer: Any, kwargs: Mapping[str, Any] | None) -> None:
+    """A base model has none. `chat_template` among the settings gives it one, which is then saved with it."""
+    if not tokenizer.chat_template and (template := (kwargs or {}).get("chat_template")):
+        tokenizer.chat_template = template
 
 
 class ChatTemplate:
@@ -29,30 +28,50 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._kwargs = kwargs
-        self._kept: dict[str, bool] = {}  # for each probe
-        self._announced: set[str] = set()
+        self.prints_date = "strftime_now" in str([tokenizer.chat_template, kwargs.get("chat_template")])
+        self._fallbacks = Fallbacks(self._render)
         self.end_of_turn_id, self._trailer = self._find_end_of_turn()
+
+    def on(self, day: date) -> "ChatTemplate":
+        dated = copy.copy(self)
+        dated._kwargs = {**self._kwargs, "strftime_now": day.strftime}
+        return dated
 
     def prompt(self, messages: Sequence[Message], tools: Tools | None) -> str:
         """The text from which the assistant's next turn is decoded."""
-        return self._render(*self._adapt(messages, tools), generation_prompt=True)
+        return self._render(*self._fallbacks.adapt(messages, tools), generation_prompt=True)
 
     def turn(self, history: Sequence[Message], reply: Message, tools: Tools | None) -> tuple[str, str]:
         """The prompt for `reply`, and the text that follows it, through the end-of-turn token."""
-        messages, tools = self._adapt([*history, reply], tools)
-        prompt = self._render(messages[:-1], tools, generation_prompt=True)
-        start, whole = prompt, self._render(messages, tools)
-        if not whole.startswith(start):
-            # Mistral's templates move the system message once a reply follows. The reply reads the same.
-            start = self._render([_QUESTION], tools, generation_prompt=True)
-            whole = self._render([_QUESTION, messages[-1]], tools)
-        require(
-            whole.startswith(start),
-            "the chat template does not write this assistant turn as a continuation of its generation "
-            "prompt; set chat_template_kwargs (such as enable_thinking) to match the data",
-        )
-        _require_whole(messages[-1]["content"], answer := whole[len(start) :])
+        messages, listed = self._fallbacks.adapt([*history, reply], tools)
+        prompt = self._render(messages[:-1], listed, generation_prompt=True)
+        answer = self._continuation(prompt, messages, listed)
+        thought, rest = _split_thought(reply)
+        opened = _OPEN_THOUGHT.search(prompt)
+        loses_thought = thought and self._fallbacks.cuts_thoughts
+        if (answer is None and opened) or (answer is not None and loses_thought and thought not in answer):
+            # DeepSeek-R1's template never writes the thought that its model has to, so that is put back.
+            answer = self._continuation(prompt, *self._fallbacks.adapt([*history, rest], tools), without_opening=True)
+            answer = answer and ("" if opened else "<think>\n") + f"{thought}\n</think>\n\n{answer}"
+        if answer is None:
+            raise UserError(
+                "the chat template does not write this assistant turn as a continuation of its generation "
+                "prompt; set chat_template_kwargs (such as enable_thinking) to match the data"
+            )
+        _require_whole(reply["content"], answer)
         return prompt, answer.removesuffix(self._trailer)
+
+    def _continuation(
+        self, prompt: str, messages: list[Message], tools: Tools | None, *, without_opening: bool = False
+    ) -> str | None:
+        """What the last message adds to its prompt, perhaps to that without its closing <think>."""
+        # Mistral's templates move the system message once a reply follows. The reply reads the same.
+        for shown in (messages, [QUESTION, messages[-1]]):
+            start = prompt if shown is messages else self._render([QUESTION], tools, generation_prompt=True)
+            start = _OPEN_THOUGHT.sub("", start) if without_opening else start
+            if (whole := self._render(shown, tools)).startswith(start):
+                return whole[len(start) :]
+        return None
 
     def _render(self, messages: Sequence[Message], tools: Tools | None = None, generation_prompt: bool = False) -> str:
         try:
@@ -65,61 +84,11 @@ class ChatTemplate:
 
     def _find_end_of_turn(self) -> tuple[int | None, str]:
         """The special token that closes a reply, if there is one, and the text that follows it."""
-        tail = self._render([_QUESTION, {"role": "assistant", "content": _MARK}]).rpartition(_MARK)[2]
+        tail = self._render([QUESTION, {"role": "assistant", "content": MARK}]).rpartition(MARK)[2]
         for token_id, token in self._tokenizer.added_tokens_decoder.items():
             if token.special and tail.lstrip().startswith(token.content):
                 return token_id, tail.partition(token.content)[2]
         return None, tail
-
-    def _adapt(self, messages: Sequence[Message], tools: Tools | None) -> tuple[list[Message], Tools | None]:
-        if tools and not self._keeps([_QUESTION], [{"type": "function", "function": _FUNCTION}]):
-            self._announce("tools", "writing <tools>...</tools> in the system message instead")
-            listing = "\n".join(["<tools>", *map(_to_json, tools), "</tools>"])
-            if messages[0]["role"] == "system":
-                listing, messages = _join(messages[0]["content"], listing), messages[1:]
-            messages, tools = [{"role": "system", "content": listing}, *messages], None
-        for role in {message["role"] for message in messages[1:]} & {"system", "developer"}:
-            require(
-                self._keeps([_QUESTION, _REPLY, {"role": role, "content": _MARK}, _QUESTION]),
-                f"the chat template has no place for a {role} message after the first message; make it a user message",
-            )
-        return [self._adapt_message(message) for message in messages], tools or None
-
-    def _adapt_message(self, message: Message) -> Message:
-        message, role = dict(message), message["role"]
-        if message.get("reasoning_content") and not self._keeps([_QUESTION, {**_REPLY, "reasoning_content": _MARK}]):
-            self._announce("reasoning_content", "writing <think>...</think> instead")
-            message["content"] = _join(f"<think>{message.pop('reasoning_content')}</think>", message["content"])
-        if calls := message.get("tool_calls"):
-            text, several = _MARK if message["content"] else "", len(calls) > 1
-            if not self._keeps([_QUESTION, _calling_message(text, name=_MARK, count=2 if several else 1)]):
-                what = ("parallel " if several else "") + "tool calls" + (" beside text" if text else "")
-                self._announce(what, "writing <tool_call>{json}</tool_call> instead")
-                written = (f"<tool_call>{_to_json(call['function'])}</tool_call>" for call in message.pop("tool_calls"))
-                message["content"] = _join(message["content"], *written)
-        # A result's name repeats its call's.
-        if "name" in message and role != "tool" and not self._keeps([{**_QUESTION, "name": _MARK}]):
-            self._announce("a speaker's `name`", "if it matters, put it in the content")
-        if role == "tool" and not self._keeps([_QUESTION, _calling_message("", name="f", count=1), _RESULT]):
-            self._announce("tool results", "writing <tool_response>...</tool_response> from the user instead")
-            return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
-        if role in ("system", "developer") and not self._keeps([{"role": role, "content": _MARK}, _QUESTION]):
-            raise UserError(f"the chat template has no place for a {role} message; make it a user message")
-        return message
-
-    def _keeps(self, probe: list[Message], tools: Tools | None = None) -> bool:
-        """Whether every marker in the probe reaches the text. The template is asked only once."""
-        if (shown := repr([probe, tools])) not in self._kept:
-            try:
-                self._kept[shown] = self._render(probe, tools).count(_MARK) >= shown.count(_MARK)
-            except UserError:
-                self._kept[shown] = False
-        return self._kept[shown]
-
-    def _announce(self, what: str, remedy: str) -> None:
-        if remedy not in self._announced:
-            self._announced.add(remedy)
-            log.warning(f"The chat template does not render {what}; {remedy}.")
 
 
 def _require_whole(content: str, answer: str) -> None:
@@ -133,16 +102,9 @@ def _require_whole(content: str, answer: str) -> None:
             )
 
 
-def _calling_message(content: str, *, name: str, count: int) -> Message:
-    function = {"name": name, "arguments": {"x": name}}
-    # Mistral's templates insist on ids of nine characters.
-    calls = [{"id": f"call0000{i}", "type": "function", "function": function} for i in range(count)]
-    return {"role": "assistant", "content": content, "tool_calls": calls}
-
-
-def _to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _join(*parts: str) -> str:
-    return "\n".join(part for part in parts if part)
+def _split_thought(reply: Message) -> tuple[str, Message]:
+    """The reasoning, from its own key or from before a </think>, and the rest of the message."""
+    before, tag, after = reply["content"].partition("</think>")
+    written, content = (before.strip().removeprefix("<think>"), after.lstrip()) if tag else ("", before)
+    rest = {key: value for key, value in reply.items() if key != "reasoning_content"} | {"content": content}
+    return (reply.get("reasoning_content", "").strip() + "\n" + written.strip()).strip(), rest

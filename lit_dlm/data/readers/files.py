@@ -4,6 +4,7 @@ import gzip
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,13 +13,14 @@ from lit_dlm.data.readers.json_rows import json_rows
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.tables import table_rows
 from lit_dlm.data.readers.text import check_text, line_rows, open_text, undecoded
-from lit_dlm.data.rows import Rows, SourceRow, located, numbered
+from lit_dlm.data.rows import ArrowRecord, Rows, SourceRow, located, numbered
 from lit_dlm.errors import UserError
 
 FORMATS = {
     ".jsonl": "json",
     ".ndjson": "json",
     ".json": "json",
+    ".traj": "json",  # SWE-agent's
     ".csv": "csv",
     ".tsv": "tsv",
     ".txt": "text",
@@ -79,6 +81,7 @@ def _parquet_rows(binary: IO[bytes], name: str) -> Rows:
     try:
         # By default every row group is read ahead, and kept.
         file = pyarrow.parquet.ParquetFile(binary, buffer_size=1 << 20, pre_buffer=False)
-        yield from numbered((record for batch in file.iter_batches(1024) for record in batch.to_pylist()), name)
+        batches = (batch.to_pylist(maps_as_pydicts="lossy") for batch in file.iter_batches(1024))
+        yield from numbered(chain.from_iterable(batches), name, ArrowRecord)
     except pyarrow.ArrowException as error:
         raise UserError(f"{name} is not a valid Parquet file: {' '.join(str(error).split())}") from error

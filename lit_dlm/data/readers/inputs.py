@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lit_dlm.data.chat.messages import field_name, preview
 from lit_dlm.data.chat.schemas import KNOWN_FIELDS
+from lit_dlm.data.chat.values import field_name, preview
 from lit_dlm.data.readers.files import FORMATS, extension
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.errors import UserError, require
@@ -20,6 +20,7 @@ class InMemory:
 
     name: str  # of the setting, for messages
     rows: Iterable[Any]
+    is_table: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -65,7 +66,7 @@ def as_source(value: Any, name: str) -> str | InMemory:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if not isinstance(value, Sequence):
-        return InMemory(name, _table_rows(value, name))
+        return InMemory(name, _table_rows(value, name), is_table=True)
     # Training on the names of files, in place of their content, would go unnoticed.
     if all(isinstance(item, str | os.PathLike) and (" " not in str(item) or _is_name(item)) for item in value):
         require(

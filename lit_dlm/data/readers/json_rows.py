@@ -1,11 +1,11 @@
-"""JSON Lines, or one JSON array. They are parsed as text, so that no value changes type on the way."""
+"""JSON Lines, one JSON array, or indented objects. They are parsed as text, so that no value changes type."""
 
 import json
 import re
 from collections import Counter
 from typing import IO, Any
 
-from lit_dlm.data.chat.messages import preview
+from lit_dlm.data.chat.values import preview
 from lit_dlm.data.readers.text import check_text, line_rows
 from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, Rows, SourceRow, check_size, checked_size
 from lit_dlm.errors import UserError
@@ -14,6 +14,7 @@ _CHUNK = 1 << 16
 _LONGEST_LITERAL = 16  # such as -Infinity, or an escaped surrogate pair
 _NOT_SPACE = re.compile(r"\S")
 _STRUCTURE = re.compile(r'["\\\n\[\]{},]')
+_INDENTED = re.compile(r'\{[ \t]*\n\s*"')
 _ANY = re.compile(".", re.DOTALL)
 
 
@@ -39,9 +40,12 @@ _DECODER = json.JSONDecoder(parse_float=_WrittenFloat, object_pairs_hook=_object
 
 
 def json_rows(text: IO[str], name: str) -> Rows:
-    is_array = _Array(text, name).peek() == "["
+    walker = _Array(text, name)
+    is_array, is_indented = walker.peek() == "[", walker.is_at(_INDENTED)
     text.seek(0)
-    return _Array(text, name).rows() if is_array else line_rows(text, name, _parse_line)
+    if is_array or is_indented:
+        return _Array(text, name).rows() if is_array else _Array(text, name).objects()
+    return line_rows(text, name, _parse_line)
 
 
 def _parse_line(line: str) -> dict[str, Any]:
@@ -90,6 +94,16 @@ class _Array:
         self._take("]")
         if self.peek():
             raise UserError(f"{self._where()}: {_invalid('text follows the array')}")
+
+    def objects(self) -> Rows:
+        """Those that follow each other with no array around them, as `jq` prints them."""
+        while self.peek():
+            yield (row := self._row())
+            if isinstance(row, BadRow):
+                raise UserError(row.error)
+
+    def is_at(self, pattern: re.Pattern[str]) -> bool:
+        return bool(pattern.match(self._buffer, self._position))
 
     def peek(self, wanted: re.Pattern[str] = _NOT_SPACE) -> str:
         """Move to the next such character and return it, or "" at the end."""

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lit_dlm.data.chat.messages import field_name
 from lit_dlm.data.chat.schemas import KNOWN_FIELDS, check_mapping
+from lit_dlm.data.chat.values import field_name
 from lit_dlm.errors import UserError
 
 

@@ -18,11 +18,11 @@ from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
 from lit_dlm.data import word_problems
-from lit_dlm.data.chat.messages import preview
+from lit_dlm.data.chat.values import preview
 from lit_dlm.data.readers.files import FORMATS, extension, file_format, read_file, reading
 from lit_dlm.data.readers.inputs import InMemory, SourceLike, as_source, weighted_sources
 from lit_dlm.data.readers.options import ReadOptions
-from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, BadRow, Rows, SourceRow, numbered, strictly
+from lit_dlm.data.rows import MAX_DEPTH, TOO_DEEP, ArrowRecord, BadRow, Rows, SourceRow, numbered, strictly
 from lit_dlm.errors import SharedError, UserError, require
 
 log = logging.getLogger(__name__)
@@ -192,7 +192,7 @@ class HubSource(Source):
 
     def _rows_of(self, records: Iterable[dict[str, Any]], name: str) -> Rows:
         with self._explained():
-            yield from numbered(records, name)
+            yield from numbered(records, name, ArrowRecord)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -232,10 +232,11 @@ class MemorySource(Source):
     """An item is a row, a list of messages, or a string: a text for training, and otherwise a prompt."""
 
     def __init__(self, given: InMemory) -> None:
-        self.name, self._items = given.name, given.rows
+        self.name, self._items, self._is_table = given.name, given.rows, given.is_table
 
     def read(self, *, as_prompts: bool) -> Rows:
-        return numbered(self._items, self.name, partial(_as_record, as_prompts=as_prompts))
+        kind = ArrowRecord if self._is_table else dict
+        return numbered(self._items, self.name, lambda item: kind(_as_record(item, as_prompts)))
 
     def digest(self) -> str:
         return self._digest

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import IO, NamedTuple
 
 from lit_dlm.data import rows
-from lit_dlm.data.chat.messages import field_name, preview
+from lit_dlm.data.chat.values import field_name, preview
 from lit_dlm.data.readers.text import check_text, numbered_lines
 from lit_dlm.data.rows import BadRow, Rows, SourceRow, located
 from lit_dlm.errors import UserError

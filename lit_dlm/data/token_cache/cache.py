@@ -17,8 +17,12 @@ from lit_dlm.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# Raise this with any change to how rows become tokens, to where shards end, or to the files' layout.
+# Raise this with any change to how plain text becomes tokens, to where shards end, or to the files' layout.
 CACHE_VERSION = 4
+# Raise this with any change to how chat rows become tokens. It leaves the far larger caches of plain text in use.
+CHAT_VERSION = 2
+# Tokens. Damage in a larger corpus is found when training comes to it.
+CHECKED_AT_ONCE = 1 << 24
 
 
 def cached_corpus(recipe: Recipe, tokens: float, cache_dir: str | None, workers: int) -> Corpus:
@@ -34,7 +38,7 @@ def cached_corpus(recipe: Recipe, tokens: float, cache_dir: str | None, workers:
     before = accumulate((shard.tokens for shard in corpus.shards), initial=0)
     shards = [shard for shard, count in zip(corpus.shards, before, strict=False) if count < tokens]
     for shard in filter(None, [*shards, corpus.held_out]):
-        shard.check()
+        shard.check(whole=corpus.tokens <= CHECKED_AT_ONCE)
     return replace(corpus, shards=shards, complete=corpus.complete and shards == corpus.shards)
 
 
@@ -42,10 +46,14 @@ def _folder(root: Path, recipe: Recipe) -> Path:
     lengths = recipe.lengths
     key = [CACHE_VERSION, recipe.content, asdict(recipe.options), recipe.codec.fingerprint, recipe.hold_out]
     key += [lengths.max_length, lengths.window]
+    if recipe.codec.stop_token_ids and recipe.codec.end_of_text_id != recipe.codec.eos_token_id:
+        key.append(recipe.codec.end_of_text_id)
     # `overlong` is for chat. Setting it for one source of a mixture must not tokenise the plain text again.
-    folders = {overlong: root / digest([*key, overlong], 32) for overlong in get_args(Overlong)}
-    plain = (folder for folder in folders.values() if Corpus.read(folder).report.plain_text)
-    return next(plain, folders[lengths.overlong])
+    names = {overlong: digest([*key, overlong], 32) for overlong in get_args(Overlong)}
+    suffixes = ["", *(f"-{version}" for version in range(2, CHAT_VERSION + 1))]
+    folders = (root / (name + suffix) for name in names.values() for suffix in suffixes)
+    own = root / (names[lengths.overlong] + suffixes[0 if recipe.as_first_released else -1])
+    return next((folder for folder in folders if Corpus.read(folder).report.plain_text), own)
 
 
 def _fill(folder: Path, recipe: Recipe, tokens: float, workers: int) -> Corpus:

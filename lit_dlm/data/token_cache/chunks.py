@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from lit_dlm.data.chat.messages import preview
 from lit_dlm.data.chat.schemas import is_failed_prediction, named_field
+from lit_dlm.data.chat.values import preview
 from lit_dlm.data.readers.sources import Source
 from lit_dlm.data.rows import SourceRow, batched, checked_size, located, strictly
 from lit_dlm.errors import UserError

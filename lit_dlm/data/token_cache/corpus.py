@@ -37,7 +37,7 @@ class Corpus:
                 Position(*stored["position"]),
                 stored["complete"],
             )
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise UserError(f"the {MANIFEST} of cached tokens is damaged; delete {folder}") from error
 
     def write_manifest(self) -> None:

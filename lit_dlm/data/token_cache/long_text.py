@@ -7,16 +7,24 @@ from itertools import chain
 import numpy as np
 
 from lit_dlm.data.chat.codec import Codec
+from lit_dlm.errors import require
 
 STRETCH = 1 << 18  # characters
 _AROUND = 256  # characters on each side of a cut, which is more than a token spans
+_LONGEST_UNCUT = 16 * STRETCH
 _WORD_EDGE = re.compile(r"\b")
 
 
-def encode_long_text(text: str, codec: Codec) -> np.ndarray:
-    """What `codec.encode_text` gives with special tokens, as int32."""
-    opening, closing = _special_tokens(codec)
+def encode_long_text(text: str, codec: Codec, *, special_tokens: bool = True) -> np.ndarray:
+    """What `codec.encode_text` gives, as int32."""
+    opening, closing = _special_tokens(codec) if special_tokens else ([], [])
     return np.fromiter(chain(opening, chain.from_iterable(_stretches(text, codec)), closing), "<i4")
+
+
+def encode_any_text(text: str, codec: Codec, *, special_tokens: bool) -> list[int]:
+    if len(text) <= STRETCH:
+        return codec.encode_text(text, special_tokens=special_tokens)
+    return encode_long_text(text, codec, special_tokens=special_tokens).tolist()
 
 
 def _stretches(text: str, codec: Codec) -> Iterator[list[int]]:
@@ -31,12 +39,14 @@ def _stretches(text: str, codec: Codec) -> Iterator[list[int]]:
 
 def _next_cut(text: str, earliest: int, codec: Codec) -> int | None:
     """The edge of a word that no token spans."""
-    for edge in _WORD_EDGE.finditer(text, earliest):
-        cut = edge.start()
+    for edge in _WORD_EDGE.finditer(text, earliest, earliest + _LONGEST_UNCUT):
+        if (cut := edge.start()) == earliest + _LONGEST_UNCUT:
+            break
         sides = [text[cut - _AROUND : cut], text[cut - _AROUND : cut + _AROUND]]
         before, across = codec.encode_texts(sides, special_tokens=False)
         if len(across) > len(before) and across[: len(before)] == before:
             return cut
+    require(len(text) <= earliest + _LONGEST_UNCUT, f"a text has {_LONGEST_UNCUT:,} characters with no break; split it")
     return None
 
 

@@ -4,12 +4,14 @@ For N tokens in D documents and E examples, the file holds these little-endian a
 
     token ids [N] int32 | supervised [N] bool, for chat only | documents [D + 1] int64 | examples [E + 1] int64
 
-The last two are offsets, into the tokens and into the documents.
+The last two are offsets, into the tokens and into the documents. Then comes a CRC-32 of each 4 KiB of all that, so
+that whatever is read can be checked without reading the rest.
 """
 
 import hashlib
 import os
 import shutil
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -24,6 +26,8 @@ import numpy as np
 from lit_dlm.data.token_cache.pieces import TokenRow
 from lit_dlm.errors import UserError
 
+BLOCK = 4096
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -34,11 +38,15 @@ class Shard:
     examples: int
     plain_text: bool
     digest: str  # of the tokens, which of them are supervised, and how they are divided
+    has_checksums: bool = False  # The first release wrote none.
 
-    def check(self) -> None:
-        path = self.folder / self.name
-        if not path.is_file() or path.stat().st_size != self._examples_at + 8 * (self.examples + 1):
+    def check(self, *, whole: bool) -> None:
+        """Its size, and perhaps all of its content."""
+        path, checksums = self.folder / self.name, 4 * -(-self._end // BLOCK) * self.has_checksums
+        if not path.is_file() or path.stat().st_size != self._end + checksums:
             raise _damaged(path)
+        if whole:
+            self.read(0, self.examples)
 
     def read(self, first: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Of a run of examples: token ids, flags, each document's length and each example's count of documents."""
@@ -46,14 +54,31 @@ class Shard:
         # Not mapped: a corpus has more shards than a process may keep open. The default buffer can be megabytes.
         try:
             with path.open("rb", buffering=4096) as file:
-                examples = _read(file, self._examples_at, "<i8", first, stop + 1)
-                documents = _read(file, self._documents_at, "<i8", examples[0], examples[-1] + 1)
+                examples = self._read(file, self._examples_at, "<i8", first, stop + 1)
+                documents = self._read(file, self._documents_at, "<i8", examples[0], examples[-1] + 1)
                 span = documents[0], documents[-1]
-                token_ids = _read(file, 0, "<i4", *span)
-                flags = np.ones(len(token_ids), bool) if self.plain_text else _read(file, 4 * self.tokens, "?", *span)
+                token_ids = self._read(file, 0, "<i4", *span)
+                flags = (
+                    np.ones(len(token_ids), bool) if self.plain_text else self._read(file, 4 * self.tokens, "?", *span)
+                )
         except (OSError, ValueError) as error:
             raise _damaged(path) from error
         return token_ids, flags, documents[1:] - documents[:-1], examples[1:] - examples[:-1]
+
+    def _read(self, file: IO[bytes], at: int, dtype: str, first: int, stop: int) -> np.ndarray:
+        size = np.dtype(dtype).itemsize
+        start, end = at + size * int(first), at + size * int(stop)
+        file.seek(aligned := start - start % BLOCK)
+        blocks = file.read(min(end + -end % BLOCK, self._end) - aligned)
+        if self.has_checksums:
+            file.seek(self._end + 4 * (aligned // BLOCK))
+            if file.read(len(found := _checksums(blocks))) != found:
+                raise ValueError("a checksum differs")
+        return np.frombuffer(blocks, dtype, int(stop - first), start - aligned)
+
+    @property
+    def _end(self) -> int:
+        return self._examples_at + 8 * (self.examples + 1)
 
     @property
     def _documents_at(self) -> int:
@@ -83,9 +108,11 @@ def write_shard(path: Path, rows: Iterable[TokenRow], window: int) -> Shard | No
         flags.seek(0)
         shutil.copyfileobj(flags, file)
         file.write(np.r_[documents, examples].astype("<i8").tobytes())
+        file.seek(0)
+        file.write(b"".join(map(_checksums, iter(lambda: file.read(1024 * BLOCK), b""))))
     index = "".join(hashlib.sha256(part.tobytes()).hexdigest() for part in (np.diff(documents), examples))
     counts = int(documents[-1]), len(documents) - 1, len(examples) - 1
-    return Shard(path.parent, path.name, *counts, plain_text, digest.hexdigest() + index)
+    return Shard(path.parent, path.name, *counts, plain_text, digest.hexdigest() + index, has_checksums=True)
 
 
 @contextmanager
@@ -93,7 +120,7 @@ def written_whole(path: Path) -> Iterator[IO[bytes]]:
     """A file that gets its name only once it would survive a loss of power."""
     partial = path.with_suffix(".partial")  # The name is fixed, so what a killed writer left is written over.
     try:
-        with partial.open("wb") as file:
+        with partial.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -109,10 +136,9 @@ def pack(documents: np.ndarray, window: int) -> tuple[np.ndarray, np.ndarray]:
     return cuts, np.flatnonzero(np.isin(cuts, window_edges))
 
 
-def _read(file: IO[bytes], at: int, dtype: str, first: int, stop: int) -> np.ndarray:
-    size, count = np.dtype(dtype).itemsize, int(stop - first)
-    file.seek(at + size * int(first))
-    return np.frombuffer(file.read(size * count), dtype, count)
+def _checksums(blocks: bytes) -> bytes:
+    starts = range(0, len(blocks), BLOCK)
+    return b"".join(zlib.crc32(blocks[start : start + BLOCK]).to_bytes(4, "little") for start in starts)
 
 
 def _damaged(path: Path) -> UserError:

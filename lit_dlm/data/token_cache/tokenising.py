@@ -8,18 +8,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from lit_dlm.data.chat.codec import Codec, Document, Turn, valid_unicode
-from lit_dlm.data.chat.messages import says_something
-from lit_dlm.data.chat.schemas import (
-    Content,
-    Conversation,
-    Exchange,
-    Prediction,
-    Text,
-    characters_of,
-    is_failed_prediction,
-    recognise,
-    with_unread,
-)
+from lit_dlm.data.chat.content import Content, Conversation, Exchange, Prediction, Text, characters_of
+from lit_dlm.data.chat.messages import is_answer, says_something
+from lit_dlm.data.chat.schemas import is_failed_prediction, recognise, with_unread
 from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, located
 from lit_dlm.data.token_cache import long_text
 from lit_dlm.data.token_cache.chunks import Chunk, Position
@@ -47,6 +38,7 @@ class Report:
     rows: int = 0
     failed: int = 0  # lines in which `predict` recorded an error
     empty_rows: int = 0  # with no text, or no answer
+    unwanted: int = 0  # that mark their answer as a bad one
     pieces: int = 0
     truncated: int = 0
     skipped: int = 0
@@ -67,7 +59,7 @@ class Report:
                 f"{where}: this row has {shape} and earlier ones {next(iter(self.shapes))}; "
                 "keep plain text and chat in separate sources",
             )
-        for count in ("rows", "failed", "empty_rows", "pieces", "truncated", "skipped", "too_long"):
+        for count in ("rows", "failed", "empty_rows", "unwanted", "pieces", "truncated", "skipped", "too_long"):
             setattr(self, count, getattr(self, count) + getattr(later, count))
         self.unread = with_unread(self.unread, later.unread)
         self.first_too_long = self.first_too_long or later.first_too_long
@@ -83,7 +75,10 @@ class Report:
             self.pieces or not self.skipped,
             f"{name} has nothing to learn from within data.max_length={lengths.max_length}; raise it",
         )
-        require(self.pieces, f"{name} has nothing to learn from: none of its rows has text or an assistant's answer")
+        require(
+            self.pieces,
+            f"{name} has nothing to learn from: none of its rows has text or an assistant's answer to learn",
+        )
 
 
 class Tokenised(NamedTuple):
@@ -103,12 +98,14 @@ def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths, fields: Mapping[str, 
             report.failed += 1
             continue
         with located(where):
-            shape, content, unread, _ = recognise(record, fields, as_prompts=False)
+            shape, content, unread, _, is_wanted = recognise(record, fields, as_prompts=False)
             report.unread = with_unread(report.unread, unread)
             report.shapes.setdefault(shape, where)
-            if _is_worth_tokenising(content, lengths):
+            if not is_wanted:
+                report.unwanted += 1
+            elif _is_worth_tokenising(content, lengths):
                 places.append(where)
-                rendered.append(_render(content, codec))
+                rendered.append(_within_reach(_render(content, codec), lengths))
             else:
                 report.skipped += 1
     rows = []
@@ -145,13 +142,22 @@ def _is_worth_tokenising(content: Content, lengths: Lengths) -> bool:
     return may_fit or lengths.overlong == "truncate"
 
 
+def _within_reach(rendered: _Rendered, lengths: Lengths) -> _Rendered:
+    """Without the text that no example's tokens could reach, which would only fill the tokenizer's memory."""
+    limit = 2 * MAX_CHARACTERS_PER_TOKEN * lengths.context_length  # twice, to leave room for the template's own
+    for place, (prompt, answer) in enumerate(turns := rendered if isinstance(rendered, list) else []):
+        if len(prompt) + len(answer) > limit:
+            return [*turns[:place], Turn(prompt[:limit], answer[:limit])]
+    return rendered
+
+
 def _render(content: Content, codec: Codec) -> _Rendered:
     match content:
         case Text(text) if text.strip():
             return valid_unicode(text)
         case Exchange(prompt, answer, tools) if answer and answer.strip():
             return codec.render_exchange(prompt, answer, tools)
-        case Conversation(messages, tools) if any(says_something(m) for m in messages if m["role"] == "assistant"):
+        case Conversation(messages, tools) if any(says_something(m) for m in messages if is_answer(m)):
             return codec.render_conversation(messages, tools)
         case Prediction() if content.token_ids:
             prompt_ids, answer_ids = prediction_ids(content, codec)
@@ -160,14 +166,15 @@ def _render(content: Content, codec: Codec) -> _Rendered:
 
 
 def _encode(rows: list[_Rendered], codec: Codec) -> Iterator[np.ndarray | list[Document]]:
-    """The ids of a plain text, with its EOS, or the documents of a chat."""
+    """The ids of a plain text, with its end, or the documents of a chat."""
     short = [row for row in rows if isinstance(row, str) and len(row) <= long_text.STRETCH]
     texts = iter(codec.encode_texts(short, special_tokens=True))
     chats = iter(codec.encode_turns([row for row in rows if isinstance(row, list)]))
     for row in rows:
         if isinstance(row, str):
             ids = long_text.encode_long_text(row, codec) if len(row) > long_text.STRETCH else np.array(next(texts))
-            yield ids if ids[-1:].tolist() == [codec.eos_token_id] else np.append(ids, np.int32(codec.eos_token_id))
+            is_ended = ids[-1:].tolist() == [codec.end_of_text_id]
+            yield ids if is_ended else np.append(ids, np.int32(codec.end_of_text_id))
         else:
             yield next(chats) if isinstance(row, list) else [row]
 

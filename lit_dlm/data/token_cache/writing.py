@@ -42,6 +42,7 @@ class Recipe:
     codec: Codec
     lengths: Lengths
     hold_out: int  # the most rows; 0 for none
+    as_first_released: bool = False
 
 
 def extend(corpus: Corpus, recipe: Recipe, tokens: float, workers: int) -> None:

@@ -124,7 +124,9 @@ class Scheduler:
                 for job in own:
                     self._finish(job, error)
             for job in own:
-                if job.is_prefilled and job.outcome is None:
+                if job.outcome is None and job.row.error:
+                    self._finish(job, job.row.error)
+                elif job.is_prefilled and job.outcome is None:
                     self._report(job)
 
     def _prefill(self, group: Group, jobs: list[Job]) -> None:

@@ -13,7 +13,7 @@ from lit_dlm.backbone.kv.cache import KVCache, Pass
 from lit_dlm.backbone.kv.paged import PagedCache
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.transfer import int_tensor, map_tensors, upload
-from lit_dlm.engine.row import Row
+from lit_dlm.engine.row import Row, unless_not_finite
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.choosing import Chooser, chooser_for
 from lit_dlm.engine.stepping.stepper import Stepper
@@ -82,7 +82,11 @@ class LastingStepper(Stepper):
             chooser = self.chooser(rows)
             plan = chooser, self.uniform(chooser, rows, 1)
             chooser, uniform = map_tensors(lambda tensor: upload(tensor, hidden.device), plan)
-            _extend(rows, chooser.choose(self.backbone.logits(hidden), uniform[:, 0]))
+            _extend(rows, self._choose(hidden, chooser, uniform))
+
+    def _choose(self, hidden: Tensor, chooser: Chooser, uniform: Tensor) -> Tensor:
+        logits = self.backbone.logits(hidden)
+        return unless_not_finite(chooser.choose(logits, uniform[:, 0]), logits)
 
 
 class NextTokenStepper(LastingStepper):
@@ -98,7 +102,7 @@ class NextTokenStepper(LastingStepper):
         _extend(rows, self.launch(self._next, inputs, torch.arange(len(rows)), chooser, self.uniform(chooser, rows, 1)))
 
     def _next(self, inputs: Pass, outputs: Tensor, chooser: Chooser, uniform: Tensor) -> Tensor:
-        return chooser.choose(self.backbone.logits(self.backbone(*inputs, outputs)), uniform[:, 0])
+        return self._choose(self.backbone(*inputs, outputs), chooser, uniform)
 
 
 def _extend(rows: Sequence[Row], tokens: Tensor) -> None:

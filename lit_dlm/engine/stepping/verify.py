@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lit_dlm.engine.row import unless_not_finite
 from lit_dlm.engine.sampler import draw_tokens
 from lit_dlm.engine.stepping.choosing import Chooser
 
@@ -38,7 +39,8 @@ def verify(chooser: Chooser, logits: Tensor, drafts: Tensor, uniform: Tensor, pr
         # If p and q differ by rounding alone, nothing may be left.
         own = draw_tokens(residual.where(residual.sum(-1, keepdim=True) > 0, p[at]), uniform[:, 0])[:, None]
     column = torch.arange(count + 1, device=drafts.device)
-    return torch.cat([drafts, own], dim=1).where(column < accepted, own).masked_fill(column > accepted, NO_DRAFT)
+    tokens = torch.cat([drafts, own], dim=1).where(column < accepted, own)
+    return unless_not_finite(tokens, logits).masked_fill(column > accepted, NO_DRAFT)
 
 
 def read_verified(verified: Tensor) -> list[list[int]]:

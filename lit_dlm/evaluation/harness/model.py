@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from lit_dlm.data.chat.messages import standard_messages
 from lit_dlm.data.chat.template import ChatTemplate
+from lit_dlm.data.token_cache.long_text import encode_any_text
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.harness.decoding import Answer, answer, speed_figures
@@ -130,7 +131,7 @@ class HarnessLM(TemplateLM):
         codec = self.model.codec
         if add_special_tokens is None:  # A chat template may have written the BOS already.
             add_special_tokens = not string.startswith(codec.decode([self.prefix_token_id], special_tokens=True))
-        return codec.encode_text(string, special_tokens=add_special_tokens)
+        return encode_any_text(string, codec, special_tokens=add_special_tokens)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the last message is the start of the answer."""

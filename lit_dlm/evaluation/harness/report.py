@@ -12,6 +12,7 @@ from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.harness.suite import Entry
 from lit_dlm.evaluation.harness.tasks import find
 from lit_dlm.storage.atomic import replacing
+from lit_dlm.storage.integrity import read_json
 
 FORMAT = "lit-dlm harness 1"
 
@@ -29,7 +30,7 @@ class Report:
 
     def _read(self) -> dict[str, Any]:
         try:
-            stored = json.loads(self.path.read_bytes())
+            stored = read_json(self.path)
             require(stored["format"] == FORMAT, "another format")
             settings, tasks = dict(stored["settings"]), dict(stored["tasks"])
         except (ValueError, TypeError, KeyError) as error:

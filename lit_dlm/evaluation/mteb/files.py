@@ -13,7 +13,7 @@ from mteb.abstasks import AbsTaskClassification, AbsTaskPairClassification, AbsT
 from mteb.abstasks.clustering_legacy import AbsTaskClusteringLegacy
 
 from lit_dlm.data.chat.codec import valid_unicode
-from lit_dlm.data.chat.messages import preview
+from lit_dlm.data.chat.values import preview
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.sources import LocalSource
 from lit_dlm.data.rows import SourceRow

@@ -10,6 +10,7 @@ from typing import Any
 from lit_dlm.errors import require
 from lit_dlm.evaluation.results import strict_json
 from lit_dlm.storage.atomic import replacing
+from lit_dlm.storage.integrity import read_json
 
 FORMAT = "lit-dlm mteb 1"
 _REMEDY = "give another --output, or delete it"
@@ -63,9 +64,9 @@ class Results:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = read_json(path)
     except ValueError:
-        content = None
+        content = {}
     require(
         isinstance(content, dict)
         and content.get("format") == FORMAT

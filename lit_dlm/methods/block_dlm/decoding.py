@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_dlm.backbone.kv.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.transfer import int_tensor
-from lit_dlm.engine.row import Row
+from lit_dlm.engine.row import NOT_FINITE, Row
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.choosing import Chooser
 from lit_dlm.engine.stepping.lasting import LastingStepper
@@ -80,6 +80,9 @@ class BlockStepper(LastingStepper):
             self._fill_in(row, row.state, tokens)
 
     def _fill_in(self, row: Row, block: OpenBlock, tokens: list[int]) -> None:
+        if NOT_FINITE in tokens:
+            row.extend([NOT_FINITE])
+            return
         block.steps += 1
         for column, token in enumerate(tokens):
             if token >= 0:
@@ -129,7 +132,7 @@ class BlockStepper(LastingStepper):
         confidence = confidence.where(masked, -1)
         accepted = self.sampler.accept(confidence) if thresholds is None else confidence >= thresholds
         accepted = accepted.scatter(-1, confidence.argmax(-1, keepdim=True), True)
-        return tokens.where(accepted & masked, -1)
+        return tokens.where(accepted & masked, -1).masked_fill(confidence.isnan(), NOT_FINITE)
 
     def _first_block_start(self, row: Row) -> int:
         tail = 0 if self.sampler.blocks_from_prompt_end else row.prompt_length % self.block_size

@@ -1,6 +1,5 @@
 """Downloading a config's models, and finding out how `fit` will tokenise for them, without loading any weights."""
 
-import json
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -13,11 +12,14 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from lit_dlm.backbone.families import context_length_of
 from lit_dlm.config.files import SUFFIXES, config_of_run, locate_config
 from lit_dlm.config.parsed import Parsed
 from lit_dlm.data.chat.codec import Codec
+from lit_dlm.data.chat.template import adopt_given_template
 from lit_dlm.errors import UserError, first_line, require
 from lit_dlm.storage import formats
+from lit_dlm.storage.integrity import read_json
 from lit_dlm.storage.sources import Pretrained, open_source
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class Outline:
 
     def codec(self) -> Codec:
         eos = self.eos_token_id
+        adopt_given_template(self.tokenizer, self.chat_settings.get("chat_template_kwargs"))
         return Codec(self.tokenizer, stop_token_ids=[eos] if isinstance(eos, int) else eos or [], **self.chat_settings)
 
 
@@ -93,7 +96,7 @@ def _fetch(name: str, overrides: Mapping[str, Any]) -> Outline:
                 generation = GenerationConfig.from_model_config(PreTrainedConfig.get_config_dict(source.location)[0])
             if not Path(source.location).is_dir():
                 _download_weights(source)
-    context_length = getattr(config, "max_position_embeddings", 0)
+    context_length = context_length_of(config)
     require(context_length, f"{name} is a {config.model_type} model, whose config has no max_position_embeddings.")
     return Outline(tokenizer, config, generation.eos_token_id, context_length, chat_settings)
 
@@ -104,7 +107,7 @@ def _download_weights(source: Pretrained) -> None:
     if not _optional_file(source.location, SAFE_WEIGHTS_NAME):
         index = _optional_file(source.location, SAFE_WEIGHTS_INDEX_NAME)
         require(index, f"{source.name} has no weights in safetensors, or the Hub did not serve them.")
-        names = set(json.loads(Path(str(index)).read_bytes())["weight_map"].values())
+        names = set(read_json(Path(str(index)), ["weight_map"])["weight_map"].values())
     for name in sorted(names):
         cached_file(source.location, name)
     if source.method:

@@ -5,9 +5,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed import new_subgroups_by_enumeration
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -30,8 +32,8 @@ class FSDP(ModelParallelStrategy):
         """
         require(shard_size is None or shard_size >= 1, f"shard_size must be at least 1, not {shard_size}.")
         require(timeout_minutes > 0, f"timeout_minutes must be positive, not {timeout_minutes}.")
-        super().__init__(timeout=timedelta(minutes=timeout_minutes))
-        self._shard_size = shard_size
+        self._shard_size, self._patience = shard_size, timedelta(minutes=timeout_minutes)
+        super().__init__(timeout=self._patience)
 
     @property
     def shard_size(self) -> int:
@@ -40,10 +42,15 @@ class FSDP(ModelParallelStrategy):
     def setup_environment(self) -> None:
         copies, left_over = divmod(self.world_size, self.shard_size)
         require(not left_over, f"shard_size {self.shard_size} does not divide the {self.world_size} ranks.")
-        sizes = {"replicate": copies, "shard": self.shard_size} if copies > 1 else {"shard": self.shard_size}
-        connect_mesh(
-            self, lambda: init_device_mesh(self.root_device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
-        )
+        connect_mesh(self, lambda: self._mesh(copies))
+
+    def _mesh(self, copies: int) -> DeviceMesh:
+        if copies == 1:
+            return init_device_mesh(self.root_device.type, (self.shard_size,), mesh_dim_names=("shard",))
+        # The groups that `init_device_mesh` makes would have torch's own timeout.
+        grid = torch.arange(self.world_size).view(copies, self.shard_size)
+        groups = [new_subgroups_by_enumeration(lines.tolist(), self._patience)[0] for lines in (grid.T, grid)]
+        return DeviceMesh.from_group(groups, self.root_device.type, grid, mesh_dim_names=("replicate", "shard"))
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -68,7 +75,7 @@ class FSDP(ModelParallelStrategy):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         with ranks.together():  # one node may not see the files
-            checkpoint = checkpoints.open_checkpoint(Path(checkpoint_path))
+            checkpoint = checkpoints.open_checkpoint(Path(checkpoint_path), verified=self.is_global_zero)
         current = self.lightning_module_state_dict()
         stored = checkpoint["state_dict"]
         checkpoint["state_dict"] = {name: _own_rows(value, current.get(name)) for name, value in stored.items()}

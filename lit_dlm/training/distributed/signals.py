@@ -1,4 +1,4 @@
-"""Signals that ask a run to stop, and processes that must end with their parent and not before."""
+"""Signals that ask a run to stop, and processes that must end with their parent."""
 
 import os
 import signal
@@ -10,8 +10,6 @@ from typing import Any
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 POLL_SECONDS = 0.2
-
-_listeners: set[int] = set()  # process ids
 
 
 @contextmanager
@@ -25,11 +23,9 @@ def listening(note: Callable[[int], None]) -> Iterator[None]:
 
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, handle) for number in numbers}
-    _listeners.add(os.getpid())
     try:
         yield
     finally:
-        _listeners.clear()
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -43,28 +39,3 @@ def end_with(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def _shield_worker() -> None:
-    """A loader's worker must outlast a signal to the whole job, since its rank has a step to finish.
-
-    It must not outlast the rank, whose lock and connections it has inherited.
-    """
-    if not _listeners:
-        return
-    parent = _listeners.pop()
-
-    def serve() -> None:
-        while os.getppid() == parent:
-            received = signal.sigtimedwait(STOP_SIGNALS, POLL_SECONDS)
-            if received and received.si_pid == parent:
-                break
-        os._exit(0)
-
-    # Blocked and not ignored, because torch sets a handler of its own later.
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    threading.Thread(target=serve, daemon=True).start()
-
-
-if hasattr(signal, "sigtimedwait"):
-    os.register_at_fork(after_in_child=_shield_worker)

@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_dlm.backbone.kv.cache import KVCache, Pass, Segment, lay_out_segments
 from lit_dlm.backbone.losses import map_chunks
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.engine.row import Row
+from lit_dlm.engine.row import Row, unless_not_finite
 from lit_dlm.engine.stepping.choosing import Chooser
 from lit_dlm.engine.stepping.stopwatch import Stopwatch
 from lit_dlm.engine.stepping.verify import read_verified, verify
@@ -124,7 +124,8 @@ class SpeculativeStepper(DiffusionStepper):
         self, inputs: Pass, outputs: Tensor, drafts: Tensor, last_clean: Tensor, chooser: Chooser, uniform: Tensor
     ) -> Tensor:
         backbone = self.backbone
-        first = chooser.choose(backbone.logits(last_clean), uniform[:, 0])[:, None]
+        first = chooser.choose(first_logits := backbone.logits(last_clean), uniform[:, 0])[:, None]
         token_ids = inputs.fill(inputs.token_ids, torch.cat([first, drafts[:, 1:]], dim=1).flatten())
         logits = backbone.logits(backbone(token_ids, inputs.layout, outputs.flatten())).unflatten(0, outputs.shape)
+        first = unless_not_finite(first, first_logits[:, None])
         return torch.cat([first, verify(chooser, logits, drafts[:, 1:], uniform[:, 1:])], dim=1)

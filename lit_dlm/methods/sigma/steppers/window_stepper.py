@@ -12,7 +12,7 @@ from lit_dlm.backbone.kv.cache import KVCache, Pass
 from lit_dlm.backbone.kv.paged import PagedCache
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.transfer import upload
-from lit_dlm.engine.row import Row
+from lit_dlm.engine.row import Row, unless_not_finite
 from lit_dlm.engine.stepping.choosing import Chooser
 from lit_dlm.engine.stepping.lasting import LastingStepper
 from lit_dlm.errors import require
@@ -158,7 +158,8 @@ class WindowStepper(LastingStepper):
         return self.denoiser.logits(states, latent, self.denoiser.geometry.table())
 
     def _tokens(self, hidden: Tensor, z: Tensor, gamma: Tensor, chooser: Chooser, uniform: Tensor) -> Tensor:
-        return chooser.choose(self.readout_logits(hidden, z, gamma), uniform.flatten()).view_as(uniform)
+        logits = self.readout_logits(hidden, z, gamma)
+        return unless_not_finite(chooser.choose(logits, uniform.flatten()), logits).view_as(uniform)
 
     def _pass(
         self,
