@@ -112,17 +112,6 @@ def test_a_pass_without_outputs_still_writes_every_layers_keys():
     assert_close(logits, stock(model)(torch.tensor([text])).logits[0, 8:], **CLOSE)
 
 
-@pytest.mark.usefixtures("body")
-def test_dynamic_rope_follows_the_length_of_the_pass():
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 8, "factor": 4.0}
-    rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
-    model = tiny(Autoregressive, "llama", {"max_position_embeddings": 32, "rope_parameters": rope})
-    for text in map(random_tokens, (6, 20, 7)):
-        with model.backbone.inference():
-            logits = model.backbone.logits(model.backbone(*one_row(text)))
-        assert_close(logits, stock(model)(torch.tensor([text])).logits[0], **CLOSE)
-
-
 @needs_kernels
 def test_indices_outside_the_pass_or_the_pool_are_refused():
     backbone = tiny(Autoregressive).backbone

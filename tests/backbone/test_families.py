@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import transformers
@@ -52,3 +54,42 @@ def test_ministral_3_loads_from_its_vision_model_and_saves_as_text(tmp_path):
     build_tokenizer().save_pretrained(tmp_path / "vision")
     lit_dlm.load(tmp_path / "vision").save(tmp_path / "text")
     assert lit_dlm.load(tmp_path / "text").generate([prompt], max_new_tokens=6)[0].token_ids == greedy(plain, prompt)
+
+
+def test_gemma_3_loads_from_its_vision_model(tmp_path):
+    config = transformers.Gemma3Config(
+        text_config={**SIZES, "vocab_size": 330, "sliding_window": 4},
+        vision_config={"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+    )
+    plain, prompt = transformers.Gemma3ForConditionalGeneration(config).eval(), random_tokens(7)
+    plain.save_pretrained(tmp_path)
+    build_tokenizer().save_pretrained(tmp_path)
+    assert lit_dlm.load(tmp_path).generate([prompt], max_new_tokens=6)[0].token_ids == greedy(plain, prompt)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (lambda: transformers.AutoConfig.for_model("qwen3_5").to_dict(), "qwen3_5.* model: .*linear_attention"),
+        (lambda: transformers.T5Config().to_dict(), "t5 model, which is not a causal"),
+        (lambda: {"model_type": "novel", "auto_map": {"AutoConfig": "a.B"}}, "'novel', which is not supported"),
+    ],
+)
+def test_an_unsupported_architecture_is_named_before_any_weight_is_read(tmp_path, config, cause):
+    (tmp_path / "config.json").write_text(json.dumps(config()))
+    build_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(lit_dlm.UserError, match=cause) as error:
+        lit_dlm.load(tmp_path)
+    assert "trust_remote_code" not in str(error.value)
+
+
+@pytest.mark.parametrize(("short", "context", "length"), [(1.0, 16, 7), (3.0, 64, 30)])
+def test_longrope_is_used_only_as_far_as_it_is_one_function(tmp_path, caplog, short, context, length):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16, "factor": 4.0}
+    rope |= {"short_factor": [short] * 4, "long_factor": [3.0] * 4}
+    plain, prompt = saved(tmp_path, "llama", max_position_embeddings=64, rope_parameters=rope), random_tokens(length)
+    model = lit_dlm.load(tmp_path)
+    assert model.context_length == context
+    assert ("RoPE changes beyond 16 tokens" in caplog.text) == (context == 16)
+    answers = model.generate([prompt, random_tokens(context - 2)], max_new_tokens=6)
+    assert answers[0].token_ids == greedy(plain, prompt)

@@ -214,3 +214,11 @@ def test_what_only_lies_in_a_runs_folder_is_not_taken_for_the_run(trained):
     assert "Test on" not in Path("out/README.md").read_text()
     run("export runs/lab-sigma runs/lab-sigma/out")
     assert Parsed(["fit", "--ckpt_path", "runs/lab-sigma/out"]).settings.model.class_path == "lit_dlm.Autoregressive"
+
+
+def test_an_export_has_the_keys_that_transformers_4_reads():
+    rope = {"rope_type": "linear", "factor": 2.0}
+    out = exported(tiny(Autoregressive, config={"rope_parameters": rope | {"rope_theta": 1e6}}))
+    config = json.loads((out / "config.json").read_text())
+    assert (config["rope_theta"], config["rope_scaling"]) == (1e6, rope)
+    assert json.loads((out / "tokenizer_config.json").read_text())["tokenizer_class"] == "PreTrainedTokenizerFast"

@@ -10,7 +10,8 @@ import pytest
 from lit_dlm.config.files import read_config
 from lit_dlm.config.parsed import Parsed
 from lit_dlm.errors import UserError
-from tests.cli.shell import run
+from tests.cli.shell import refused, run
+from tests.tiny import write_rows
 
 CONFIG = """\
 data:
@@ -110,3 +111,28 @@ def test_a_training_file_is_never_read_as_a_setting(name, content):
     assert Parsed(["fit", "--config", "lab/ar.yaml", "--config", "more.yaml"]).settings.data.train == name
     run(f"fit --config lab/ar.yaml --data.train {name} --data.max_length 32 --trainer.max_steps 1")
     assert read_config(Path("runs/lab-ar/config.yaml"))["data"]["train"] == name
+
+
+def test_a_config_whose_aliases_repeat_a_billion_times_is_refused():
+    lines = ["a0: &a0 [x]", *(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 10)}]" for i in range(9))]
+    Path("a.yaml").write_text("\n".join(lines))
+    with pytest.raises(UserError, match="aliases repeat too much"):
+        read_config(Path("a.yaml"))
+
+
+@pytest.mark.usefixtures("trained")
+@pytest.mark.parametrize("flags", ["-", "- --raw true", ""])
+def test_20_megabytes_on_standard_input_are_refused_before_they_are_tokenised(flags, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a" * 20_000_000))
+    assert re.search(r"has 20,000,0\d\d characters", refused(f"generate runs/lab-ar {flags}", capsys))
+
+
+@pytest.mark.usefixtures("trained")
+@pytest.mark.parametrize("place", ["tools", "reasoning_content", "tool_calls"])
+def test_20_megabytes_beside_a_rows_content_are_refused_too(place, capsys):
+    huge = {"name": "f", "arguments": {"a": "a" * 20_000_000}}
+    said = {"role": "assistant", "content": "a", place: huge["arguments"]["a"] if "reason" in place else [huge]}
+    row = {"tools": said.pop("tools", None), "messages": [{"role": "user", "content": "q"}, said]}
+    write_rows(Path("a.jsonl"), [row | {"messages": row["messages"] * 2}])
+    for command in ("test --ckpt_path runs/lab-ar --data.test", "fit --config lab/ar.yaml --data.train"):
+        assert re.search(r"line 1: .* characters", refused(f"{command} a.jsonl", capsys))

@@ -2,7 +2,9 @@ import json
 import shutil
 import subprocess
 import sys
+from datetime import date
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -199,3 +201,18 @@ def test_main_py_exits_with_one_line():
 
 def test_answers_of_other_source_code_are_kept_with_a_warning(capsys, monkeypatch):
     assert_warns_only_of_other_code(f"{PREDICT} --output out.jsonl", "out.jsonl", capsys, monkeypatch)
+
+
+def test_a_file_is_continued_on_a_later_day_under_a_template_that_prints_the_date(monkeypatch):
+    template = Path("runs/lab-dlm/model/chat_template.jinja")
+    template.write_text("{{ strftime_now('%Y') }}" + template.read_text())
+
+    def predict_in(year, output):
+        monkeypatch.setattr("lit_dlm.data.module.date", SimpleNamespace(today=lambda: date(year, 1, 1)))
+        run(f"{PREDICT} --output {output}")
+        return [(row["date"], row["prompt_token_ids"]) for row in read_rows(output)]
+
+    whole = predict_in(2001, "a.jsonl")
+    Path("a.jsonl").write_text(Path("a.jsonl").read_text().splitlines(keepends=True)[0])
+    assert predict_in(2002, "a.jsonl") == whole
+    assert predict_in(2002, "b.jsonl")[0][1] != whole[0][1]

@@ -186,15 +186,15 @@ def test_every_form_of_the_same_rows_gives_the_same_tokens_in_shards(attached, w
 
 def test_a_mapping_beats_the_usual_fields_and_is_part_of_the_cache_key(attached, write, codec, caplog):
     caplog.set_level("INFO")
-    path = write([{"question": "q", "answer": "a", "solution": "s", "system": "y"}])
+    path = write([{"question": "q", "answer": "a", "solution": "s", "persona": "y"}])
     for fields, text in [
         (None, "qa"),
         ({"answer": "solution"}, "qs"),
-        ({"system": "system"}, "yqa"),
+        ({"system": "persona"}, "yqa"),
         ({"text": "solution"}, "s"),
     ]:
         assert codec.decode(attached(val=path, fields=fields).val_documents().token_ids) == text
-    assert 'not read: "solution", "system"' in caplog.text
+    assert 'not read: "solution", "persona"' in caplog.text
     with pytest.raises(UserError, match=r'line 1: there is no field "solutoin".*found "question"'):
         attached(test=path, fields={"answer": "solutoin"}).prompts("test")
 

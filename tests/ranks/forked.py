@@ -93,7 +93,6 @@ def _rank(command, rank, environment, output, probe):
     gc.freeze()  # or a collection would copy all of the server's memory
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
-    multiprocessing.set_start_method("fork", force=True)  # for a loader's workers, as in a process of its own
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in environment.items()})
     with output.open("w") as file:

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import inspect
 import json
+import multiprocessing
 import os
 import resource
 import signal
@@ -53,7 +54,8 @@ def killed(victim, phase, skipped, line, delay, rank):
 
 
 def signalled(victim, number, where, call, rank):
-    """The victim's process group, so its loader's workers too, gets a signal before this call of a function."""
+    """The victim's process group, so any child too, gets a signal before this call of a function."""
+    multiprocessing.set_start_method("forkserver", force=True)  # Python 3.14's default
 
     def send():
         if (sender := os.fork()) == 0:  # a worker heeds its own parent
@@ -65,6 +67,17 @@ def signalled(victim, number, where, call, rank):
 
     if rank == victim:
         _around(where, before=send, call=call)
+
+
+def on_its_own_node(rank):
+    """With its own working folder and token cache."""
+    os.chdir(f"node{rank}")
+    os.environ.update(LIT_DLM_CACHE=str(Path("cache").absolute()), LOCAL_RANK="0", NODE_RANK=str(rank))
+
+
+def late(victim, seconds, rank):
+    if rank == victim:
+        _around("lit_dlm.methods.hooks:TrainerHooks.training_step", before=lambda: time.sleep(seconds))
 
 
 def paused(rank):

@@ -16,6 +16,7 @@ from tests.cli.lab import build_lab
 from tests.cli.shell import curve, weights
 from tests.ranks import probes
 from tests.ranks.forked import FSDP, Job, running, succeeded
+from tests.storage.damaging import zero_some
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("forked")]
 
@@ -110,12 +111,13 @@ def test_a_read_only_run_can_be_found_finished_but_not_continued(run, count):
         (1, 1, "last.ckpt", 20_000),
         (1, 1, "last.ckpt", 0),
         (2, 2, "last.ckpt", 5_000),
-        *((2, ranks, "*/00001.safetensors", size) for ranks in (1, 2) for size in (20_000, None)),
+        *((2, ranks, "*/00001.safetensors", size) for ranks in (1, 2) for size in (20_000, None, "zeroed")),
+        *((count, count, "last.ckpt", "zeroed") for count in (1, 2)),
     ],
 )
 def test_a_damaged_checkpoint_is_named_and_left_as_it_is(run, resumed_on, pattern, size):
     [file] = run.glob(f"checkpoints/{pattern}")
-    file.unlink() if size is None else os.truncate(file, size)
+    {None: Path.unlink, "zeroed": zero_some}.get(size, lambda file: os.truncate(file, size))(file)
     before = stored(run, ".")
     line = refusal(fit(resumed_on), resumed_on)
     assert "is not a whole lit-dlm checkpoint" in line

@@ -15,7 +15,7 @@ class Order:
 
     def __init__(self, count: int, *seed: int | str) -> None:
         self._count, self._seed = count, seed
-        self._epoch, self._listed = -1, np.empty(0, np.int64)
+        self._latest = -1, np.empty(0, np.int64)  # an epoch and its order, as one value because threads share it
 
     def between(self, start: int, stop: int) -> np.ndarray:
         epochs, places = np.divmod(np.arange(start, stop), self._count)
@@ -25,10 +25,11 @@ class Order:
     def _permuted(self, places: np.ndarray, epoch: int) -> np.ndarray:
         if self._count > LISTED_UP_TO:
             return permute(places, self._count, [derive_seed(*self._seed, epoch, index) for index in range(_ROUNDS)])
-        if epoch != self._epoch:
-            generator = seeded_generator(*self._seed, epoch)
-            self._epoch, self._listed = epoch, torch.randperm(self._count, generator=generator).numpy()
-        return self._listed[places]
+        listed_epoch, listed = self._latest
+        if epoch != listed_epoch:
+            listed = torch.randperm(self._count, generator=seeded_generator(*self._seed, epoch)).numpy()
+            self._latest = epoch, listed
+        return listed[places]
 
 
 def permute(places: np.ndarray, count: int, keys: list[int]) -> np.ndarray:
