@@ -56,6 +56,7 @@ def save_model(
         if refers_to is None:
             weights = _in_fp32(merge_adapters(backbone_weights, backbone.lora_scale))
             backbone.transformer.save_pretrained(partial, state_dict=weights)
+        partial.mkdir(exist_ok=True)
         if method_weights:
             save_file(method_weights, partial / METHOD_WEIGHTS_FILE)
         write_description(partial, tokenizer, method=method, step=step, refers_to=refers_to)

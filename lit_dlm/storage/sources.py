@@ -203,16 +203,18 @@ class Pretrained(Source):
         with self._reading():
             config, key_mapping = self._stored_config(), None
             self._check_small_files()
-            self._check_weights([name for name in self._checksums if name != formats.METHOD_WEIGHTS_FILE])
             if self._foreign is not None:
                 self._foreign.warn_of_assumptions()
                 key_mapping = self._foreign.key_mapping()
                 # The config may still be that of the tied model which training started from.
                 if self._foreign.has_head(transformer_files.stored_dtypes(self.location)):
                     config.tie_word_embeddings = False
-            return transformer_files.load(
+            model = transformer_files.load(
                 self.name, config, config_overrides, location=self.location, key_mapping=key_mapping
             )
+            # Afterwards, because loading can tell which weight is at fault.
+            self._check_weights(self._checksums.keys() - {formats.METHOD_WEIGHTS_FILE})
+        return model
 
     def config(self, config_overrides: Mapping[str, Any]) -> PreTrainedConfig:
         with self._reading():

@@ -10,10 +10,10 @@ from functools import partial
 
 import torch
 
+from lit_dlm.backbone.families import context_length_of
 from lit_dlm.cli.flags import Flags
 from lit_dlm.config.parsed import Parsed
 from lit_dlm.console import suggest
-from lit_dlm.backbone.families import context_length_of
 from lit_dlm.costs.gpus import GPUS
 from lit_dlm.costs.memory import memory_by_part
 from lit_dlm.costs.method import Costs

@@ -12,6 +12,7 @@ from lit_dlm.data.chat.tools import Tools
 from lit_dlm.data.chat.values import preview
 from lit_dlm.errors import UserError
 
+_DATE_CODES = (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", "-d", "-m")
 _THINK_TAG = re.compile("</?think>")
 _OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 
@@ -27,14 +28,16 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
-        self._kwargs = kwargs
+        self._kwargs, self._preamble = kwargs, ""
         self.prints_date = "strftime_now" in str([tokenizer.chat_template, kwargs.get("chat_template")])
         self._fallbacks = Fallbacks(self._render)
         self.end_of_turn_id, self._trailer = self._find_end_of_turn()
 
     def on(self, day: date) -> "ChatTemplate":
         dated = copy.copy(self)
-        dated._kwargs = {**self._kwargs, "strftime_now": day.strftime}
+        if self.prints_date:  # transformers passes no function to a template, so it gets one in Jinja.
+            filters = "".join(f"|replace('%{code}', {day.strftime(f'%{code}')!r})" for code in _DATE_CODES)
+            dated._preamble = "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
         return dated
 
     def prompt(self, messages: Sequence[Message], tools: Tools | None) -> str:
@@ -75,8 +78,10 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Message], tools: Tools | None = None, generation_prompt: bool = False) -> str:
         try:
+            source = self._preamble + self._tokenizer.get_chat_template(self._kwargs.get("chat_template"), tools)
+            options = {**self._kwargs, "chat_template": source}
             return self._tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=generation_prompt, tokenize=False, **self._kwargs
+                messages, tools=tools, add_generation_prompt=generation_prompt, tokenize=False, **options
             )
         except Exception as error:  # A template is a program, and may raise anything.
             reason = " ".join(str(error).split())

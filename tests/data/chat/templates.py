@@ -103,7 +103,6 @@ def prompts_of(codec, messages, tools=None):
     return [codec.encode_prompt(messages[:i], tools) for i in turns]
 
 
-
 def learnt(data):
     """The text of each validation document of a DataModule, with «» around what is supervised."""
     documents, codec = data.val_documents(), data._attached().codec

@@ -1,16 +1,31 @@
-import itertools
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer
 
 from lit_dlm.data.chat.codec import Codec
 from lit_dlm.errors import UserError
-
-from tests.data.chat.templates import (CALL, FIRST_CALL_ONLY, MOVING_SYSTEM, NO_END_OF_TURN, PLAIN, REWRITING, THINKING, TOOL, WITH_TOOLS, WRITTEN_CALL, answers, assistant, encode_conversation, make_codec, marked, prompts_of, user)
+from tests.data.chat.templates import (
+    CALL,
+    FIRST_CALL_ONLY,
+    MOVING_SYSTEM,
+    NO_END_OF_TURN,
+    PLAIN,
+    REWRITING,
+    THINKING,
+    TOOL,
+    WITH_TOOLS,
+    WRITTEN_CALL,
+    answers,
+    assistant,
+    encode_conversation,
+    make_codec,
+    marked,
+    prompts_of,
+    user,
+)
 
 
 def test_answers_are_supervised_through_the_end_of_turn_and_no_further():

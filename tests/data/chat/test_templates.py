@@ -5,11 +5,24 @@ from datetime import date
 import pytest
 
 from lit_dlm.data.chat.codec import MASK_TOKEN
-from tests.data.chat.templates import (CALL, OPEN_REPLY, PLAIN, WRITTEN_CALL, assistant, encode_conversation, learnt, make_codec, marked, user)
+from tests.data.chat.templates import (
+    CALL,
+    OPEN_REPLY,
+    PLAIN,
+    WRITTEN_CALL,
+    assistant,
+    encode_conversation,
+    learnt,
+    make_codec,
+    marked,
+    user,
+)
 
 DATED = "{{ strftime_now('%d %b %Y') }}" + PLAIN
 # As the R1 distills: no reply shows its thought, and the prompt opens one.
-OPENS_THOUGHT = PLAIN.replace("m.content", "m.content.split('</think>')[-1]") + "{{ '<think>\n' * add_generation_prompt }}"
+OPENS_THOUGHT = (
+    PLAIN.replace("m.content", "m.content.split('</think>')[-1]") + "{{ '<think>\n' * add_generation_prompt }}"
+)
 # As Ministral 3 Reasoning
 THINKING_PARTS = (
     "{% for m in messages %}{{ '<turn>' + m.role + '\n' }}{% if m.content is string %}{{ m.content }}{% else %}"
@@ -27,7 +40,8 @@ NEMO = (
     "{% if m.role == 'tool' %}{% if m.tool_call_id | length != 9 %}{{ raise_exception('ids') }}{% endif %}"
     "RESULT {{ m.content }};"
     "{% elif m.tool_calls %}{% for c in m.tool_calls %}{% if c.id | length != 9 %}{{ raise_exception('ids') }}"
-    "{% endif %}CALL {{ c.function.name }}{% endfor %}<eos>"
+    "{% endif %}"
+    "CALL {{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}<eos>"
     "{% else %}{% if (m.role == 'user') != (ns.i % 2 == 0) %}{{ raise_exception('roles must alternate') }}{% endif %}"
     "{% set ns.i = ns.i + 1 %}{{ '[' + m.content + ']' if m.role == 'user' else m.content + '<eos>' }}"
     "{% endif %}{% endfor %}"
@@ -53,7 +67,9 @@ def result(text):
     ],
 )
 def test_a_thought_that_the_prompt_opens_is_learnt_though_the_template_never_writes_it(reply):
-    assert seen(OPENS_THOUGHT, user("a"), reply) == ["<turn>user\na<end>\n<turn>assistant\n<think>\n«hm\n</think>\n\nb<end>»"]
+    assert seen(OPENS_THOUGHT, user("a"), reply) == [
+        "<turn>user\na<end>\n<turn>assistant\n<think>\n«hm\n</think>\n\nb<end>»"
+    ]
 
 
 def test_a_reply_without_a_thought_closes_the_one_that_the_prompt_opens():
@@ -80,7 +96,7 @@ def test_text_beside_a_call_survives_a_template_that_takes_only_one_of_them():
 
 def test_ids_that_a_template_would_refuse_are_renumbered():
     [text] = seen(NEMO, user("a"), assistant(None, tool_calls=[CALL]), result("x"), assistant("b"))
-    assert text == "[a]«CALL lookup<eos>»RESULT x;«b<eos>»"
+    assert text == '[a]«CALL lookup {"city": "Oslo"}<eos>»RESULT x;«b<eos>»'
 
 
 def test_training_data_has_one_date_and_prompts_have_todays(attached, write):
