@@ -6,8 +6,7 @@ model:
   init_args:
     backbone: runs/paper-sigma_8b  # paper: its own base model
     chat_template_kwargs:  # ours: a base model has no template, and suites/sigma_instruct.yaml needs one
-      chat_template: "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content + eos_token }}\
-        {% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"  # ours
+      chat_template: "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content + eos_token }}{% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"  # ours
     freeze_geometry: true  # paper
     diffusion_weight: 0.3  # ours: where the base run ended
     late_diffusion_weight: 0.3  # ours

@@ -121,7 +121,7 @@ def test_a_config_whose_aliases_repeat_a_billion_times_is_refused():
 
 
 @pytest.mark.usefixtures("trained")
-@pytest.mark.parametrize("flags", ["-", "- --raw true", ""])
+@pytest.mark.parametrize("flags", ["-", "- --raw", ""])
 def test_20_megabytes_on_standard_input_are_refused_before_they_are_tokenised(flags, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("a" * 20_000_000))
     assert re.search(r"has 20,000,0\d\d characters", refused(f"generate runs/lab-ar {flags}", capsys))

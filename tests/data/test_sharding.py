@@ -149,7 +149,7 @@ def test_300_billion_tokens_open_and_shuffle_in_a_few_megabytes(attached, serve,
     manifest = json.loads(path.read_text())
     one = manifest["shards"][0] | {"tokens": 1 << 26, "examples": 1 << 20, "documents": 1 << 20}
     path.write_text(json.dumps(manifest | {"shards": [one] * 4500}))
-    monkeypatch.setattr("lit_dlm.data.token_cache.shards.Shard.check", lambda *_: None)
+    monkeypatch.setattr("lit_dlm.data.token_cache.shards.Shard.check", lambda *_, **__: None)
     tracemalloc.start()
     data = attached(**HUB, token_budget=3e11)
     assert data.fingerprint()

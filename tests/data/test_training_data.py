@@ -1,5 +1,6 @@
 import json
 import os
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -305,7 +306,8 @@ def test_a_shard_has_the_documented_layout(attached, write, codec, tmp_path, mon
     attached(val=write([{"text": "ab"}, {"text": "cde"}]), max_length=4, cache_dir=None).val_documents()
     [path] = tmp_path.glob("elsewhere/*/000000.tokens")
     token_ids = codec.tokenizer.encode(f"ab{EOS}cde{EOS}")
-    assert path.read_bytes() == np.array(token_ids, "<i4").tobytes() + np.array([0, 3, 4, 7, 0, 2, 3], "<i8").tobytes()
+    arrays = np.array(token_ids, "<i4").tobytes() + np.array([0, 3, 4, 7, 0, 2, 3], "<i8").tobytes()
+    assert path.read_bytes() == arrays + zlib.crc32(arrays).to_bytes(4, "little")
 
 
 def test_the_fingerprint_follows_the_tokens_and_not_the_file(attached, write, tmp_path):

@@ -22,6 +22,7 @@ from lit_dlm.evaluation.grading import is_correct
         ("12 ####", "#### 12", False),
         (" New  York\n", "New York", True),
         ("York", "New York", False),
+        ("a ####", "a #### ", True),
         ("#### Step 1\nAdd them.\n#### Step 2\nThe total is 18.", "#### 18", True),
         ("#### Step 1\nAdd them.\nThe total is 18.", "#### 1", False),
         ("#### 1. Add them\nThe total is 18.", "#### 18", True),

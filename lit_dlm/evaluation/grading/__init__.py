@@ -21,6 +21,8 @@ def is_correct(text: str, reference: str, choices: Sequence[str] = ()) -> bool:
     Any other must be equal to the answer, apart from spacing. Reasoning in <think> tags is left out of both.
     """
     text, reference = (_HEADING.sub("", _without_thought(one)) for one in (text, reference))
+    if text.split() == reference.split() != []:
+        return True
     expected = reference.rpartition(MARKER)[2].strip()
     if re.fullmatch("[A-Z]", expected):
         return chosen_letter(text.rpartition(MARKER)[2], choices) == expected

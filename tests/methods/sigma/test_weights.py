@@ -68,6 +68,8 @@ def test_a_model_with_missing_geometry_is_an_error(tmp_path):
     sigma_model().save(tmp_path / "model")
     file = tmp_path / "model" / "method.safetensors"
     save_file({name: value.clone() for name, value in load_file(file).items() if "endpoints" not in name}, file)
+    description = file.with_name("lit_dlm.json")
+    description.write_text(description.read_text().replace('"checksums"', '"unused"'))
     with pytest.raises(UserError, match=r"1 missing weights, such as denoiser\.geometry\.schedule\.endpoints"):
         lit_dlm.load(tmp_path / "model")
     file.unlink()
