@@ -85,6 +85,7 @@ class TwoAheadStepper(LastingStepper):
     """A step reads each row's last token and the guess at the next, which `row.state` holds."""
 
     scratch = 1  # the guess lies past the row's tokens
+    is_left_to_right = True  # `verify` gives every token, so a request may have logprobs or a grammar
 
     def __init__(self, backbone: Backbone, sampler: Sampler, head: GuessHead) -> None:
         super().__init__(backbone, sampler)

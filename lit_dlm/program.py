@@ -17,6 +17,7 @@ COMMANDS = {
     "test": "Answer questions, and report accuracy and speed",
     "predict": "Answer prompts into a JSON Lines file",
     "generate": "Stream an answer, or chat, and watch how it is decoded",
+    "serve": "Serve a model over the OpenAI API",
     "compare": "Set two results of `test` side by side, with paired bootstrap intervals",
     "harness": "Run tasks or a paper's suite of the lm-evaluation-harness",
     "mteb": "Run embedding tasks of MTEB",

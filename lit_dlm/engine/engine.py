@@ -7,14 +7,18 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from lit_dlm.backbone.kv.cache import KVCache
 from lit_dlm.backbone.kv.pages import PAGE
 from lit_dlm.data.chat.codec import Codec, Prompt
-from lit_dlm.engine.results import Generation, Progress
+from lit_dlm.data.chat.replies import message_of
+from lit_dlm.engine.asking.asked import Asked
+from lit_dlm.engine.asking.options import Options, split_settings
+from lit_dlm.engine.asking.reading import Reading
+from lit_dlm.engine.results import Generation, Progress, Reply
 from lit_dlm.engine.row import Request, make_requests
-from lit_dlm.engine.sampler import Sampler, seed_of, with_settings
+from lit_dlm.engine.sampler import Sampler, seed_of
 from lit_dlm.engine.scheduling.groups import Group, Groups
 from lit_dlm.engine.scheduling.jobs import Job, Queue
 from lit_dlm.engine.scheduling.scheduler import Scheduler
@@ -49,11 +53,27 @@ class _Kept:
 
 
 @dataclass
-class _Open:
+class Ticket:
+    """A request that has been checked and encoded."""
+
     job: Job
     scheduler: Scheduler
-    id: int
+    reading: Reading
+    streams: bool
+    id: int = -1
     reported: int = 0  # new tokens
+
+    def reply(self, answer: Generation) -> Reply:
+        steering = self.job.request.steering
+        logprobs = steering.logprobs[: len(answer.token_ids)] if steering and steering.logprobs is not None else None
+        return Reply(**vars(answer), message=message_of(self.reading.parts), logprobs=logprobs)
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    pages_held: int
+    pages: int
 
 
 class Engine:
@@ -74,9 +94,10 @@ class Engine:
     ) -> None:
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
         self.sampler, self.batch_size, self.codec = sampler, batch_size, model.codec
+        self._options: dict[str, Any] = {}
         self._model, self._scheduler, self._isolated = model, scheduler, isolated
         self._lock, self._ids, self._news = threading.RLock(), count(), deque[Job]()
-        self._open: OrderedDict[Job, _Open] = OrderedDict()
+        self._open: OrderedDict[Job, Ticket] = OrderedDict()
         self._jobs: dict[int, Job] = {}
         weakref.finalize(self, _abort_all, self._open).atexit = False
         self._route(sampler)  # so that settings which do not fit the model are refused now
@@ -96,18 +117,49 @@ class Engine:
         """Whether `step` has yet to report the end of a request."""
         return bool(self._open)
 
-    def add(self, prompt: Prompt, **settings: Any) -> int:
-        """Queue a prompt, as `generate` takes one, with changes to the sampler for it alone. Returns its id."""
-        sampler = with_settings(self.sampler, settings) if settings else self.sampler
-        [request] = make_requests([self.codec.encode_prompt(prompt)], seed_of(sampler))
-        route = self._route(sampler)
-        job = _job(route, request, "The prompt")
+    @property
+    def load(self) -> Load:
+        """Of the scheduler that has its oldest request."""
+        with self._lock:
+            oldest = next(iter(self._open.values()), None)
+        scheduler = oldest.scheduler if oldest else self._route(self.sampler).scheduler
+        running = kept.queue.running if (kept := scheduler.callers.get(self)) else 0
+        return Load(running, max(0, len(self._open) - running), scheduler.pool.held, scheduler.pool.size)
+
+    def asking(self, options: Mapping[str, Any]) -> Self:
+        """Set the `Options` of requests that do not give their own."""
+        self._options = dict(options)
+        return self
+
+    def add(self, prompt: Prompt, *, stream: bool = False, **settings: Any) -> int:
+        """Queue a prompt, as `generate` takes one, with settings for it alone. Returns its id.
+
+        With `stream`, each report has the new `parts` of its message.
+        """
+        [ticket] = self.prepare([prompt], settings, streams=stream)
+        return self.submit(ticket)
+
+    def prepare(
+        self, prompts: Sequence[Prompt], settings: Mapping[str, Any], *, streams: bool = False, name: str = "The prompt"
+    ) -> list[Ticket]:
+        """The slow half of `add`, which holds up no step. Repeats of a prompt get samples of their own."""
+        sampler, options = split_settings(self.sampler, self._options | dict(settings))
+        route, distinct = self._route(sampler), {id(prompt): prompt for prompt in prompts}
+        made = {key: Asked(self.codec, route.group.stepper, one, Options(**options)) for key, one in distinct.items()}
+        asked, tickets = [made[id(prompt)] for prompt in prompts], list[Ticket]()
+        for one, plain in zip(asked, make_requests([one.token_ids for one in asked], seed_of(sampler)), strict=True):
+            job = _job(route, one.request(plain.seed), name.format(len(tickets)))
+            tickets.append(Ticket(job, route.scheduler, one.reading(route.sampler), streams))
+        return tickets
+
+    def submit(self, ticket: Ticket) -> int:
+        job = ticket.job
         job.news = self._news
         with self._lock:
-            self._open[job] = _Open(job, route.scheduler, number := next(self._ids))
-            self._jobs[number] = job
-            route.scheduler.submit([job])
-        return number
+            ticket.id = next(self._ids)
+            self._open[job], self._jobs[ticket.id] = ticket, job
+            ticket.scheduler.submit([job])
+        return ticket.id
 
     def step(self) -> list[Progress]:
         """Take the running requests one step further. Returns those that have new tokens or have ended."""
@@ -136,17 +188,33 @@ class Engine:
         `stream` gets the pieces of each in turn. It is called in this thread and holds up no other.
         """
         route = self._route(self.sampler)
-        jobs = deque(_job(route, request, f"Prompt {index}") for index, request in enumerate(requests))
+        jobs = [_job(route, request, f"Prompt {index}") for index, request in enumerate(requests)]
+        yield from self._run(route.scheduler, deque(jobs), stream)
+
+    def answer(
+        self, prompts: Sequence[Prompt], settings: Mapping[str, Any], stream: Callable[[Update], object] | None = None
+    ) -> list[Reply]:
+        """`run` for prompts, with settings as `add` takes them."""
+        tickets, replies = self.prepare(prompts, settings, name="Prompt {}"), []
+        answers = list(self._run(tickets[0].scheduler, deque(one.job for one in tickets), stream)) if tickets else []
+        for ticket, answer in zip(tickets, answers, strict=True):
+            ticket.reading.finish(answer.token_ids)
+            replies.append(ticket.reply(answer))
+        return replies
+
+    def _run(
+        self, scheduler: Scheduler, jobs: deque[Job], stream: Callable[[Update], object] | None
+    ) -> Iterator[Generation]:
         updates = {job: deque[Update]() for job in jobs if stream}
         for job, pieces in updates.items():
-            job.request = job.request._replace(watcher=Stream(self.codec, route.sampler.stop_strings, pieces.append))
+            job.request = job.request._replace(watcher=Stream(self.codec, job.sampler.stop_strings, pieces.append))
         try:
-            route.scheduler.submit(jobs)
+            scheduler.submit(jobs)
             while jobs:
-                yield _wait_for(jobs[0], route.scheduler, updates.get(jobs[0], deque()), stream)
+                yield _wait_for(jobs[0], scheduler, updates.get(jobs[0], deque()), stream)
                 jobs.popleft()
         finally:
-            route.scheduler.abort(jobs)
+            scheduler.abort(jobs)
 
     def _route(self, sampler: Sampler) -> Route:
         scheduler = self._scheduler(sampler)
@@ -163,15 +231,21 @@ class Engine:
             kept.own = found if sampler is self.sampler else kept.own
             return Route(scheduler, kept.queue, *found)
 
-    def _progress(self, entry: _Open) -> Progress:
-        job, outcome = entry.job, entry.job.outcome
-        tokens = job.row.tokens[job.row.prompt_length + entry.reported :] if job.is_prefilled else []
-        entry.reported += len(tokens)
+    def _progress(self, ticket: Ticket) -> Progress:
+        job, outcome, start = ticket.job, ticket.job.outcome, ticket.reported
+        tokens = job.row.tokens[job.row.prompt_length + start :] if job.is_prefilled else []
+        ticket.reported += len(tokens)
         if outcome is not None:
-            del self._open[job], self._jobs[entry.id]
+            del self._open[job], self._jobs[ticket.id]
         if isinstance(outcome, Exception):
-            return Progress(entry.id, tokens, error=outcome)
-        return Progress(entry.id, tokens, result=outcome)
+            return Progress(ticket.id, tokens, error=outcome)
+        steering = job.request.steering
+        logprobs = steering.logprobs[start : ticket.reported] if steering and steering.logprobs else ()
+        if outcome is None:
+            parts = ticket.reading.add(tokens, is_last=False) if ticket.streams else ()
+            return Progress(ticket.id, tokens, parts=parts, logprobs=logprobs)
+        parts = ticket.reading.finish(outcome.token_ids)
+        return Progress(ticket.id, tokens, ticket.reply(outcome), parts=parts * ticket.streams, logprobs=logprobs)
 
 
 def _job(route: Route, request: Request, name: str) -> Job:
@@ -195,7 +269,7 @@ def _job(route: Route, request: Request, name: str) -> Job:
     return Job(request, route.sampler, limit, group, route.queue)
 
 
-def _abort_all(requests: Mapping[Job, _Open]) -> None:
+def _abort_all(requests: Mapping[Job, Ticket]) -> None:
     for job, entry in list(requests.items()):
         job.news = None  # or the two would keep each other, and the pages, until the next garbage collection
         entry.scheduler.abort([job])

@@ -1,7 +1,10 @@
 """What a generation returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, NamedTuple, Self
+
+from lit_dlm.data.chat.replies import Part
 
 FinishReason = Literal["stop", "length"]
 
@@ -79,6 +82,28 @@ class Generation(Prediction):
     stats: Stats
 
 
+class Logprob(NamedTuple):
+    """Of the model's own distribution, before temperature, penalties or a grammar."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens in its place, in falling order
+
+
+@dataclass(frozen=True)
+class Reply(Generation):
+    """An answer of `generate`, a session or an engine.
+
+    Attributes:
+        message: The assistant's message, to append to a conversation: its `content`, and any `reasoning_content`
+            and `tool_calls` that the text holds.
+        logprobs: One for each of `token_ids`, if they were asked for.
+    """
+
+    message: dict[str, Any] = field(default_factory=dict, compare=False)  # A call's id is random.
+    logprobs: list[Logprob] | None = None
+
+
 @dataclass(frozen=True)
 class Progress:
     """What a step of an engine did for one request.
@@ -88,9 +113,13 @@ class Progress:
         token_ids: The tokens that have become final since the last report.
         result: The whole answer, in the last report of a request that has finished.
         error: In the last report of a request that has failed.
+        parts: What has become final of the message, for a request that was added with `stream=True`.
+        logprobs: One for each of `token_ids`, if they were asked for.
     """
 
     request_id: int
     token_ids: list[int]
-    result: Generation | None = None
+    result: Reply | None = None
     error: Exception | None = None
+    parts: Sequence[Part] = ()
+    logprobs: Sequence[Logprob] = ()

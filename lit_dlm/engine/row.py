@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_dlm.data.chat.codec import Codec
+from lit_dlm.engine.asking.steering import Steering
 from lit_dlm.engine.results import FinishReason, Generation, Speculation, Stats
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import UserError
@@ -28,6 +29,8 @@ class Request(NamedTuple):
     token_ids: list[int]
     seed: int
     watcher: "Callable[[Row, Sequence[int | None]], None] | None" = None  # see `Row.show`
+    steering: Steering | None = None
+    codec: Codec | None = None  # in place of the engine's
 
 
 def make_requests(prompts: Sequence[list[int]], seed: int) -> list[Request]:
@@ -45,6 +48,11 @@ def end_of_text(text: str, stop_strings: Sequence[str]) -> int:
     return min((text.index(stop) for stop in stop_strings if stop in text), default=len(text))
 
 
+def answer_text(codec: Codec, token_ids: Sequence[int], stop_strings: Sequence[str]) -> str:
+    text = codec.decode(token_ids[:-1] if token_ids[-1] in codec.stop_token_ids else token_ids)
+    return text[: end_of_text(text, stop_strings)]
+
+
 class Row:
     """A request while it is being decoded: its tokens so far, its slot in the cache, and its counts."""
 
@@ -55,16 +63,16 @@ class Row:
         self.limit = limit  # the most tokens there may be, the prompt's included
         self.cached = reused  # how many of `tokens` have their keys in the cache; to roll back, lower it
         self.state: Any = None  # the stepper's own
-        self.watcher = request.watcher
+        self.watcher, self.steering = request.watcher, request.steering
         self.drafted = range(0)  # the places in `tokens` of the drafts that the last step accepted
         self.generator = torch.Generator().manual_seed(request.seed)
         self.passes: Counter[str] = Counter()
         self.forwards = 0
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None  # ends this row, and no other
-        self._reused, self._stop_strings, self._codec = reused, sampler.stop_strings, codec
+        self._reused, self._stop_strings, self._codec = reused, sampler.stop_strings, request.codec or codec
         # A token is at least a byte. The extra ones absorb what a tokenizer does at the start of a text.
-        self._tail = max((len(stop.encode()) + 4 for stop in self._stop_strings), default=0)
+        self._tail = max((len(stop.encode(errors="replace")) + 4 for stop in self._stop_strings), default=0)
         self._speculation: dict[str, Speculation] = {}
         self._started = time.perf_counter()
         self._first_token_at = self._last_token_at = self._started
@@ -133,9 +141,7 @@ class Row:
         self._last_token_at += seconds
 
     def text(self) -> str:
-        token_ids = self.tokens[self.prompt_length :]
-        text = self._codec.decode(token_ids[:-1] if token_ids[-1] in self._codec.stop_token_ids else token_ids)
-        return text[: end_of_text(text, self._stop_strings)]
+        return answer_text(self._codec, self.tokens[self.prompt_length :], self._stop_strings)
 
     def result(self) -> Generation:
         assert self.finish_reason is not None

@@ -29,8 +29,7 @@ class Stream:
     """Watches one row, and sends an `Update` for each new token, or for a pass that has added none."""
 
     def __init__(self, codec: Codec, stop_strings: Sequence[str], send: Callable[[Update], object]) -> None:
-        self._codec, self._stop_strings, self._send = codec, stop_strings, send
-        self._detokeniser, self._unsent = Detokeniser(codec), ""
+        self._codec, self._text, self._send = codec, SettledText(codec, stop_strings), send
         self._tokens_seen = self._characters_sent = 0
 
     def __call__(self, row: Row, ahead: Sequence[int | None]) -> None:
@@ -41,12 +40,18 @@ class Stream:
         for index in new:
             is_last = index == new[-1]
             is_end = is_last and row.finish_reason
-            piece = row.text()[self._characters_sent :] if is_end else self._settled(row.tokens[index])
+            piece = row.text()[self._characters_sent :] if is_end else self._text.add(row.tokens[index])
             self._tokens_seen, self._characters_sent = self._tokens_seen + 1, self._characters_sent + len(piece)
             self._send(Update(piece, index in row.drafted, shown if is_last else ()))
 
-    def _settled(self, token: int) -> str:
-        """The new text that cannot become part of a stop string."""
+
+class SettledText:
+    """Text from one token at a time, as far as it cannot become part of a stop string."""
+
+    def __init__(self, codec: Codec, stop_strings: Sequence[str]) -> None:
+        self._detokeniser, self._stop_strings, self._unsent = Detokeniser(codec), stop_strings, ""
+
+    def add(self, token: int) -> str:
         text = self._unsent + self._detokeniser.add(token)
         begun = [size for stop in self._stop_strings for size in range(len(stop)) if text.endswith(stop[:size])]
         end = min(end_of_text(text, self._stop_strings), len(text) - max(begun, default=0))
@@ -62,7 +67,6 @@ class Detokeniser:
 
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
-        self._special_ids = {i for i, token in codec.tokenizer.added_tokens_decoder.items() if token.special}
         self._context, self._context_text, self._pending = list[int](), "", list[int]()
 
     def add(self, token: int) -> str:
@@ -79,4 +83,4 @@ class Detokeniser:
     def _may_join_bytes(self, token: int) -> bool:
         """SentencePiece decodes a run of byte tokens as one, across special tokens, and one bad byte spoils it all."""
         name = self._codec.tokenizer.convert_ids_to_tokens(token)
-        return name is None or token in self._special_ids or bool(_BYTE_TOKEN.fullmatch(name))
+        return name is None or token in self._codec.special_tokens or bool(_BYTE_TOKEN.fullmatch(name))

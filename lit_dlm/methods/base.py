@@ -22,10 +22,11 @@ from lit_dlm.costs.method import Costs
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.data.chat.codec import Codec, Prompt
 from lit_dlm.data.chat.template import adopt_given_template
+from lit_dlm.engine.asking.options import split_settings
 from lit_dlm.engine.engine import Engine
-from lit_dlm.engine.results import Generation
+from lit_dlm.engine.results import Reply
 from lit_dlm.engine.row import NOT_FINITE_LOGITS
-from lit_dlm.engine.sampler import Sampler, with_settings
+from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.scheduling.schedulers import Schedulers
 from lit_dlm.engine.session import Session
 from lit_dlm.engine.stepping.stepper import Stepper
@@ -169,7 +170,7 @@ class Method(TrainerHooks):
         batch_size: int = 16,
         sampler: Sampler | None = None,
         **settings: Any,
-    ) -> list[Generation]:
+    ) -> list[Reply]:
         """Answer each prompt.
 
         Args:
@@ -177,15 +178,15 @@ class Method(TrainerHooks):
                 token ids is taken as it is. One prompt alone counts as a list of one.
             batch_size: How many rows are decoded at once.
             sampler: In place of the model's own.
-            settings: Changes to the sampler, such as `max_new_tokens=64`.
+            settings: Changes to the sampler, such as `max_new_tokens=64`, and options such as `tools`, `json_schema`
+                or `logprobs`, which the manual's page on serving lists.
         """
         listed = _as_list(prompts)
-        sampler, batch_size = self._sampler_with(sampler, settings), min(batch_size, max(1, len(listed)))
-        return Session(self._lasting_engine(sampler, batch_size)).generate_all(listed)
+        return self._lasting_engine(sampler, settings, min(batch_size, max(1, len(listed)))).answer(listed, {})
 
     def session(self, *, sampler: Sampler | None = None, **settings: Any) -> Session:
         """For a conversation: `session.generate(prompt)` reuses the cache as far as the prompt repeats it."""
-        return Session(self._lasting_engine(self._sampler_with(sampler, settings), batch_size=1))
+        return Session(self._lasting_engine(sampler, settings, batch_size=1))
 
     def engine(
         self, *, batch_size: int = 16, cache_tokens: int | None = None, sampler: Sampler | None = None, **settings: Any
@@ -200,7 +201,8 @@ class Method(TrainerHooks):
         """
         require(cache_tokens is None or cache_tokens >= 1, f"cache_tokens must be at least 1, not {cache_tokens}.")
         schedulers = self._schedulers.source(self, self.backbone, cache_tokens)
-        return Engine(self, schedulers, self._sampler_with(sampler, settings), batch_size)
+        sampler, options = split_settings(sampler or self.sampler, settings)
+        return Engine(self, schedulers, sampler, batch_size).asking(options)
 
     def free_engine(self) -> None:
         """Give back the memory of the cache, the CUDA graphs and the decoders. The next call makes them anew."""
@@ -384,13 +386,11 @@ class Method(TrainerHooks):
     def _own_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: state[name] for name in state if not name.startswith((formats.BACKBONE_PREFIX, *self.unsaved))}
 
-    def _sampler_with(self, sampler: Sampler | None, settings: Mapping[str, Any]) -> Sampler:
-        return with_settings(sampler or self.sampler, settings)
-
-    def _lasting_engine(self, sampler: Sampler, batch_size: int) -> Engine:
+    def _lasting_engine(self, sampler: Sampler | None, settings: Mapping[str, Any], batch_size: int) -> Engine:
+        sampler, options = split_settings(sampler or self.sampler, settings)
         if type(self).loop is not Method.loop:  # a subclass has its own way to decode
-            return self.loop(sampler, batch_size)
-        return Engine(self, self._schedulers.source(self, self.backbone), sampler, batch_size)
+            return self.loop(sampler, batch_size).asking(options)
+        return Engine(self, self._schedulers.source(self, self.backbone), sampler, batch_size).asking(options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A model that leaves a device leaves nothing behind on it."""

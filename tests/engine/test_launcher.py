@@ -4,6 +4,7 @@ import copy
 import warnings
 import weakref
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -111,7 +112,7 @@ def test_a_step_waits_for_the_device_once(name, padded, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     model, waits = decoder(name, tmp_path, ONE_LAYER), []
-    sampler = model._sampler_with(None, {"max_new_tokens": 9})
+    sampler = replace(model.sampler, max_new_tokens=9)
     stepper = model.stepper(sampler)
     step, model.stepper = stepper.step, lambda _: stepper
     model.to("meta")

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from lit_dlm.cli.display import display
-from lit_dlm.cli.flags import Flags
+from lit_dlm.cli.flags import Flags, split_model_flags
 from lit_dlm.console import suggest
 from lit_dlm.data.chat.codec import Prompt
 from lit_dlm.data.rows import MAX_CHARACTERS
@@ -25,8 +25,6 @@ from lit_dlm.runs.setting_up import set_up_on_device
 log = logging.getLogger(__name__)
 
 OWN_FLAGS = ("--system", "--pause")
-SWITCHES = ("--raw", "-h", "--help")
-MODEL_FLAGS = ("--model", "--trainer", "--config", "--seed_everything", "--trust_classes")
 
 
 def main(args: list[str]) -> None:
@@ -140,21 +138,7 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
     add("--system", metavar="TEXT", help="A system message.")
     add("--raw", action="store_true", help="Continue the text as it is, with no chat template.")
     add("--pause", type=float, default=0.0, metavar="SECONDS", help="After each update on a terminal, to follow it.")
-    # argparse cannot know that a flag which it has not heard of takes a value, and would make that the prompt.
-    own, positional, others, remaining = list[str](), list[str](), list[str](), iter(args)
-    for argument in remaining:
-        flag, equals, value = argument.partition("=")
-        if argument == "--":
-            positional += remaining
-        elif argument in SWITCHES:
-            own.append(argument)
-        elif flag.startswith("--"):
-            value = value if equals else next(remaining, "")
-            require(value, f"{flag} needs a value.")
-            flag = flag if flag.startswith((*OWN_FLAGS, *MODEL_FLAGS)) else f"--model.sampler.{flag[2:]}"
-            (own if flag in OWN_FLAGS else others).append(f"{flag}={value}")
-        else:
-            positional.append(argument)
+    own, positional, others = split_model_flags(args, OWN_FLAGS, switches=("--raw",))
     require(len(positional) <= 2, "There is more than one prompt: put it in quotes.")
     options = parser.read([*own, "--", *positional])
     require(options.pause >= 0, f"--pause must be 0 or more, not {options.pause}.")

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from functools import cached_property
 from itertools import chain, islice
@@ -11,6 +11,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from lit_dlm.data.chat.messages import is_answer, standard_messages
+from lit_dlm.data.chat.replies import THINK_TAGS, CallFormat
 from lit_dlm.data.chat.template import ChatTemplate
 from lit_dlm.data.chat.tools import Tools, standard_tools
 from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, batched, checked_size
@@ -71,6 +72,13 @@ class Codec:
         stops = [*stop_token_ids, tokenizer.eos_token_id, end_of_turn]
         self.stop_token_ids: tuple[int, ...] = tuple(dict.fromkeys(i for i in stops if i is not None))
         self._ends_texts_with_eos = False
+        self.has_template = self._template is not None
+        #: What a thought stands between, and whether the template knows of thoughts.
+        self.think_tags = self._template.think_tags if self._template else THINK_TAGS
+        self.thinks = self._template is not None and self._template.thinks
+        self.special_tokens = {i: one.content for i, one in tokenizer.added_tokens_decoder.items() if one.special}
+        self._hidden: Collection[int] | None = None  # the special tokens that `decode` leaves out, if not all
+        self._first_template = self._template  # its copies would each have to find the form of its calls
 
     @property
     def eos_token_id(self) -> int:
@@ -97,6 +105,26 @@ class Codec:
         dated = copy.copy(self)
         dated._template = self._template and self._template.on(day)
         return dated
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        return self._first_template.call_format if self._first_template else None
+
+    def with_template_kwargs(self, kwargs: Mapping[str, Any] | None) -> "Codec":
+        changed = copy.copy(self)
+        changed._template = self._require_template().with_variables(kwargs) if kwargs else self._template
+        return changed
+
+    def showing(self, markers: Collection[str] | None) -> "Codec":
+        """A copy whose `decode` keeps these special tokens, or all."""
+        shown = copy.copy(self)
+        shown._hidden = {i for i, text in self.special_tokens.items() if markers is not None and text not in markers}
+        return shown
+
+    def without_stops(self) -> "Codec":
+        endless = copy.copy(self)
+        endless.stop_token_ids = ()
+        return endless
 
     def ending_texts_with_eos(self) -> "Codec":
         """A copy that ends plain text as the first release did."""
@@ -141,7 +169,7 @@ class Codec:
         codec.tokenizer = plain
         return codec
 
-    def encode_prompt(self, prompt: Prompt, tools: Tools | None = None) -> list[int]:
+    def encode_prompt(self, prompt: Prompt, tools: Tools | None = None, *, continuing: bool = False) -> list[int]:
         """A string is a user message if there is a template, else raw text. Ids are taken as they are."""
         if not isinstance(prompt, str):
             require(
@@ -151,7 +179,7 @@ class Codec:
             require(len(prompt) > 0, "the prompt is empty; give it some text")
             if not isinstance(prompt[0], Mapping):
                 return self.check_token_ids(prompt)
-        self.check_characters(len(text := self._render_prompt(prompt, tools)))
+        self.check_characters(len(text := self._render_prompt(prompt, tools, continuing)))
         [token_ids] = self._encode_rendered([text])
         return token_ids
 
@@ -167,6 +195,8 @@ class Codec:
         return codec.tokenizer(texts, **options)["input_ids"]
 
     def decode(self, token_ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        if self._hidden is not None and not special_tokens:
+            token_ids, special_tokens = [token for token in token_ids if token not in self._hidden], True
         return self.tokenizer.decode(
             token_ids, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
         )
@@ -218,13 +248,14 @@ class Codec:
             answer = self.encode_text(turn.answer, special_tokens=False)
         return answer if answer and answer[-1] in self.stop_token_ids else [*answer, self.eos_token_id]
 
-    def _render_prompt(self, prompt: Prompt, tools: Tools | None) -> str:
+    def _render_prompt(self, prompt: Prompt, tools: Tools | None, continuing: bool = False) -> str:
         if isinstance(prompt, str):
             message = _user_message(prompt)
             if self._template is None and not tools:
                 return valid_unicode(message["content"])
             prompt = [message]
-        return valid_unicode(self._require_template().prompt(standard_messages(prompt), self._tools(tools)))
+        template, messages = self._require_template(), standard_messages(prompt)
+        return valid_unicode(template.prompt(messages, self._tools(tools), continuing=continuing))
 
     def _encode_rendered(self, texts: list[str]) -> list[list[int]]:
         # A template writes its own BOS.

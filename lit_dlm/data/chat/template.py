@@ -1,16 +1,19 @@
 """A tokenizer's chat template, which turns messages into a prompt, or into a prompt and its answer."""
 
 import copy
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 from lit_dlm.data.chat.fallbacks import MARK, QUESTION, Fallbacks
 from lit_dlm.data.chat.messages import Message
+from lit_dlm.data.chat.replies import MISTRAL_THINK_TAGS, THINK_TAGS, CallFormat, call_format_of
 from lit_dlm.data.chat.tools import Tools
 from lit_dlm.data.chat.values import preview
-from lit_dlm.errors import UserError
+from lit_dlm.errors import UserError, require
 
 _DATE_CODES = (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", "-d", "-m")
 _THINK_TAG = re.compile("</?think>")
@@ -29,7 +32,10 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._kwargs, self._preamble = kwargs, ""
-        self.prints_date = "strftime_now" in str([tokenizer.chat_template, kwargs.get("chat_template")])
+        self._source = str(kwargs.get("chat_template") or tokenizer.chat_template)
+        self.prints_date = "strftime_now" in str([tokenizer.chat_template, self._source])
+        self.think_tags = MISTRAL_THINK_TAGS if MISTRAL_THINK_TAGS[1] in self._source else THINK_TAGS
+        self.thinks = any(tag in self._source for tag in self.think_tags)
         self._fallbacks = Fallbacks(self._render)
         self.end_of_turn_id, self._trailer = self._find_end_of_turn()
 
@@ -40,8 +46,36 @@ class ChatTemplate:
             dated._preamble = "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
         return dated
 
-    def prompt(self, messages: Sequence[Message], tools: Tools | None) -> str:
-        """The text from which the assistant's next turn is decoded."""
+    def with_variables(self, variables: Mapping[str, Any]) -> "ChatTemplate":
+        """Only such as the template reads. transformers would take others for its own settings, or for a template."""
+        own = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, *self._tokenizer.special_tokens_map}
+        own |= {"messages", "conversations", "strftime_now", "raise_exception"}
+        read = set(re.findall(r"[A-Za-z_]\w*", " ".join(re.findall(r"\{[{%].*?[%}]\}", self._source, re.DOTALL))))
+        for name in variables:
+            require(name in read - own, f"chat_template_kwargs: the chat template has no variable {preview(name)}.")
+        changed = copy.copy(self)
+        changed._kwargs = {**self._kwargs, **variables}
+        return changed
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """The one that it writes, and so teaches."""
+        tool = {"type": "function", "function": {"name": MARK, "description": "-", "parameters": {"properties": {}}}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [{"id": "call00000", "type": "function"}]}
+        calling["tool_calls"][0]["function"] = {"name": MARK, "arguments": {"x": 1}}  # type: ignore[index]
+        try:
+            written = self._render(*self._fallbacks.adapt([QUESTION, calling], [tool]))
+        except UserError:
+            return None
+        return call_format_of(written.rpartition(QUESTION["content"])[2], MARK)
+
+    def prompt(self, messages: Sequence[Message], tools: Tools | None, *, continuing: bool = False) -> str:
+        """The text from which the assistant's next turn is decoded, or the rest of its last."""
+        if continuing:
+            last = messages[-1]
+            is_open = last["role"] == "assistant" and last["content"].strip() and "tool_calls" not in last
+            require(is_open, "continue_final_message needs a last message of the assistant, with text and no calls.")
+            return self._render(*self._fallbacks.adapt(messages, tools), continue_final_message=True)
         return self._render(*self._fallbacks.adapt(messages, tools), generation_prompt=True)
 
     def turn(self, history: Sequence[Message], reply: Message, tools: Tools | None) -> tuple[str, str]:
@@ -76,10 +110,12 @@ class ChatTemplate:
                 return whole[len(start) :]
         return None
 
-    def _render(self, messages: Sequence[Message], tools: Tools | None = None, generation_prompt: bool = False) -> str:
+    def _render(
+        self, messages: Sequence[Message], tools: Tools | None = None, generation_prompt: bool = False, **more: bool
+    ) -> str:
         try:
             source = self._preamble + self._tokenizer.get_chat_template(self._kwargs.get("chat_template"), tools)
-            options = {**self._kwargs, "chat_template": source}
+            options = {**self._kwargs, **more, "chat_template": source}
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=generation_prompt, tokenize=False, **options
             )

@@ -16,6 +16,7 @@ from lit_dlm.backbone.transfer import int_tensor, map_tensors, upload
 from lit_dlm.engine.row import Row, unless_not_finite
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.choosing import Chooser, chooser_for
+from lit_dlm.engine.stepping.steered import SteeredChooser
 from lit_dlm.engine.stepping.stepper import Stepper
 
 
@@ -56,9 +57,9 @@ class LastingStepper(Stepper):
 
     def chooser(self, rows: Sequence[Row]) -> Chooser:
         """What picks these rows' tokens, each by its own temperature, top-k and top-p."""
-        if not self.mixes_settings:
-            return self.sampler
-        return chooser_for([row.sampler for row in rows], as_tensors=self.launch.static)
+        samplers = [row.sampler for row in rows]
+        plain = chooser_for(samplers, as_tensors=self.launch.static) if self.mixes_settings else self.sampler
+        return SteeredChooser(plain, rows) if any(row.steering for row in rows) else plain
 
     def uniform(self, chooser: Chooser, rows: Sequence[Row], count: int) -> Tensor:
         """[rows, count] numbers to choose tokens with. A greedy row draws none, in whatever company."""
@@ -91,6 +92,8 @@ class LastingStepper(Stepper):
 
 class NextTokenStepper(LastingStepper):
     """Autoregressive decoding: one token a pass, the first of them from the prefill."""
+
+    is_left_to_right = True
 
     def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
         self.extend_by_one(*self.prefill_prompts(cache, rows, stops, yields_token=True))

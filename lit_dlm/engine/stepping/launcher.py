@@ -16,6 +16,7 @@ from lit_dlm.backbone.kv.pages import PagePool
 from lit_dlm.backbone.transfer import map_tensors, pad_rows, upload
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping import graphs
+from lit_dlm.engine.stepping.steered import SteeredChooser
 from lit_dlm_kernels.sizes import power_of_two
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,8 @@ class Launcher:
             return runnable(*(args if self.device.type == "cpu" else self._upload(args)))
         if any(isinstance(arg, Pass) and not isinstance(arg.layout, PagedLayout) for arg in args):
             return method(*self._upload(args))  # over a cache of the stepper's own
+        if any(isinstance(arg, SteeredChooser) for arg in args):  # It reads tokens on the host.
+            return method(*self._upload(args))
         rows, padded = _count_rows(args), self._pad(args)
         if self.records and (self._pool.layers or not self._compile):
             results = self._replay(_signature((method, *padded)), runnable, padded)

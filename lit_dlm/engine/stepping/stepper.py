@@ -25,6 +25,9 @@ class Stepper(ABC):
     scratch = 0
     #: Whether it counts rounds of drafts, with `row.commit_round`.
     counts_drafts = False
+    #: Whether each token comes from its next-token distribution, through the chooser's `choose` or `verify`.
+    #: A request may then have log-probabilities, penalties and a grammar.
+    is_left_to_right = False
 
     def __init__(self, backbone: Backbone, sampler: Sampler) -> None:
         self.backbone = backbone

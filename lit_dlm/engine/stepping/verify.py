@@ -6,6 +6,7 @@ from torch import Tensor
 from lit_dlm.engine.row import unless_not_finite
 from lit_dlm.engine.sampler import draw_tokens
 from lit_dlm.engine.stepping.choosing import Chooser
+from lit_dlm.engine.stepping.steered import SteeredChooser
 
 NO_DRAFT = -1  # fills a row that has fewer drafts than others
 
@@ -22,6 +23,10 @@ def verify(chooser: Chooser, logits: Tensor, drafts: Tensor, uniform: Tensor, pr
         uniform: [R, K + 1] or wider. The first number is for the model's own token.
         proposal: [R, K, V], the q that the drafts were drawn from. Without it they count as certain.
     """
+    if isinstance(chooser, SteeredChooser):
+        return chooser.steer(
+            lambda plain, adjusted: verify(plain, adjusted, drafts, uniform, proposal), logits, read_verified(drafts)
+        )
     rows, count = drafts.shape
     if chooser.is_greedy:
         best = logits.argmax(-1)

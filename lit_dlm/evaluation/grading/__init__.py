@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from lit_dlm.evaluation.grading.choices import chosen_letter
-from lit_dlm.evaluation.grading.mathematics import NUMBER, are_equal, is_mathematics, last_boxed
+from lit_dlm.evaluation.grading.mathematics import LONGEST_FORMULA, NUMBER, are_equal, is_mathematics, last_boxed
 
 MARKER = "####"
 # A Markdown heading starts a line, has a word or a numbered title, and has more text below it.
@@ -50,7 +50,17 @@ def _final_number(text: str) -> str:
     stated = [said.rpartition("=")[2] for said in _STATED.findall(text)]
     bold = [one for one in _BOLD.findall(text.rstrip().rpartition("\n")[2]) if not one.endswith(":")]
     marked = [*map(_first_number, stated[-1:]), *(_last_number(one) for one in bold[-1:])]
-    return next(filter(None, marked), None) or _last_number(text)
+    return next(filter(None, marked), None) or _restated_result(text) or _last_number(text)
+
+
+def _restated_result(text: str) -> str:
+    """That of the last calculation, if a closing sentence repeats it, as in "So it costs $192 for 16 glasses"."""
+    worked, _, closing = text.rstrip().rpartition("\n")
+    result = "" if "=" in closing or "=" not in worked else _first_number(worked.rpartition("=")[2])
+    if not NUMBER.fullmatch(result) or len(closing) > LONGEST_FORMULA:
+        return ""
+    said = NUMBER.findall(re.split(r"(?<=[.!?]) ", closing)[-1])
+    return result if any(are_equal(result, number) for number in said) else ""
 
 
 def _final_formula(text: str) -> str:

@@ -36,7 +36,7 @@ class DraftSampler(Sampler):
     Args:
         draft_length: The most tokens to draft in a round. By default all that the drafter was trained for.
         adaptive: Choose each round's length from measured times and recent acceptance, down to none.
-            A seed then no longer fixes a sample.
+            While a row samples with `seed`, rounds have the full length, so that the seed fixes its answer.
         prompt_match: When the last so many tokens have occurred before, draft what followed them. 0 is off.
         history: W, the positions before the anchor that the drafter sees, or `all`. By default as in training.
     """
@@ -73,7 +73,7 @@ class DraftStepper(LastingStepper):
     """A row's last token is its anchor: the target has produced it, and not yet read it."""
 
     sampler: DraftSampler
-    counts_drafts = True
+    counts_drafts = is_left_to_right = True
 
     def __init__(
         self, target: Backbone, sampler: DraftSampler, network: DraftNetwork, vocabulary: Tensor, frozen_head: Tensor
@@ -160,8 +160,9 @@ class DraftStepper(LastingStepper):
         """Each row's draft, and the length that each source in use was given."""
         matches = [row.state.matches and row.state.matches.continuation(row.tokens, self.longest) for row in rows]
         plans = [Plan("prompt", match) if match else Plan("drafter", [TO_DRAFT] * self.longest) for match in matches]
+        adapts = self.adaptive and not any(row.sampler.temperature and row.sampler.seed is not None for row in rows)
         lengths = {
-            source: self.adaptive[source].choose(len(rows)) if self.adaptive else self.longest
+            source: self.adaptive[source].choose(len(rows)) if adapts else self.longest
             for source in {plan.source for plan in plans}
         }
         return [Plan(source, tokens[: lengths[source]]) for source, tokens in plans], lengths

@@ -43,6 +43,19 @@ NO_END_OF_TURN = (
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
 
+_ARGUMENTS = "{{ c.function.arguments | tojson }}"
+_WRITTEN = '{"name": "{{ c.function.name }}", "arguments": ' + _ARGUMENTS + " }"
+#: Each writes calls as that family does.
+CALLING = {
+    family: WITH_TOOLS.replace("CALL {{ c.function.name }} " + _ARGUMENTS, call)
+    for family, call in {
+        "hermes": f"<tool_call>\n{_WRITTEN}\n</tool_call>",
+        "llama": _WRITTEN.replace('"arguments"', '"parameters"'),
+        "mistral": f"[TOOL_CALLS][{_WRITTEN}]",
+        "ministral": "[TOOL_CALLS]{{ c.function.name }}[ARGS]" + _ARGUMENTS,
+    }.items()
+}
+
 TOOL = {"type": "function", "function": {"name": "lookup", "parameters": {}}}
 CALL = {"id": "1", "type": "function", "function": {"name": "lookup", "arguments": '{"city":"Oslo"}'}}
 WRITTEN_CALL = '<tool_call>{"name": "lookup", "arguments": {"city": "Oslo"}}</tool_call>'

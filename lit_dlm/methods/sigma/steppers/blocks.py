@@ -89,7 +89,7 @@ class SpeculativeStepper(DiffusionStepper):
     """A round is `steps` passes to draft and one to verify. The first also reads the last final token, so the
     block's first token comes from the causal stream, and the draft is the rest."""
 
-    skips_readout = True
+    skips_readout = is_left_to_right = True
 
     def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
         # The prompt's last token too, so that its state has the very bits that plain decoding gives it.

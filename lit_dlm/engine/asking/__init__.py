@@ -1,0 +1,1 @@
+"""What a request asks for beyond a sampler: tools, a grammar, penalties and log-probabilities."""
