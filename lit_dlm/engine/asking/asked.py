@@ -53,7 +53,7 @@ class Asked:
     def request(self, seed: int) -> Request:
         is_steered = self.options.on_logits or self._matcher
         matcher = self._matcher and self._matcher.deep_copy()
-        steering = Steering(self.options, self.token_ids, matcher) if is_steered else None
+        steering = Steering(self.options, self.token_ids, matcher, self._codec.stop_token_ids) if is_steered else None
         return Request(self.token_ids, seed, steering=steering, codec=self._codec)
 
     def reading(self, sampler: Sampler) -> Reading:

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 
 class Steering:
-    def __init__(self, options: Options, prompt: Sequence[int], matcher: "LLMatcher | None") -> None:
+    def __init__(self, options: Options, prompt: Sequence[int], matcher: "LLMatcher | None", stops: Sequence[int]) -> None:
         self._options, self._prompt, self._matcher = options, int_tensor(sorted(set(prompt))), matcher
-        self._matched = 0  # of the answer's tokens
+        self._stops, self._matched = stops, 0  # of the answer's tokens
         #: One for each token that has been chosen, if they were asked for. A stop may have cut off the last few.
         self.logprobs: list[Logprob] | None = None if options.logprobs is None else []
 
@@ -31,7 +31,7 @@ class Steering:
                 self._penalise(own, int_tensor([*answer, *drafts[:place]]))
         if bias := options.logit_bias:
             logits[:, list(bias)] += logits.new_tensor(list(bias.values()))
-        if self._matcher is not None:
+        if self._matcher is not None and not (answer and answer[-1] in self._stops):
             self._mask(self._matcher, logits, answer, drafts)
 
     def record(self, logits: Tensor, tokens: Sequence[int]) -> None:
@@ -61,7 +61,7 @@ class Steering:
             masks.append(ahead.compute_logit_bias())
             if ahead.is_error():
                 raise UserError(f"The answer cannot be held to its schema: {first_line(Exception(ahead.get_error()))}")
-            if draft is None or not masks[-1][draft] or not ahead.consume_token(draft):
+            if draft is None or draft in self._stops or not masks[-1][draft] or not ahead.consume_token(draft):
                 break
         forbidden = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)[:, : logits.shape[1]] == 0
         logits[: len(masks)].masked_fill_(torch.from_numpy(forbidden).to(logits.device), -torch.inf)
