@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import lit_dlm
-from benchmarks import tuning
+from benchmarks import serving, tuning
 from benchmarks.measuring import Comparison
 from benchmarks.parts import attention, generation, host, llama_cpp_peer, passes, steps, training
 from benchmarks.report import HEADER, table_row, write_report
@@ -85,8 +85,11 @@ def gpu_suite(device: torch.device, *, small: bool, compile_only: bool, tune: bo
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["serving"]:
+        serving.main(sys.argv[2:])
+        return
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("suite", nargs="?", choices=["cpu", "gpu"], default="cpu", help="See also `serving --help`.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Of the cpu suite.")
     parser.add_argument("--prompts", default="hub:openai/gsm8k:main:test", help="Of the cpu suite: a data source.")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="Run these parts alone.")

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 
 class Steering:
-    def __init__(self, options: Options, prompt: Sequence[int], matcher: "LLMatcher | None", stops: Sequence[int]) -> None:
+    def __init__(
+        self, options: Options, prompt: Sequence[int], matcher: "LLMatcher | None", stops: Sequence[int]
+    ) -> None:
         self._options, self._prompt, self._matcher = options, int_tensor(sorted(set(prompt))), matcher
         self._stops, self._matched = stops, 0  # of the answer's tokens
         #: One for each token that has been chosen, if they were asked for. A stop may have cut off the last few.
