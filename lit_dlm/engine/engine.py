@@ -4,7 +4,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple, Protocol, Self
@@ -140,15 +140,25 @@ class Engine:
         return self.submit(ticket)
 
     def prepare(
-        self, prompts: Sequence[Prompt], settings: Mapping[str, Any], *, streams: bool = False, name: str = "The prompt"
+        self,
+        prompts: Iterable[Prompt],
+        settings: Mapping[str, Any],
+        *,
+        streams: bool = False,
+        name: str = "The prompt",
+        within_cache: bool = False,
     ) -> list[Ticket]:
-        """The slow half of `add`, which holds up no step. Repeats of a prompt get samples of their own."""
+        """The slow half of `add`, which holds up no step. Repeats of a prompt get samples of their own.
+
+        With `within_cache`, an answer that could outgrow the cache ends there, and is not refused.
+        """
+        prompts = list(prompts)
         sampler, options = split_settings(self.sampler, self._options | dict(settings))
         route, distinct = self._route(sampler), {id(prompt): prompt for prompt in prompts}
         made = {key: Asked(self.codec, route.group.stepper, one, Options(**options)) for key, one in distinct.items()}
         asked, tickets = [made[id(prompt)] for prompt in prompts], list[Ticket]()
         for one, plain in zip(asked, make_requests([one.token_ids for one in asked], seed_of(sampler)), strict=True):
-            job = _job(route, one.request(plain.seed), name.format(len(tickets)))
+            job = _job(route, one.request(plain.seed), name.format(len(tickets)), within_cache)
             tickets.append(Ticket(job, route.scheduler, one.reading(route.sampler), streams))
         return tickets
 
@@ -225,6 +235,8 @@ class Engine:
                 kept = scheduler.callers[self] = _Kept(Queue(self.batch_size, self.codec), groups)
             if sampler is self.sampler and kept.own:
                 return Route(scheduler, kept.queue, *kept.own)
+            if kept.own:  # Requests with rarer settings should not cost the usual ones their cache and graphs.
+                kept.groups.touch(kept.own[0])
             stepper = self._model.stepper(sampler)
             found = kept.groups.of(stepper), stepper.sampler
             found[0].cache.slots = found[0].cache.slots or self.batch_size
@@ -241,14 +253,18 @@ class Engine:
             return Progress(ticket.id, tokens, error=outcome)
         steering = job.request.steering
         logprobs = steering.logprobs[start : ticket.reported] if steering and steering.logprobs else ()
-        if outcome is None:
-            parts = ticket.reading.add(tokens, is_last=False) if ticket.streams else ()
-            return Progress(ticket.id, tokens, parts=parts, logprobs=logprobs)
-        parts = ticket.reading.finish(outcome.token_ids)
+        try:
+            if outcome is None:
+                parts = ticket.reading.add(tokens, is_last=False) if ticket.streams else []
+                return Progress(ticket.id, tokens, parts=parts, logprobs=logprobs)
+            parts = ticket.reading.finish(outcome.token_ids)
+        except Exception as error:  # It ends this request, and no other.
+            self.abort(ticket.id)
+            return Progress(ticket.id, tokens, error=error)
         return Progress(ticket.id, tokens, ticket.reply(outcome), parts=parts * ticket.streams, logprobs=logprobs)
 
 
-def _job(route: Route, request: Request, name: str) -> Job:
+def _job(route: Route, request: Request, name: str, within_cache: bool = False) -> Job:
     """A request that cannot be answered is refused here, before it meets any other."""
     group, length = route.group, len(request.token_ids)
     backbone = group.stepper.backbone
@@ -259,7 +275,10 @@ def _job(route: Route, request: Request, name: str) -> Job:
     )
     backbone.check_token_ids(request.token_ids, name)
     limit = min(length + route.sampler.max_new_tokens, backbone.context_length)
-    needed, most = PAGE * group.pages_needed(limit, limit), PAGE * route.scheduler.pool.most
+    most = PAGE * route.scheduler.pool.most
+    if within_cache:
+        limit = max(length + 1, min(limit, most - PAGE - group.stepper.scratch))
+    needed = PAGE * group.pages_needed(limit, limit)
     require(
         needed <= most,
         f"{name} and its answer may need a cache of {needed} tokens, and there is room for {most}: lower "

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from lit_dlm.engine.asking.steering import SchemaError
 from lit_dlm.engine.results import Progress
 from lit_dlm.errors import UserError
 from lit_dlm.serving.errors import ApiError, json_response
@@ -52,6 +53,8 @@ class Answering(Response):
                 raise ConnectionError
             if error := news[1].error:
                 is_foreseen = isinstance(error, UserError)
+                if isinstance(error, SchemaError) or (is_foreseen and self._order.changes_method):
+                    raise ApiError(400, f"With this request's settings, decoding has failed. {error}")
                 log.error(f"An answer has failed: {error}", exc_info=None if is_foreseen else error)
                 raise ApiError(500, str(error) if is_foreseen else "Decoding has failed. The server's log says why.")
             left -= news[1].result is not None
@@ -72,7 +75,7 @@ class Answering(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for index, report in self._reports():
-                if chunk := responder.chunk(index, report):
+                for chunk in responder.chunks(index, report):
                     usage = responder.usage() if options.continuous_usage_stats else None
                     await event(json.dumps(chunk | {"usage": usage} if usage or options.include_usage else chunk))
             if options.include_usage:

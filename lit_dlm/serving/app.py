@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -36,6 +37,7 @@ from lit_dlm.serving.worker import Order, Worker
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 EMBEDDED_AT_ONCE = 2048  # tokens between two steps of decoding, or one text
+_FORM = re.compile(r"\[|^(constrained-)?(str|int|float|bool)$")  # how pydantic names one
 
 
 def create_app(
@@ -141,7 +143,7 @@ class Service:
 
         def prepare() -> tuple[list[Ticket], Callable[[int], bytes] | None]:
             repeated = [prompt for prompt in map(encode, prompts) for _ in range(body.n)]
-            tickets = self.worker.engine.prepare(repeated, settings, streams=body.stream)
+            tickets = self.worker.engine.prepare(repeated, settings, streams=body.stream, within_cache=True)
             if settings["logprobs"] is None:
                 return tickets, None
             vocabulary = vocabulary_of(self._model.codec, self._model.backbone.vocab_size)
@@ -149,7 +151,7 @@ class Service:
 
         with self.worker.reserving(len(prompts) * body.n):
             tickets, token_bytes = await asyncio.to_thread(prepare)
-        self.worker.submit(order := Order(tickets, arrived))
+        self.worker.submit(order := Order(tickets, arrived, changes_method=bool(body.method_settings())))
         own = responder(self._name, [len(ticket.job.request.token_ids) for ticket in tickets], body.n, token_bytes)
         return Answering(self.worker, order, own, body.stream_options if body.stream else None)
 
@@ -185,10 +187,12 @@ async def _refuse(_: Request, error: Exception) -> Response:
 
 
 def _invalid(error: RequestValidationError) -> ApiError:
-    first = error.errors()[0]
+    found = error.errors()
+    # Of a field with several forms, the one that came nearest.
+    first = max((one for one in found if one["loc"][:2] == found[0]["loc"][:2]), key=lambda one: len(one["loc"]))
     if first["type"] == "json_invalid":
         return ApiError(400, f"The body is not valid JSON: {first['ctx']['error']}.")
-    path = [str(part)[:80] for part in first["loc"][1:]]
+    path = [str(part)[:80] for part in first["loc"][1:] if not _FORM.search(str(part))]
     cause = "this server or model does not take it" if first["type"] == "extra_forbidden" else first["msg"]
     cause = cause.removeprefix("Value error, ").removesuffix(".")
     return ApiError(400, f"{'.'.join(path)}: {cause}." if path else f"{cause}.", next(iter(path), None))

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from lit_dlm.serving.errors import ApiError
 
 MAX_BODY_BYTES = 8 << 20
+MAX_COMMAS = 300_000  # They bound the number of values, which take far longer to check than text.
 _TOO_LARGE = f"The request's body has more than {MAX_BODY_BYTES:,} bytes."
 
 
@@ -49,5 +50,7 @@ async def _whole_body(receive: Receive) -> Message:
         if len(body) > MAX_BODY_BYTES:
             raise ApiError(413, _TOO_LARGE)
         if not message.get("more_body"):
+            if body.count(b",") > MAX_COMMAS:
+                raise ApiError(413, f"The request's body has more than {MAX_COMMAS:,} commas.")
             return {"type": "http.request", "body": bytes(body)}
     return message

@@ -16,8 +16,8 @@ MAX_N, MAX_PROMPTS, MAX_TOOLS, MAX_STOPS, MAX_STOP_CHARACTERS, MAX_METHOD_SETTIN
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
-TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)]
-Many = Field(min_length=1, max_length=MAX_PROMPTS)
+TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1, fail_fast=True)]
+Many = Field(min_length=1, max_length=MAX_PROMPTS, fail_fast=True)
 Texts = str | TokenIds | Annotated[list[str], Many] | Annotated[list[TokenIds], Many]
 
 
@@ -36,6 +36,7 @@ class Body(Strict):
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    service_tier: Literal["auto", "default"] = "auto"
     metadata: dict[str, Any] | None = None
 
     @model_validator(mode="before")
@@ -67,20 +68,29 @@ class Decoding(Body):
     max_tokens: Count | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=0)] = 0
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=1024
+    )
     ignore_eos: bool | None = None
+
+    def method_settings(self) -> dict[str, Any]:
+        return self.model_dump(
+            include=self.model_fields_set - {*ChatRequest.model_fields, *CompletionRequest.model_fields}
+        )
 
     def settings(self, default_length: int) -> dict[str, Any]:
         """As the engine takes them."""
-        same = ("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty")
-        own = type(self).model_fields.keys() - ChatRequest.model_fields.keys() - CompletionRequest.model_fields.keys()
-        found = {name: getattr(self, name) for name in (*same, "ignore_eos", *own)} | {
+        same = ("temperature", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty")
+        found = {name: getattr(self, name) for name in (*same, "ignore_eos")} | {
+            **self.method_settings(),
+            "top_p": None if self.top_p is None else max(self.top_p, 1e-9),
             "max_new_tokens": self.max_tokens or default_length,
             "stop_strings": self.stop,
             "top_k": self.top_k and max(self.top_k, 0),  # vLLM's clients turn it off with -1
@@ -119,7 +129,7 @@ class ResponseFormat(Strict):
 
 
 class ChatRequest(Decoding):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Count | None = None
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
@@ -131,13 +141,15 @@ class ChatRequest(Decoding):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     store: Literal[False] = False
+    modalities: list[Literal["text"]] = ["text"]
 
     def settings(self, default_length: int) -> dict[str, Any]:
         lengths = {self.max_tokens, self.max_completion_tokens} - {None}
         require(len(lengths) <= 1, "max_tokens and max_completion_tokens differ: give one of them.")
         require(self.logprobs or not self.top_logprobs, "top_logprobs needs `logprobs: true`.")
+        continues = self.continue_final_message or bool(self.messages[-1].get("prefix"))  # as Mistral's API has it
         require(
-            self.add_generation_prompt != self.continue_final_message,
+            self.add_generation_prompt != continues,
             "add_generation_prompt is false if, and only if, continue_final_message is true.",
         )
         given = self.model_dump(exclude_none=True, include={"tools", "tool_choice", "parallel_tool_calls"})
@@ -146,7 +158,7 @@ class ChatRequest(Decoding):
             "json_schema": self.response_format.as_schema(),
             "logprobs": self.top_logprobs if self.logprobs else None,
             "chat_template_kwargs": self.chat_template_kwargs,
-            "continue_final_message": self.continue_final_message,
+            "continue_final_message": continues,
         }
 
 

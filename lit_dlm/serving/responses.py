@@ -5,10 +5,10 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
-from lit_dlm.data.chat.replies import message_of
+from lit_dlm.data.chat.replies import Part, message_of
 from lit_dlm.engine.results import Logprob, Progress, Reply
 
 Json = dict[str, Any]
@@ -21,6 +21,7 @@ class Responder(ABC):
     id_prefix: str
     whole_kind: str
     chunk_kind: str
+    opening: ClassVar[Json | None] = None
 
     def __init__(
         self, model: str, prompt_lengths: Sequence[int], n: int, token_bytes: Callable[[int], bytes] | None
@@ -38,12 +39,17 @@ class Responder(ABC):
         ]
         return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self.usage()}
 
-    def chunk(self, index: int, report: Progress) -> Json | None:
-        """None if there is nothing to tell yet."""
+    def chunks(self, index: int, report: Progress) -> Iterator[Json]:
+        """The opening and the finish reason each have their own. OpenAI's client finds a call's end by that."""
         self._count(index, report.token_ids, report.result)
-        if not (report.parts or report.logprobs or report.result):
-            return None
-        return self.chunk_of([self._choice(index, self._piece(index, report), report.logprobs, report.result)])
+        if index not in self._counts:
+            self._counts[index] = 0
+            if self.opening:
+                yield self.chunk_of([self._choice(index, self.opening, None, None)])
+        if report.parts or report.logprobs:
+            yield self.chunk_of([self._choice(index, self._piece(index, report.parts), report.logprobs, None)])
+        if report.result:
+            yield self.chunk_of([self._choice(index, self._piece(index, ()), None, report.result)])
 
     def chunk_of(self, choices: list[Json]) -> Json:
         return {**self._head, "object": self.chunk_kind, "choices": choices}
@@ -79,7 +85,7 @@ class Responder(ABC):
     def _whole(self, reply: Reply) -> Json: ...
 
     @abstractmethod
-    def _piece(self, index: int, report: Progress) -> Json: ...
+    def _piece(self, index: int, parts: Sequence[Part]) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, index: int, logprobs: Sequence[Logprob]) -> Json: ...
@@ -87,6 +93,7 @@ class Responder(ABC):
 
 class ChatResponder(Responder):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    opening: ClassVar = {"delta": {"role": "assistant", "content": ""}}
 
     def _whole(self, reply: Reply) -> Json:
         message = dict(reply.message)
@@ -94,12 +101,8 @@ class ChatResponder(Responder):
             message |= {"content": message["content"] or None, "tool_calls": list(map(_call, calls))}
         return {"message": message}
 
-    def _piece(self, index: int, report: Progress) -> Json:
-        delta = {key: value for key, value in message_of(report.parts).items() if value}
-        if index in self._counts:  # Clients join the chunks' strings, so the role comes once.
-            del delta["role"]
-        else:
-            delta.setdefault("content", "")
+    def _piece(self, index: int, parts: Sequence[Part]) -> Json:
+        delta = {key: value for key, value in message_of(parts).items() if value and key != "role"}
         calls = enumerate(delta.pop("tool_calls", ()), self._counts[index])
         numbered = [{"index": number, **_call(call)} for number, call in calls]
         self._counts[index] += len(numbered)
@@ -119,10 +122,10 @@ class CompletionResponder(Responder):
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def _whole(self, reply: Reply) -> Json:
-        return {"text": reply.text}
+        return {"text": reply.message["content"]}
 
-    def _piece(self, index: int, report: Progress) -> Json:
-        return {"text": "".join(part.value for part in report.parts)}
+    def _piece(self, index: int, parts: Sequence[Part]) -> Json:
+        return {"text": "".join(part.value for part in parts)}
 
     def _logprobs(self, index: int, logprobs: Sequence[Logprob]) -> Json:
         tokens, offsets = [self._token(one.token_id, one.logprob) for one in logprobs], []

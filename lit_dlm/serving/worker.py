@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 class Order:
     """One HTTP request's answers. `news` gets each report with its answer's index, and None if the client has gone."""
 
-    def __init__(self, tickets: Sequence[Ticket], arrived: float) -> None:
-        self.tickets, self.arrived = tickets, arrived
+    def __init__(self, tickets: Sequence[Ticket], arrived: float, *, changes_method: bool) -> None:
+        self.tickets, self.arrived, self.changes_method = tickets, arrived, changes_method
         self.news = asyncio.Queue[tuple[int, Progress] | None]()
 
 

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 import transformers
+from transformers.models.auto import tokenization_auto
 
 import lit_dlm
 from lit_dlm.data.word_problems import build_tokenizer
@@ -93,3 +94,10 @@ def test_longrope_is_used_only_as_far_as_it_is_one_function(tmp_path, caplog, sh
     assert ("RoPE changes beyond 16 tokens" in caplog.text) == (context == 16)
     answers = model.generate([prompt, random_tokens(context - 2)], max_new_tokens=6)
     assert answers[0].token_ids == greedy(plain, prompt)
+
+
+def test_mistrals_own_tokenizer_file_is_passed_over(tmp_path, monkeypatch):
+    saved(tmp_path, "mistral")
+    (tmp_path / "tekken.json").write_text("{}")
+    monkeypatch.setattr(tokenization_auto, "is_mistral_common_available", lambda: True)
+    assert lit_dlm.load(tmp_path).tokenizer.get_vocab() == build_tokenizer().get_vocab()

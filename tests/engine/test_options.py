@@ -8,8 +8,14 @@ import jsonschema
 import pytest
 import torch
 from scipy.stats import chisquare
+from tokenizers import Tokenizer
+from tokenizers.decoders import Metaspace
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 
 from lit_dlm import Autoregressive, UserError
+from lit_dlm.data.chat.codec import Codec
+from lit_dlm.engine.asking.reading import Reading
 from lit_dlm.engine.asking.steering import Steering
 from tests.data.chat.templates import CALLING
 from tests.methods.every_method import decoder
@@ -149,7 +155,24 @@ def test_a_session_takes_settings_for_one_call_and_continues_a_message(models):
     session, prompt = model.session(**GREEDY), model.codec.encode_prompt(messages[:1]) + model.tokenizer.encode("so")
     continued = session.generate(messages, continue_final_message=True, max_new_tokens=3)
     assert continued.token_ids == session.generate(prompt).token_ids[:3]
-    assert len(session.generate(prompt).token_ids) == 12
+    assert [len(answer.token_ids) for answer in session.generate_all(list(prompt) for _ in range(2))] == [12, 12]
+
+
+def test_a_continuation_keeps_the_space_that_sentencepiece_drops():
+    backend = Tokenizer(WordLevel({"▁Hello": 0, "▁world": 1}, "▁world"))
+    backend.decoder = Metaspace()
+    codec = Codec(PreTrainedTokenizerFast(tokenizer_object=backend), stop_token_ids=[])
+    assert [Reading(codec, (), None, follows).finish([1])[0].value for follows in (None, 0)] == ["world", " world"]
+
+
+@pytest.mark.parametrize(("family", "text"), [("hermes", "a<tool_call>{}"), ("llama", "<think></think>{}")])
+def test_a_strict_call_cannot_be_spelt_as_text(family, text):
+    model = tiny(Autoregressive, config={"vocab_size": 340}).eval()
+    model.tokenizer.chat_template, spelt = CALLING[family], model.tokenizer.encode(text)
+    model.tokenizer.add_tokens(["<tool_call>"], special_tokens=True)
+    unusual = {"name": "g", "parameters": {"properties": {"a": {"uniqueItems": True}}}}
+    [ticket] = model.engine().prepare(["a"], {"tools": [{"name": "f", "strict": True}, unusual]})
+    assert ticket.job.request.steering._matcher.validate_tokens(spelt) == len(spelt) - 3  # up to the marker's end
 
 
 def test_a_fault_in_one_rows_steering_leaves_the_others(model, monkeypatch):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from lit_dlm.engine.asking.reading import Reading
 from lit_dlm.engine.asking.steering import Steering
 from tests.serving.servers import QUESTION, serving, wait_until
 
@@ -62,6 +63,8 @@ def unread(server, body, length=None):
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"chat_template_kwargs": {"enable_thinking": False}}, "enable_thinking"),
+        ({"chat_template_kwargs": {"role": 1}}, "role"),
+        (schema(**{"$ref": "#"}), "response_format"),
         ({"continue_final_message": True}, "continue_final_message"),
         (schema(type="array", uniqueItems=True), "uniqueItems"),
         (schema(**{"$ref": "other.json"}), "response_format"),
@@ -97,6 +100,30 @@ def test_a_large_body_is_refused_by_its_header_or_as_it_comes(server):
     with unread(server, {}, length=10**10) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
     assert error_of(server.http.post(CHAT, content=iter([b" " * (1 << 20)] * 9), headers=JSON), 413)
+    assert "commas" in error_of(server.http.post("/v1/completions", json={"prompt": [1.5] * 400_000}), 413)
+    assert "prompt.1: " in error_of(server.http.post("/v1/completions", json={"prompt": [1, 1.5]}), 400)
+
+
+def test_an_answer_ends_where_a_fixed_cache_does(models):
+    with serving(models("autoregressive"), cache_tokens=128) as server:
+        found = server.chat(max_tokens=None, extra_body={"ignore_eos": True})
+    assert (found.choices[0].finish_reason, found.usage.total_tokens) == ("length", 64)  # One page is for copying.
+
+
+def test_rare_settings_neither_cost_others_their_cache_nor_count_as_the_servers_fault(models):
+    with serving(models("sigma")) as server:
+        server.chat()
+        for guidance in range(3, 13):
+            server.chat(max_tokens=1, extra_body={"guidance": guidance})
+        assert server.chat().usage.prompt_tokens_details.cached_tokens
+        assert error_of(server.http.post(CHAT, json={"messages": QUESTION, "logit_temperature": 1e-40}), 400)
+
+
+def test_a_fault_in_reading_an_answer_is_reported(server, monkeypatch):
+    monkeypatch.setattr(Reading, "add", lambda *_, **__: 1 / 0)
+    assert error_of(server.http.post(CHAT, json={"messages": QUESTION, "max_tokens": 2}), 500)
+    assert "server_error" in server.http.post(CHAT, json=ENDLESS | {"stream": True}).text
+    wait_until(lambda: server.engine.load[:3] == (0, 0, 0))
 
 
 def test_the_key_guards_all_but_health(models):

@@ -83,7 +83,7 @@ def test_logprobs_have_both_shapes_and_their_bytes_spell_the_text(server):
     assert [top.logprob for top in entries[0].top_logprobs] == pytest.approx(best, abs=1e-3)
     assert bytes(byte for entry in entries for byte in entry.bytes).decode(errors="replace") == choice.message.content
     chunks = server.chat(logprobs=True, top_logprobs=2, stream=True, **settings)
-    assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == entries
+    assert [entry for chunk in list(chunks)[1:-1] for entry in chunk.choices[0].logprobs.content] == entries
     older = Completion.model_validate(
         server.client.completions.create(model="m", prompt=ids, logprobs=2, **settings).to_dict()
     )
@@ -99,6 +99,7 @@ def test_a_call_arrives_parsed_in_a_stream_too_and_its_result_is_taken(server):
     options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 99, "seed": 0}
     [whole] = server.chat(**options).choices
     with server.client.chat.completions.stream(model="m", messages=QUESTION, **options) as stream:
+        assert "tool_calls.function.arguments.done" in [event.type for event in stream]
         [streamed] = stream.get_final_completion().choices
     for choice in (whole, streamed):
         [call] = choice.message.tool_calls

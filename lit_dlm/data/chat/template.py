@@ -5,8 +5,10 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
+
+from jinja2 import Environment, nodes
 
 from lit_dlm.data.chat.fallbacks import MARK, QUESTION, Fallbacks
 from lit_dlm.data.chat.messages import Message
@@ -32,7 +34,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._kwargs, self._preamble = kwargs, ""
-        self._source = str(kwargs.get("chat_template") or tokenizer.chat_template)
+        source = kwargs.get("chat_template") or tokenizer.chat_template
+        self._source = "".join(source.values()) if isinstance(source, Mapping) else source
         self.prints_date = "strftime_now" in str([tokenizer.chat_template, self._source])
         self.think_tags = MISTRAL_THINK_TAGS if MISTRAL_THINK_TAGS[1] in self._source else THINK_TAGS
         self.thinks = any(tag in self._source for tag in self.think_tags)
@@ -50,7 +53,7 @@ class ChatTemplate:
         """Only such as the template reads. transformers would take others for its own settings, or for a template."""
         own = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, *self._tokenizer.special_tokens_map}
         own |= {"messages", "conversations", "strftime_now", "raise_exception"}
-        read = set(re.findall(r"[A-Za-z_]\w*", " ".join(re.findall(r"\{[{%].*?[%}]\}", self._source, re.DOTALL))))
+        read = _variables_of(self._source) if variables else set()
         for name in variables:
             require(name in read - own, f"chat_template_kwargs: the chat template has no variable {preview(name)}.")
         changed = copy.copy(self)
@@ -130,6 +133,15 @@ class ChatTemplate:
             if token.special and tail.lstrip().startswith(token.content):
                 return token_id, tail.partition(token.content)[2]
         return None, tail
+
+
+@lru_cache(8)
+def _variables_of(source: str) -> set[str]:
+    """The names that a template reads, except its loops' own."""
+    plain = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", source)  # transformers' own tag
+    tree = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    looping = {name.name for loop in tree.find_all(nodes.For) if isinstance(name := loop.target, nodes.Name)}
+    return {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"} - looping - {"loop"}
 
 
 def _require_whole(content: str, answer: str) -> None:

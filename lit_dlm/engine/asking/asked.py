@@ -58,18 +58,19 @@ class Asked:
 
     def reading(self, sampler: Sampler) -> Reading:
         codec, stops = self._codec, sampler.stop_strings
+        follows = self.token_ids[-1] if self.options.continue_final_message or not self._is_chat else None
         if self._thinking is None:
-            return Reading(codec, stops, None)
+            return Reading(codec, stops, None, follows)
         form = codec.call_format if self._functions else None
         if self._functions and form is None and _has_schema(codec):
             prompt = codec.decode(self.token_ids, special_tokens=True)
             reader = SchemaReader(
                 codec.tokenizer, prompt, lambda text: codec.decode(codec.encode_text(text, special_tokens=False))
             )
-            return Reading(codec.showing(None), stops, reader)
+            return Reading(codec.showing(None), stops, reader, follows)
         names = [function.get("name") for function in self._functions if isinstance(function, Mapping)]
         replies = ReplyReader(codec.think_tags, form, names, in_thought=self._thinking.is_open)  # type: ignore[arg-type]
-        return Reading(codec.showing(MARKERS), stops, replies)
+        return Reading(codec.showing(MARKERS), stops, replies, follows)
 
     def _find_thinking(self, prompt: Any) -> "_Thinking":
         opening, closing = self._codec.think_tags
@@ -96,9 +97,9 @@ class Asked:
 
         options, codec, functions = self.options, self._codec, self._functions
         require(not options.continue_final_message, f"continue_final_message does not go with {name}.")
-        grammar = Grammar(vocabulary_of(self._own_codec, self._backbone.vocab_size))
+        grammar = Grammar(vocabulary_of(self._own_codec, self._backbone.vocab_size), codec.think_tags)
         if self._thinking and any(self._thinking):
-            grammar.allow_thought(codec.think_tags, is_open=self._thinking.is_open)
+            grammar.allow_thought(is_open=self._thinking.is_open)
         is_forced = options.tool_choice not in ("auto", "none")
         if options.json_schema is not None and not is_forced:
             require(isinstance(options.json_schema, Mapping), "json_schema must be a mapping.")

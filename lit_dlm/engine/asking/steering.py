@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
+class SchemaError(UserError):
+    """A grammar has proved too hard, or has no end."""
+
+
 class Steering:
     def __init__(
         self, options: Options, prompt: Sequence[int], matcher: "LLMatcher | None", stops: Sequence[int]
@@ -62,7 +66,9 @@ class Steering:
         for draft in [*drafts, None]:
             masks.append(ahead.compute_logit_bias())
             if ahead.is_error():
-                raise UserError(f"The answer cannot be held to its schema: {first_line(Exception(ahead.get_error()))}")
+                raise SchemaError(
+                    f"The answer cannot be held to its schema: {first_line(Exception(ahead.get_error()))}"
+                )
             if draft is None or draft in self._stops or not masks[-1][draft] or not ahead.consume_token(draft):
                 break
         forbidden = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)[:, : logits.shape[1]] == 0

@@ -126,6 +126,10 @@ class Groups:
     def __init__(self, pool: PagePool) -> None:
         self._pool, self._kept = pool, list[tuple[object, Group]]()
 
+    def touch(self, group: Group) -> None:
+        """Count it as the last that was used."""
+        self._kept = sorted(self._kept, key=lambda kept: kept[1] is not group)
+
     def of(self, stepper: Stepper) -> Group:
         """The group of a stepper that can stand in for this one, or else a new one."""
         signature = stepper.signature() if isinstance(stepper, LastingStepper) else None
