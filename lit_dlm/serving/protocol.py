@@ -4,8 +4,9 @@ import json
 from dataclasses import fields
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, create_model, model_validator
 
+from lit_dlm.data.chat.messages import ROLES
 from lit_dlm.data.rows import MAX_DEPTH, checked_size
 from lit_dlm.engine.asking.options import MOST_LOGPROBS
 from lit_dlm.engine.sampler import Sampler
@@ -17,6 +18,11 @@ Count = Annotated[int, Field(ge=1, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1, fail_fast=True)]
+# The reader of training data checks it.
+_MESSAGE_KEYS = {"role": {"enum": list(ROLES)}, "content": {"type": ["string", "array", "null"]}}
+Message = Annotated[
+    dict[str, Any], WithJsonSchema({"type": "object", "properties": _MESSAGE_KEYS, "required": ["role"]})
+]
 Many = Field(min_length=1, max_length=MAX_PROMPTS, fail_fast=True)
 Texts = str | TokenIds | Annotated[list[str], Many] | Annotated[list[TokenIds], Many]
 
@@ -129,7 +135,7 @@ class ResponseFormat(Strict):
 
 
 class ChatRequest(Decoding):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Count | None = None
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"

@@ -1,9 +1,9 @@
 import json
+from unittest import mock
 
 import pytest
 import torch
 import transformers
-from transformers.models.auto import tokenization_auto
 
 import lit_dlm
 from lit_dlm.data.word_problems import build_tokenizer
@@ -98,6 +98,7 @@ def test_longrope_is_used_only_as_far_as_it_is_one_function(tmp_path, caplog, sh
 
 def test_mistrals_own_tokenizer_file_is_passed_over(tmp_path, monkeypatch):
     saved(tmp_path, "mistral")
-    (tmp_path / "tekken.json").write_text("{}")
-    monkeypatch.setattr(tokenization_auto, "is_mistral_common_available", lambda: True)
-    assert lit_dlm.load(tmp_path).tokenizer.get_vocab() == build_tokenizer().get_vocab()
+    load = mock.Mock(wraps=transformers.AutoTokenizer.from_pretrained)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", load)
+    lit_dlm.load(tmp_path)
+    assert load.call_args.kwargs["mistral_format"] is False  # mistral-common itself would pin an older NumPy
