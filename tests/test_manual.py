@@ -7,12 +7,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import yaml
 
 from lit_dlm.runs.processes.pool import Command, Slot, run_all
+from tests.serving.servers import serve_command
 from tests.tiny import ROOT, SIZES, SMOL, write_rows
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -26,6 +28,7 @@ CANNOT_RUN = {
 }
 STAND_INS = {SMOL: "runs/tiny-autoregressive", "Qwen/Qwen3-0.6B": "builtin:qwen3", "max_steps 2000": "max_steps 2"}
 FILES = ("my", "prompts", "questions", "gsm8k_train", "gsm8k_test")
+DEFAULT_URL = "http://127.0.0.1:8000/v1"
 SHORT_SWEEP = "--seeds [0] --trainer.max_steps 2 --data.train my.jsonl --data.val my.jsonl --data.limit 2"
 
 
@@ -87,14 +90,22 @@ def trained(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def servers():
+    with ExitStack() as stack:
+        yield stack
+
+
 @pytest.mark.slow
 @pytest.mark.xdist_group("manual")
 @pytest.mark.parametrize("page", [page for page in PAGES if any(steps(page))], ids=lambda page: page.stem)
-def test_a_page_runs_from_top_to_bottom(page, trained, tmp_path, monkeypatch):
+def test_a_page_runs_from_top_to_bottom(page, trained, servers, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(trained, tmp_path / "checkout", symlinks=True))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    url = None
     for language, text in steps(page):
         if language == "python":
+            text = text.replace(DEFAULT_URL, url) if DEFAULT_URL in text else text
             exec(compile(text, str(page), "exec"), {"__name__": "__main__"})
             continue
         for name, stand_in in STAND_INS.items():
@@ -102,6 +113,8 @@ def test_a_page_runs_from_top_to_bottom(page, trained, tmp_path, monkeypatch):
         words = shlex.split(text + f" {SHORT_SWEEP}" * (" sweep " in text), comments=True)
         if words[0] == "export":
             sys.path.append(os.path.realpath(words[1].removeprefix("PYTHONPATH=")))
+        elif words[2:3] == ["serve"]:
+            url, _ = servers.enter_context(serve_command(*words[3:]))
         elif "|" in words:
             subprocess.run(text.replace("python", shlex.quote(sys.executable)), shell=True, check=True)
         else:

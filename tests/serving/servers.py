@@ -1,6 +1,9 @@
-"""A real server on a free port of this machine, in a thread."""
+"""A real server on a free port of this machine, in a thread or a process."""
 
+import re
 import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -10,6 +13,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from lit_dlm.serving.app import create_app
+from tests.tiny import ROOT
 
 QUESTION = [{"role": "user", "content": "Ann has 3 pens"}]
 
@@ -49,3 +53,17 @@ def serving(model, batch_size=16, cache_tokens=None, **options):
         finally:
             server.should_exit = True
             thread.join(60)
+
+
+@contextmanager
+def serve_command(*arguments, env=None):
+    """`python main.py serve`: its address, once it listens, and its process."""
+    command = [sys.executable, ROOT / "main.py", "serve", *arguments, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as job:
+        try:
+            yield (
+                next(found[0] for line in job.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+/v1", line))),
+                job,
+            )
+        finally:
+            job.kill()

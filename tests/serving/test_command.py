@@ -2,19 +2,16 @@
 
 import json
 import os
-import re
 import signal
 import socket
-import subprocess
-import sys
 
 import openai
 import pytest
 
 from benchmarks import serving as benchmark
 from tests.cli.shell import refused, run
-from tests.serving.servers import serving
-from tests.tiny import ROOT, SIZES, write_rows
+from tests.serving.servers import serve_command, serving
+from tests.tiny import SIZES, write_rows
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": {"city": {}}}}}]
 SKIES = {"Oslo": "rain", "Rome": "sun"}
@@ -46,27 +43,22 @@ def train_to_call(folder):
 
 @pytest.mark.slow
 def test_a_tool_loop_and_then_sigterm_lets_a_stream_end(tmp_path):
-    command = [sys.executable, ROOT / "main.py", "serve", train_to_call(tmp_path), "--port", "0", "--name", "m"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"LIT_DLM_API_KEY": "k"}) as job:
-        try:
-            url = next(found[0] for line in job.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+/v1", line)))
-            create = openai.OpenAI(base_url=url, api_key="k").chat.completions.create
-            for city, sky in SKIES.items():
-                messages = [{"role": "user", "content": city}]
-                while (choice := create(model="m", messages=messages, tools=TOOLS).choices[0]).message.tool_calls:
-                    [call] = choice.message.tool_calls
-                    result = SKIES[json.loads(call.function.arguments)["city"]]
-                    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": result}]
-                assert (choice.message.content, len(messages)) == (f"It has {sky}.", 3)
-            with pytest.raises(openai.AuthenticationError):
-                openai.OpenAI(base_url=url, api_key="other").models.list()
-            options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
-            chunks = create(model="m", messages=messages[:1], max_tokens=3000, stream=True, **options)
-            job.send_signal(signal.SIGTERM)
-            assert list(chunks)[-1].usage.completion_tokens == 3000
-            assert job.wait(60) == 0
-        finally:
-            job.kill()
+    with serve_command(train_to_call(tmp_path), "--name", "m", env=os.environ | {"LIT_DLM_API_KEY": "k"}) as (url, job):
+        create = openai.OpenAI(base_url=url, api_key="k").chat.completions.create
+        for city, sky in SKIES.items():
+            messages = [{"role": "user", "content": city}]
+            while (choice := create(model="m", messages=messages, tools=TOOLS).choices[0]).message.tool_calls:
+                [call] = choice.message.tool_calls
+                result = SKIES[json.loads(call.function.arguments)["city"]]
+                messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": result}]
+            assert (choice.message.content, len(messages)) == (f"It has {sky}.", 3)
+        with pytest.raises(openai.AuthenticationError):
+            openai.OpenAI(base_url=url, api_key="other").models.list()
+        options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+        chunks = create(model="m", messages=messages[:1], max_tokens=3000, stream=True, **options)
+        job.send_signal(signal.SIGTERM)
+        assert list(chunks)[-1].usage.completion_tokens == 3000
+        assert job.wait(60) == 0
 
 
 def test_a_taken_port_and_an_empty_key_are_refused_before_a_model_loads(capsys, monkeypatch):
