@@ -23,7 +23,7 @@ CANNOT_RUN = {
     r"^tensorboard ": "serves until it is stopped",
     r"^(torchrun|sbatch) ": "needs a cluster",
     r"configs/paper/": "needs the papers' models and corpora",
-    r"--suite |arc_easy,piqa|main.py mteb |simple_evaluate|mteb.evaluate": "needs data sets from the Hub",
+    r"--suite |arc_easy,piqa|main.py mteb |simple_evaluate|mteb.evaluate|load_dataset": "needs data sets from the Hub",
     r"torch.cuda.graph": "needs a GPU",
 }
 STAND_INS = {SMOL: "runs/tiny-autoregressive", "Qwen/Qwen3-0.6B": "builtin:qwen3", "max_steps 2000": "max_steps 2"}

@@ -30,7 +30,7 @@ def test_the_wheel_trains_from_its_bundled_configs_in_a_new_environment(tmp_path
     assert output(python, "-c", homes).count(str(packages)) == 2
     settings = ["--model.backbone", "builtin:qwen3", "--trainer.max_steps", "2"]
     said = output(command, "fit", "--config", "tiny/block_dlm", *settings)
-    assert "Next: lit-dlm " in said
+    assert f"Next: {command} " in said  # the whole path, as it is not on PATH
     assert "warn" not in said.lower()
     assert "TPF" in output(command, "generate", "runs/tiny-block_dlm", "Ann has 7 pens", "--max_new_tokens", "4")
     bundled = {path.relative_to(packages / "lit_dlm") for path in packages.glob("lit_dlm/configs/**/*.yaml")}
