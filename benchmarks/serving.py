@@ -75,7 +75,7 @@ async def measure(
     """Each of `concurrency` clients takes the next conversation when it has finished one."""
     key, timings = os.environ.get("LIT_DLM_API_KEY"), list[Timing]()
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),  # llama-server closes one after a stream
         timeout=aiohttp.ClientTimeout(),
         headers={"Authorization": f"Bearer {key}"} if key else {},
     ) as session:

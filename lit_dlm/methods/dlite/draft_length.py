@@ -24,11 +24,10 @@ class AdaptiveLength:
     def choose(self, rows: int) -> int:
         rates = (accepted / reached for accepted, reached in zip(self._accepted, self._reached, strict=True))
         tokens = list(accumulate(accumulate(rates, mul), initial=1.0))
-        # A length that has not been tried counts as costing what the next shorter one does, and so gets its turn.
         seconds, known = [], 1e-9
         for length in range(self.longest + 1):
             # A longer draft never costs less: if it seems to, it was timed at a shorter context.
-            known = max(known, median_low(self._seconds.get((rows, length), [known])))
+            known = max(known, self._cost(rows, length))
             seconds.append(known)
         if len(self._seconds.get((rows, 0), ())) < 2:  # the first may have included setting up
             return 0
@@ -50,3 +49,11 @@ class AdaptiveLength:
             for position in range(min(count + 1, length)):
                 self._reached[position] = MEMORY * self._reached[position] + 1
                 self._accepted[position] = MEMORY * self._accepted[position] + (position < count)
+
+    def _cost(self, rows: int, length: int) -> float:
+        """Seconds for a round. For an untried one, the least that it can take, so that it gets its turn."""
+        if latest := self._seconds.get((rows, length)):
+            return median_low(latest)
+        # Fewer rows cost no more in all, and more rows no more each.
+        others = ((count, times) for (count, tried), times in self._seconds.items() if tried == length)
+        return max((min(times) * min(1, rows / count) for count, times in others), default=0)

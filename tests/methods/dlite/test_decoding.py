@@ -209,6 +209,17 @@ def test_the_adaptive_length_settles_on_the_most_tokens_per_second(acceptance, p
     assert tokens / spent > 0.93 * rate(best)
 
 
+def test_drafts_that_do_not_pay_are_not_tried_anew_at_every_size_of_batch():
+    chooser, spent, plain = AdaptiveLength(7), 0, 0
+    for rows in range(64, 15, -1):
+        for _ in range(10):
+            length = chooser.choose(rows)
+            seconds = rows * (1 + length)  # bound by arithmetic, so that no draft can pay
+            chooser.observe(rows, length, [min(length, row % 2) for row in range(rows)], seconds)
+            spent, plain = spent + seconds, plain + rows * (1 + min(length, 1) / 2)
+    assert plain / spent > 0.9
+
+
 def test_a_poor_drafter_costs_under_three_percent_as_the_context_grows_on_a_noisy_machine():
     chooser, tokens, spent, plain = AdaptiveLength(7), 0, 0, 0
     for step, (noise, draws) in enumerate(zip(1 + 0.3 * torch.rand(2000), torch.rand(2000, 7), strict=True)):
