@@ -5,7 +5,7 @@ model:
   class_path: lit_dlm.SigmaContinuous
   init_args:
     backbone: runs/paper-sigma_3b  # paper: its own base model
-    chat_template_kwargs:  # ours: a base model has no template, and suites/sigma_instruct.yaml needs one
+    chat_template_kwargs:  # ours: a base model has no template, and the suite sigma_instruct needs one
       chat_template: "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content + eos_token }}{% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"  # ours
     freeze_geometry: true  # paper
     diffusion_weight: 0.3  # ours: where the base run ended

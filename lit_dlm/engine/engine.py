@@ -14,8 +14,8 @@ from lit_dlm.backbone.kv.pages import PAGE
 from lit_dlm.data.chat.codec import Codec, Prompt
 from lit_dlm.data.chat.replies import message_of
 from lit_dlm.engine.asking.asked import Asked
-from lit_dlm.engine.asking.options import Options, split_settings
 from lit_dlm.engine.asking.reading import Reading
+from lit_dlm.engine.options import Options, split_settings
 from lit_dlm.engine.results import Generation, Progress, Reply
 from lit_dlm.engine.row import Request, make_requests
 from lit_dlm.engine.sampler import Sampler, seed_of

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lit_dlm.data.chat.codec import Codec
-from lit_dlm.engine.asking.steering import Steering
 from lit_dlm.engine.results import FinishReason, Generation, Speculation, Stats
 from lit_dlm.engine.sampler import Sampler
+from lit_dlm.engine.steering import Steering
 from lit_dlm.errors import UserError
 from lit_dlm.seeds import derive_seed
 

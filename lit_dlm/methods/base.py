@@ -22,8 +22,8 @@ from lit_dlm.costs.method import Costs
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.data.chat.codec import Codec, Prompt
 from lit_dlm.data.chat.template import adopt_given_template
-from lit_dlm.engine.asking.options import split_settings
 from lit_dlm.engine.engine import Engine
+from lit_dlm.engine.options import split_settings
 from lit_dlm.engine.results import Reply
 from lit_dlm.engine.row import NOT_FINITE_LOGITS
 from lit_dlm.engine.sampler import Sampler

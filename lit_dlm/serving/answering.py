@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lit_dlm.engine.asking.steering import SchemaError
 from lit_dlm.engine.results import Progress
+from lit_dlm.engine.steering import SchemaError
 from lit_dlm.errors import UserError
 from lit_dlm.serving.errors import ApiError, json_response
 from lit_dlm.serving.protocol import StreamOptions

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, create_model,
 
 from lit_dlm.data.chat.messages import ROLES
 from lit_dlm.data.rows import MAX_DEPTH, checked_size
-from lit_dlm.engine.asking.options import MOST_LOGPROBS
+from lit_dlm.engine.options import MOST_LOGPROBS
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import UserError, require
 

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 from lit_dlm import Autoregressive, UserError
 from lit_dlm.data.chat.codec import Codec
 from lit_dlm.engine.asking.reading import Reading
-from lit_dlm.engine.asking.steering import Steering
+from lit_dlm.engine.steering import Steering
 from tests.data.chat.templates import CALLING
 from tests.methods.every_method import decoder
 from tests.tiny import random_tokens, stock, tiny

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from lit_dlm.engine.asking.reading import Reading
-from lit_dlm.engine.asking.steering import Steering
+from lit_dlm.engine.steering import Steering
 from tests.serving.servers import QUESTION, serving, wait_until
 
 CHAT, JSON = "/v1/chat/completions", {"content-type": "application/json"}

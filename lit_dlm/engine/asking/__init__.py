@@ -1,1 +1,1 @@
-"""What a request asks for beyond a sampler: tools, a grammar, penalties and log-probabilities."""
+"""Turning a prompt and its options into a request with a grammar, and reading its reply."""

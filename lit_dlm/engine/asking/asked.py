@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lit_dlm.data.chat.codec import Codec, Prompt
 from lit_dlm.data.chat.replies import MARKERS, ReplyReader, SchemaReader
 from lit_dlm.data.chat.tools import function_of, standard_tools
-from lit_dlm.engine.asking.options import Options
 from lit_dlm.engine.asking.reading import Reading
-from lit_dlm.engine.asking.steering import Steering
+from lit_dlm.engine.options import Options
 from lit_dlm.engine.row import Request
 from lit_dlm.engine.sampler import Sampler
+from lit_dlm.engine.steering import Steering
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import require
 

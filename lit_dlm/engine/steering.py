@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_dlm.backbone.transfer import int_tensor
-from lit_dlm.engine.asking.options import Options
+from lit_dlm.engine.options import Options
 from lit_dlm.engine.results import Logprob
 from lit_dlm.errors import UserError, first_line
 
