@@ -20,7 +20,7 @@ class Sampler:
         top_k: Sample among this many most likely tokens. 0 keeps all.
         top_p: Sample among the fewest most likely tokens whose probabilities reach this sum.
         stop_strings: An answer ends where one of these first appears. Its text leaves the string out.
-        seed: With a seed, a prompt gets the same sample alone or in any batch. Without, one is drawn.
+        seed: With a seed, a prompt gets the same sample in any batch, up to rounding. Without, one is drawn.
         cuda_graphs: On CUDA, record each shape of pass once and replay it.
         compile: Run the passes through `torch.compile`. This is for families without a fused decoder.
         int8: Round the weights to 8 bits. That speeds up passes of a few tokens, and changes the output.

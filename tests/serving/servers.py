@@ -61,9 +61,7 @@ def serve_command(*arguments, env=None):
     command = [sys.executable, ROOT / "main.py", "serve", *arguments, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as job:
         try:
-            yield (
-                next(found[0] for line in job.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+/v1", line))),
-                job,
-            )
+            url = next(found[0] for line in job.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+/v1", line)))
+            yield url, job
         finally:
             job.kill()

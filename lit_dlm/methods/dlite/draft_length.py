@@ -18,7 +18,7 @@ class AdaptiveLength:
         self.longest = longest
         # By position: how often it was reached with all before it accepted, and how often it was accepted too.
         self._reached, self._accepted = [2.0] * longest, [1.0] * longest
-        self._seconds: dict[tuple[int, int], list[float]] = {}  # the latest, by rows and k
+        self._seconds: list[dict[int, list[float]]] = [{} for _ in range(longest + 1)]  # the latest, by k and rows
         self._rounds = 0
 
     def choose(self, rows: int) -> int:
@@ -29,7 +29,7 @@ class AdaptiveLength:
             # A longer draft never costs less: if it seems to, it was timed at a shorter context.
             known = max(known, self._cost(rows, length))
             seconds.append(known)
-        if len(self._seconds.get((rows, 0), ())) < 2:  # the first may have included setting up
+        if len(self._seconds[0].get(rows, ())) < 2:  # the first may have included setting up
             return 0
         best = max(range(self.longest + 1), key=lambda length: tokens[length] / seconds[length])
         if tokens[best] / seconds[best] < LEAST_GAIN / seconds[0]:
@@ -43,7 +43,7 @@ class AdaptiveLength:
 
     def observe(self, rows: int, length: int, accepted: list[int], seconds: float) -> None:
         """A round of `rows` in which some each drafted `length` tokens, and had so many of them accepted."""
-        latest = self._seconds.setdefault((rows, length), [])
+        latest = self._seconds[length].setdefault(rows, [])
         latest[:] = [*latest, seconds][-COST_SAMPLES:]
         for count in accepted:
             for position in range(min(count + 1, length)):
@@ -52,8 +52,8 @@ class AdaptiveLength:
 
     def _cost(self, rows: int, length: int) -> float:
         """Seconds for a round. For an untried one, the least that it can take, so that it gets its turn."""
-        if latest := self._seconds.get((rows, length)):
-            return median_low(latest)
+        timed = self._seconds[length]
+        if rows in timed:
+            return median_low(timed[rows])
         # Fewer rows cost no more in all, and more rows no more each.
-        others = ((count, times) for (count, tried), times in self._seconds.items() if tried == length)
-        return max((min(times) * min(1, rows / count) for count, times in others), default=0)
+        return max((min(times) * min(1, rows / count) for count, times in timed.items()), default=0)
