@@ -71,7 +71,7 @@ def test_every_command_has_a_help_of_a_few_screens(command, capsys):
         run(f"{command} --help")
     assert stop.value.code == 0
     lines = capsys.readouterr().out.splitlines()
-    assert f" {command} " in lines[0]
+    assert command in lines[0].split()
     assert 5 < len(lines) < 130
 
 

@@ -128,7 +128,7 @@ def test_an_offline_fit_does_not_even_import_datasets(mixture, monkeypatch):
 def test_the_help_is_prepares_own(capsys):
     with pytest.raises(SystemExit):
         run("prepare --help")
-    text = capsys.readouterr().out
+    text = " ".join(capsys.readouterr().out.split())
     assert "prepare --config FILE [--workers N]" in text
     assert "trainer.max_steps" not in text
 
