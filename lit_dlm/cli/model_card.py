@@ -50,7 +50,10 @@ def _own_run(name: str) -> Path | None:
 
 
 def _usage(model: Method, export: Export) -> Iterator[str]:
-    yield from ("## Use", export.usage, *(f"**Warning.** {warning}" for warning in export.warnings))
+    yield from ("## Use", export.usage)
+    if export.commands:
+        yield for_markdown(export.commands("path/to/this/folder"))
+    yield from (f"**Warning.** {warning}" for warning in export.warnings)
     yield "`lit_dlm.load` opens this folder too."
     extras = {
         "chat_template_kwargs": model.chat_template_kwargs,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -63,6 +63,10 @@ class Method(TrainerHooks):
     free_settings: tuple[str, ...] = ("activation_checkpointing", "attention_backend", "torch_compile")
     #: The settings that `__init__` filled in by changing the model. To build it again, they are left out again.
     filled_in: tuple[str, ...] = ()
+    #: The settings that are newer than stored runs. At their defaults they are left out, as those runs have it.
+    saved_if_changed: tuple[str, ...] = ()
+    #: What `export --layout` may name in place of `as_export`, and the names of the methods that make them.
+    export_layouts: ClassVar[Mapping[str, str]] = {}
     #: The settings that every step reads anew, so that an ablation may change them. A name covers those below it.
     changeable: tuple[str, ...] = ("optimizer.min_lr_ratio", "optimizer.warmup_ratio")
 
@@ -312,7 +316,11 @@ class Method(TrainerHooks):
 
     def settings(self) -> dict[str, Any]:
         """The `model` section of a config for this method as it is now."""
-        init_args = {name: to_json(getattr(self, name)) for name in self.setting_names()}
+        init_args = {
+            name: to_json(getattr(self, name))
+            for name, default in self._defaults().items()
+            if name not in self.saved_if_changed or getattr(self, name) != default
+        }
         return {"class_path": class_path(own_class(self)), "init_args": {"backbone": self.backbone_name, **init_args}}
 
     @property
@@ -326,13 +334,18 @@ class Method(TrainerHooks):
 
     @classmethod
     def setting_names(cls) -> list[str]:
-        return [
-            name
+        return list(cls._defaults())
+
+    @classmethod
+    def _defaults(cls) -> dict[str, Any]:
+        """Of a setting that a subclass takes too, the base's."""
+        return {
+            name: parameter.default
             for base in cls.__mro__
             if issubclass(base, Method)
             for name, parameter in inspect.signature(base.__init__).parameters.items()
             if name not in ("self", "backbone", "tokenizer") and parameter.kind is not parameter.VAR_KEYWORD
-        ]
+        }
 
     def loop(self, sampler: Sampler, batch_size: int) -> Engine:
         """An engine for measuring: it has a stepper of its own, and finds no prefix that earlier calls have left."""

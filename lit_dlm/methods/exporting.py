@@ -1,8 +1,11 @@
 """What a method tells `export`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from lit_dlm.engine.sampler import Sampler
 
@@ -11,7 +14,10 @@ PLAIN_MODEL = "lit_dlm.Autoregressive"
 
 @dataclass(frozen=True)
 class Export:
-    """How a method's backbone stands on its own, without the method's other weights."""
+    """What other programs get of a model: by default its backbone, without the method's other weights.
+
+    Making one reads no weight, so that `fit` can ask for it at its start.
+    """
 
     #: For the model card, in Markdown: what the folder is, and what it leaves out.
     summary: str
@@ -27,6 +33,10 @@ class Export:
     files: Mapping[str, str] = field(default_factory=dict)
     #: Shown by the command and on the card.
     warnings: tuple[str, ...] = ()
+    #: Writes a config and weights of this dtype into a folder, in place of the backbone's.
+    write: Callable[[Path, torch.dtype], None] | None = None
+    #: The shell commands that serve the folder of this name.
+    commands: Callable[[str], str] | None = None
 
 
 _STOCK_USAGE = """\

@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers import GenerationConfig
 
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.errors import require
 from lit_dlm.storage.atomic import replacing
-from lit_dlm.storage.foreign import HEAD
 from lit_dlm.storage.locks import sole_writer
+from lit_dlm.storage.transformer_files import HEAD
 
 
 def check_free(folder: Path) -> None:
@@ -34,13 +35,17 @@ def new_folder(folder: Path) -> Iterator[Path]:
         check_free(folder)
 
 
+def check_finite(weights: Mapping[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        require(weight.isfinite().all(), f"{name} is not finite in {str(weight.dtype).removeprefix('torch.')}.")
+
+
 def write_backbone(
     folder: Path, backbone: Backbone, generation: GenerationConfig, config_changes: Mapping[str, Any]
 ) -> None:
     """With adapters merged, in the backbone's dtype. If the changes untie the head, it is written as a copy."""
     weights = backbone.plain_weights()
-    for name, weight in weights.items():
-        require(weight.isfinite().all(), f"{name} is not finite in {str(weight.dtype).removeprefix('torch.')}.")
+    check_finite(weights)
     if config_changes.get("tie_word_embeddings") is False:
         weights[HEAD] = weights[HEAD].clone()
     backbone.transformer.save_pretrained(folder, state_dict=weights)

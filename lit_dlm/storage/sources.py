@@ -29,9 +29,8 @@ from lit_dlm.backbone.families import TESTED_FAMILIES
 from lit_dlm.backbone.lora import merge_adapters
 from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.errors import UserError, first_line, require
-from lit_dlm.storage import formats, transformer_files
+from lit_dlm.storage import foreign, formats, transformer_files
 from lit_dlm.storage.checkpoints import assemble, open_checkpoint
-from lit_dlm.storage.foreign import ForeignModel
 from lit_dlm.storage.integrity import checksum, read_json
 
 BUILTIN = "builtin:"
@@ -179,14 +178,15 @@ class Pretrained(Source):
         with self._reading():
             stated = self._stated = read_json(Path(config)) if config else {}
         self._checksums: dict[str, int] = {}
-        self._foreign = ForeignModel.recognise(name, stated)
+        self._foreign = foreign.recognise(name, location, stated)
         if description is not None:
             with self._reading():
                 stored = _read_description(Path(description), name)
             self._checksums = stored.get("checksums", {})
             self.method, self.refers_to, self.step = stored["method"], stored.get("refers_to"), stored.get("step", 0)
         elif self._foreign is not None:
-            self.method = self._foreign.method()
+            with self._reading():
+                self.method, self.refers_to = self._foreign.method(), self._foreign.refers_to
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with self._reading():
@@ -201,17 +201,13 @@ class Pretrained(Source):
 
     def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
         with self._reading():
-            config, key_mapping = self._stored_config(), None
             self._check_small_files()
-            if self._foreign is not None:
-                self._foreign.warn_of_assumptions()
-                key_mapping = self._foreign.key_mapping()
-                # The config may still be that of the tied model which training started from.
-                if self._foreign.has_head(transformer_files.stored_dtypes(self.location)):
-                    config.tie_word_embeddings = False
-            model = transformer_files.load(
-                self.name, config, config_overrides, location=self.location, key_mapping=key_mapping
-            )
+            if self._foreign is None:
+                model = transformer_files.load(
+                    self.name, self._stored_config(), config_overrides, location=self.location
+                )
+            else:
+                model = self._foreign.transformer(config_overrides)
             # Afterwards, because loading can tell which weight is at fault.
             self._check_weights(self._checksums.keys() - {formats.METHOD_WEIGHTS_FILE})
         return model
@@ -223,9 +219,12 @@ class Pretrained(Source):
 
     def method_weights(self) -> dict[str, Tensor]:
         with self._reading():
-            self._check_weights(self._checksums.keys() & {formats.METHOD_WEIGHTS_FILE})
-            file = self.method and self._optional_file(formats.METHOD_WEIGHTS_FILE)
-            return load_file(file) if file else {}
+            self._check_weights(
+                name for name in self._checksums if self.refers_to or name == formats.METHOD_WEIGHTS_FILE
+            )
+            if file := self.method and self._optional_file(formats.METHOD_WEIGHTS_FILE):
+                return load_file(file)
+            return self._foreign.method_weights() if self._foreign else {}
 
     def _stored_config(self) -> PreTrainedConfig:
         if self._foreign is not None:

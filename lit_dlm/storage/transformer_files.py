@@ -11,6 +11,7 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
@@ -19,6 +20,7 @@ from lit_dlm.backbone.families import TESTED_FAMILIES, check_config, check_layer
 from lit_dlm.errors import UserError, require
 from lit_dlm.storage.integrity import read_json
 
+HEAD = "lm_head.weight"
 TINY = {
     "hidden_size": 96,
     "intermediate_size": 256,
@@ -121,16 +123,25 @@ def checked_text_config(name: str, config: PreTrainedConfig, overrides: Mapping[
 
 def stored_dtypes(location: str) -> dict[str, str]:
     """Each weight's name and dtype, from the headers of the safetensors files."""
-    index = cached_file(location, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)
-    names = set(read_json(Path(index), ["weight_map"])["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
     dtypes: dict[str, str] = {}
-    for name in names:
-        path = cached_file(location, name, _raise_exceptions_for_missing_entries=False)
-        if path is None:
-            raise FileNotFoundError(f"it has no {name}")
+    for path in _weight_files(location):
         with safe_open(path, "pt") as file:
             dtypes |= {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
     return dtypes
+
+
+def stored_weights(location: str) -> dict[str, Tensor]:
+    """As views of the safetensors files."""
+    return {name: weight for path in _weight_files(location) for name, weight in load_file(path).items()}
+
+
+def _weight_files(location: str) -> Iterator[str]:
+    index = cached_file(location, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)
+    for name in set(read_json(Path(index), ["weight_map"])["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}:
+        path = cached_file(location, name, _raise_exceptions_for_missing_entries=False)
+        if path is None:
+            raise FileNotFoundError(f"it has no {name}")
+        yield path
 
 
 def _is_all_bf16(location: str | None) -> bool:

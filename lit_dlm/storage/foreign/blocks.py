@@ -5,13 +5,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from transformers import PreTrainedConfig, Qwen3Config
+from transformers import PreTrainedConfig, PreTrainedModel, Qwen3Config
 
 from lit_dlm.errors import require
+from lit_dlm.storage import transformer_files
+from lit_dlm.storage.foreign.base import ForeignModel
+from lit_dlm.storage.transformer_files import HEAD
 
 log = logging.getLogger(__name__)
 
-HEAD = "lm_head.weight"
 # transformers 4 wrote these, and transformers 5 still converts them.
 OLDER_KEYS = ("rope_theta", "rope_scaling")
 
@@ -32,20 +34,23 @@ EFFICIENT_DLM = ForeignLayout(
 )
 
 
-@dataclass(frozen=True)
-class ForeignModel:
-    name: str
-    layout: ForeignLayout
-    stated: Mapping[str, Any]  # its config.json
+def _layout_of(stated: Mapping[str, Any]) -> ForeignLayout | None:
+    """By the architecture: the `model_type` may well be qwen3, which would pass for an autoregressive model."""
+    return next((one for one in (SDAR, EFFICIENT_DLM) if one.architecture in (stated.get("architectures") or ())), None)
 
+
+class BlockModel(ForeignModel):
     @classmethod
-    def recognise(cls, name: str, stated: Mapping[str, Any]) -> "ForeignModel | None":
-        """By the architecture: the `model_type` may well be qwen3, which would pass for an autoregressive model."""
-        known = [one for one in (SDAR, EFFICIENT_DLM) if one.architecture in (stated.get("architectures") or ())]
-        return cls(name, known[0], stated) if known else None
+    def matches(cls, stated: Mapping[str, Any]) -> bool:
+        return _layout_of(stated) is not None
+
+    @property
+    def layout(self) -> ForeignLayout:
+        layout = _layout_of(self.stated)
+        assert layout is not None
+        return layout
 
     def method(self) -> dict[str, Any]:
-        """As `lit_dlm.json` would give it."""
         init_args = {}
         for key in ("mask_token_id", "block_size"):
             value = getattr(self.layout, key) if self.stated.get(key) is None else self.stated[key]
@@ -61,9 +66,18 @@ class ForeignModel:
             )
 
     def config(self) -> PreTrainedConfig:
-        """A plain Qwen3's. What is saved from it must not claim the foreign layout, or point to its code."""
         kept = {*(one.name for one in fields(Qwen3Config)), *OLDER_KEYS, "quantization_config"} - {"architectures"}
         return Qwen3Config(**{key: value for key, value in self.stated.items() if key in kept})
+
+    def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
+        self.warn_of_assumptions()
+        config = self.config()
+        # The config may still be that of the tied model which training started from.
+        if self.has_head(transformer_files.stored_dtypes(self.location)):
+            config.tie_word_embeddings = False
+        return transformer_files.load(
+            self.name, config, config_overrides, location=self.location, key_mapping=self.key_mapping()
+        )
 
     def has_head(self, weight_names: Collection[str]) -> bool:
         parts = [name.partition(".") for name in weight_names]
