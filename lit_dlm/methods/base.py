@@ -67,6 +67,8 @@ class Method(TrainerHooks):
     saved_if_changed: tuple[str, ...] = ()
     #: What `export --layout` may name in place of `as_export`, and the names of the methods that make them.
     export_layouts: ClassVar[Mapping[str, str]] = {}
+    #: The `README.md` of a saved model, for a backbone that transformers would open and then run wrongly.
+    folder_notice: str | None = None
     #: The settings that every step reads anew, so that an ablation may change them. A name covers those below it.
     changeable: tuple[str, ...] = ("optimizer.min_lr_ratio", "optimizer.warmup_ratio")
 
@@ -269,6 +271,7 @@ class Method(TrainerHooks):
             backbone_weights={name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)},
             method_weights=self._own_weights(state),
             refers_to=self.refers_to,
+            notice=self.folder_notice,
         )
 
     def save_pretrained(self, save_directory: str | Path) -> None:

@@ -28,6 +28,7 @@ LAST_CHECKPOINT = "checkpoints/last.ckpt"
 # In a model folder or checkpoint
 DESCRIPTION_FILE = "lit_dlm.json"
 METHOD_WEIGHTS_FILE = "method.safetensors"
+NOTICE_FILE = "README.md"
 CHECKPOINT_KEY = "lit_dlm"
 BACKBONE_PREFIX = "backbone.transformer."
 
@@ -42,6 +43,7 @@ def save_model(
     backbone_weights: Mapping[str, Tensor],
     method_weights: dict[str, Tensor],
     refers_to: str | None,
+    notice: str | None = None,
 ) -> None:
     """A transformers folder with adapters merged, plus the method's settings and any weights of its own.
 
@@ -59,6 +61,8 @@ def save_model(
         partial.mkdir(exist_ok=True)
         if method_weights:
             save_file(method_weights, partial / METHOD_WEIGHTS_FILE)
+        if notice:
+            (partial / NOTICE_FILE).write_text(notice, encoding="utf-8")
         write_description(partial, tokenizer, method=method, step=step, refers_to=refers_to)
 
 

@@ -34,6 +34,16 @@ from lit_dlm.methods.shared.clean_stream import CachedCleanStream
 from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.storage.sources import ModelName
 
+NOTICE = """\
+# A block diffusion model, not a causal one
+
+transformers opens this folder without complaint, and so may a server. Both then run it as an autoregressive model,
+which it no longer is: the answers and scores are wrong.
+
+- In lit-dlm, open it with `lit_dlm.load`.
+- For transformers, export it first: `lit-dlm export path/to/this/folder path/to/a/new/folder`.
+"""
+
 
 class BlockDLM(Method):
     """Masked block diffusion, after Efficient-DLM: each block is denoised from the clean blocks before it."""
@@ -41,6 +51,7 @@ class BlockDLM(Method):
     sampler: BlockSampler
     costs = BlockCosts
     has_autoregressive_mode = False
+    folder_notice = NOTICE
     changeable = (*Method.changeable, "block_size", "attention", "token_shift", "masking")
 
     def __init__(
