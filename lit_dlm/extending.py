@@ -29,7 +29,7 @@ from lit_dlm.methods.shared.blocks import Answers, Blocks
 from lit_dlm.methods.shared.clean_stream import CachedCleanStream, clean_stream
 from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.seeds import seeded_generator
-from lit_dlm.storage.settings import to_json
+from lit_dlm.storage.settings import SAVED_IF_CHANGED, to_json
 from lit_dlm.storage.sources import ModelName
 from lit_dlm.training.distributed.sharding import ShardPlan, is_sharded, own_class, whole
 from lit_dlm.training.lightning_internals import has_trainer
@@ -39,6 +39,7 @@ __all__ = [
     "MASK_TOKEN",
     "NOT_FINITE",
     "NO_DRAFT",
+    "SAVED_IF_CHANGED",
     "Answers",
     "AroundFrozenModel",
     "Backbone",

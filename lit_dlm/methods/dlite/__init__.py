@@ -2,6 +2,7 @@
 
 from lit_dlm.methods.dlite.decoding import DraftSampler
 from lit_dlm.methods.dlite.heads import MarkovHead, ParallelHead, RefiningHead, SequentialHead
+from lit_dlm.methods.dlite.layer_config import LayerConfig
 from lit_dlm.methods.dlite.module import DLiteDrafter
 from lit_dlm.methods.dlite.recipes import Distillation, SingleStage
 
@@ -9,6 +10,7 @@ __all__ = [
     "DLiteDrafter",
     "Distillation",
     "DraftSampler",
+    "LayerConfig",
     "MarkovHead",
     "ParallelHead",
     "RefiningHead",

@@ -13,7 +13,7 @@ from lit_dlm.data.batching.batch import Documents
 from lit_dlm.errors import require
 from lit_dlm.methods.dlite.building import build_network, draft_vocabulary_size, drafter_window, layer_sizes
 from lit_dlm.methods.dlite.network import DraftNetwork
-from lit_dlm.methods.dlite.recipes import Distillation
+from lit_dlm.methods.dlite.recipes import MIXTURES, Distillation
 from lit_dlm.methods.dlite.rounds import draw_rounds
 
 
@@ -73,16 +73,17 @@ class DrafterCosts(Costs):
             + self._drafting(network, load, gradient=True)
         )
         own_inputs, frozen_inputs = network.head.logit_inputs
-        tensors = 3 if stage in ("teacher", "ce") else 5
+        stage = own.recipe.loss_of(stage)
+        tensors, has_l1 = 3 if stage == "ce" else 5, stage in MIXTURES
         loss = self.logits(load.labels, own_inputs, tensors=tensors, vocab_size=self._vocab_size)
         loss += self.logits(load.labels, frozen_inputs, trained=False, vocab_size=self._vocab_size)
         if stage == "warm_up":
             taught = self.teacher_logits(load.labels, own_inputs + frozen_inputs, vocab_size=self._vocab_size)
             return work + loss + taught + self._drafting(self._networks["teacher"], load, gradient=False)
-        if stage in ("stable", "kl"):
+        if has_l1 or stage == "kl":
             work += self.teacher_logits(load.labels, self.backbone.width, vocab_size=self._vocab_size)
-        # The stable stage's two losses each make the logits.
-        return work + loss + (loss if stage == "stable" else Work())
+        # A mixture's two losses each make the logits.
+        return work + loss + (loss if has_l1 else Work())
 
     def _drafting(self, network: DraftNetwork, load: Load, *, gradient: bool) -> Work:
         """The network, and its head up to the logits."""
@@ -96,14 +97,19 @@ class DrafterCosts(Costs):
             normalises_heads=True,
         )
         anchors, length, target_width = len(load.positions), self.settings.draft_length, self.backbone.width
-        queries, slots, past = anchors * (length + 1), anchors * network.slot_count, load.tokens * bool(network.window)
+        queries, slots, past = (
+            anchors * network.query_count,
+            anchors * network.slot_count,
+            load.tokens * bool(network.window),
+        )
         start, end = network.visible_history(load.positions, network.window)
         history = int((end - start).sum()) * bool(network.window)
-        pairs = (length + 1) * (queries + slots + history)
+        pairs = network.query_count * (queries + slots + history)
         in_layers = queries * _matrices(network.layers) + depth * 2 * layer.keys * (layer.width * (slots + past))
         in_head = anchors * length * (_matrices(network.head) - network.head.logit_inputs[0] * self._vocab_size)
         from_layers = 0 if network.from_layers is None else network.from_layers.numel()
-        from_target = anchors * (from_layers + _matrices(network.from_token)) + past * 3 * target_width * layer.width
+        tapped = past * len(network.taps.history)
+        from_target = anchors * (from_layers + _matrices(network.from_token)) + tapped * target_width * layer.width
         inner = 2 * (in_layers + in_head + depth * 2 * layer.queries * pairs)
 
         compute = self.compute_bytes
@@ -114,7 +120,7 @@ class DrafterCosts(Costs):
         as_key = compute * (layer.width + 4 * layer.keys) + 8 * layer.keys
         saved = depth * (queries * layer.saved_bytes(compute, 4) + (slots + past) * as_key)
         # The inputs of the slots and of history, and the head's states.
-        saved += (8 * anchors * len(network.taps.slots) + 3 * compute * past) * target_width
+        saved += (8 * anchors * len(network.taps.slots) + compute * tapped) * target_width
         saved += anchors * length * (8 * layer.width + 32 * network.head.rank)
         # The target's states need no gradient.
         return Work(3 * inner + 4 * from_target, saved_bytes=saved, passing_bytes=passing)

@@ -79,7 +79,7 @@ class DraftStepper(LastingStepper):
         self, target: Backbone, sampler: DraftSampler, network: DraftNetwork, vocabulary: Tensor, frozen_head: Tensor
     ) -> None:
         super().__init__(target, sampler)
-        trained = len(network.placeholders)
+        trained = network.draft_length
         self.longest = sampler.draft_length or trained
         require(self.longest <= trained, f"draft_length is {self.longest}, but the drafter was trained for {trained}.")
         self.network, self.vocabulary, self.frozen_head = network, vocabulary, frozen_head

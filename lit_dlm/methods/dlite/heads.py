@@ -5,8 +5,8 @@ can do the second part in chunks. `frozen` is the target's own head, cut to that
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,9 @@ from torch import Tensor, nn
 
 from lit_dlm.backbone.linear import Linear
 from lit_dlm.errors import require
+from lit_dlm.storage.settings import SAVED_IF_CHANGED
+
+Confidence = Literal["none", "hidden", "hidden_and_token"]
 
 
 class HeadSizes(NamedTuple):
@@ -30,6 +33,8 @@ class HeadModule(nn.Module, ABC):
         #: How many features reach the vocabulary through a matrix of its own, and through the frozen one.
         self.logit_inputs = 0, sizes.target_width
         self.embedding = nn.Embedding(sizes.target_vocabulary, rank) if rank else None
+        #: From the first of the features to the logit of the chance that the target accepts the draft.
+        self.confidence: nn.Linear | None = None
 
     def embed(self, tokens: Tensor) -> Tensor:
         return tokens.new_empty(*tokens.shape, 0) if self.embedding is None else self.embedding(tokens)
@@ -93,10 +98,12 @@ class _Parallel(HeadModule):
 
 
 class _Markov(_Parallel):
-    def __init__(self, sizes: HeadSizes, rank: int) -> None:
+    def __init__(self, sizes: HeadSizes, rank: int, confidence: Confidence) -> None:
         super().__init__(sizes, rank)
         self.bias = Linear(rank, sizes.draft_vocabulary, bias=False)
         self.logit_inputs = rank, sizes.target_width
+        if confidence != "none":
+            self.confidence = nn.Linear(sizes.target_width + rank * (confidence == "hidden_and_token"), 1)
 
     def step(self, state: Tensor, hidden: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
         return state, torch.cat([self.to_target(hidden), previous], dim=-1)
@@ -162,9 +169,17 @@ class MarkovHead(Head):
 
     Args:
         rank: Of the bias.
+        confidence: What a confidence head reads. It learns each draft's chance to be accepted, by which other
+            engines shorten a round.
     """
 
     rank: int = 256
+    confidence: Confidence = field(default="none", metadata=SAVED_IF_CHANGED)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        kinds = get_args(Confidence)
+        require(self.confidence in kinds, f"head.confidence must be one of {', '.join(kinds)}, not {self.confidence}.")
 
     def build(self, sizes: HeadSizes) -> HeadModule:
-        return _Markov(sizes, self.rank)
+        return _Markov(sizes, self.rank, self.confidence)

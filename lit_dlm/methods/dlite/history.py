@@ -1,6 +1,6 @@
 """Attention over a window of history: in training for all rounds of a batch, in decoding from the cache's pages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -20,20 +20,37 @@ def history_in_batch(
     network: DraftNetwork, features: Tensor, positions: Tensor, anchors: Tensor, backend: Backend
 ) -> list[Attend]:
     """The keys are the batch's N positions, and then each round's own. `anchors` [A] are indices among the N."""
-    queries = len(network.placeholders) + 1
-    own = network.slot_count + queries
+    own = network.slot_count + network.query_count
     start, end = network.visible_history(positions[anchors], network.window)
     origin = anchors - positions[anchors]
     first = positions.shape[0] + own * torch.arange(anchors.shape[0], device=anchors.device)
-    ranges = torch.stack([origin + start, origin + end, first, first + own], dim=-1).repeat_interleave(queries, dim=0)
-    spans = Spans(ranges[None], positions.shape[0] + own * anchors.shape[0])
+    ranges = torch.stack([origin + start, origin + end, first, first + own], dim=-1)
+    keys = positions.shape[0] + own * anchors.shape[0]
+    layers = _spans_by_layer(network, ranges, lambda seen: Spans(seen.flatten(0, 1)[None], keys))
 
-    def attend(past: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(past: tuple[Tensor, Tensor], spans: Spans, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         flat = [q.flatten(0, 1), torch.cat([past[0], k.flatten(0, 1)]), torch.cat([past[1], v.flatten(0, 1)])]
         q_row, k_row, v_row = (x.transpose(0, 1)[None] for x in flat)
         return span_attention(q_row, k_row, v_row, spans, backend=backend)[0].transpose(0, 1).reshape_as(q)
 
-    return [partial(attend, past) for past in network.history(features, positions)]
+    return [partial(attend, *layer) for layer in zip(network.history(features, positions), layers, strict=True)]
+
+
+def _spans_by_layer(network: DraftNetwork, ranges: Tensor, make: Callable[[Tensor], Spans]) -> list[Spans]:
+    """`ranges` [A, 4] are each round's history and own keys, and `make` takes those of its queries, [A, Q, 4]."""
+
+    def narrowed(window: int | None, is_causal: bool) -> Tensor:
+        seen = ranges[:, None].expand(-1, network.query_count, -1)
+        if window is None and not is_causal:
+            return seen
+        start, end, first, last = seen.unbind(-1)
+        start = start if window is None else start.maximum(end - window)
+        last = first + 1 + torch.arange(network.query_count, device=first.device) if is_causal else last
+        return torch.stack([start, end, first, last], dim=-1)
+
+    reaches = [network.reach(layer) for layer in range(len(network.layers))]
+    spans = {reach: make(narrowed(*reach)) for reach in dict.fromkeys(reaches)}
+    return [spans[reach] for reach in reaches]
 
 
 class HistoryPlan(NamedTuple):
@@ -51,7 +68,7 @@ class PagedHistory:
 
     def __init__(self, network: DraftNetwork, window: int, backend: Backend) -> None:
         self.network, self.backend, self.window = network, backend, window
-        self.own = network.slot_count + len(network.placeholders) + 1
+        self.own = network.slot_count + network.query_count
 
     def store(self, cache: PagedCache, layout: Layout, tokens: Tensor, features: Tensor) -> None:
         """Keep the features [n, layers, H] of these `tokens` [n] of a pass."""
@@ -68,12 +85,12 @@ class PagedHistory:
         return HistoryPlan(anchors, table, ranges, int_tensor(places), None if static else length)
 
     def attends(self, cache: PagedCache, plan: HistoryPlan) -> list[Attend]:
-        ranges = plan.ranges[:, None].expand(-1, len(self.network.placeholders) + 1, -1)
-        spans = Spans(ranges, plan.length or plan.table.shape[1] * cache.page_size)
+        length = plan.length or plan.table.shape[1] * cache.page_size
+        layers = _spans_by_layer(self.network, plan.ranges, lambda seen: Spans(seen, length))
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(layer: int, spans: Spans, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             cache.store(("history", layer), plan.places.flatten(), k.flatten(0, 1), v.flatten(0, 1))
             keys, values = cache.read(("history", layer), plan.table, plan.length)
             return span_attention(q.transpose(1, 2), keys, values, spans, backend=self.backend).transpose(1, 2)
 
-        return [partial(attend, layer) for layer in range(len(self.network.layers))]
+        return [partial(attend, *layer) for layer in enumerate(layers)]

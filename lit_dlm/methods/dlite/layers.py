@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 from lit_dlm.backbone.linear import Linear
 
-ROPE_THETA = 1e6
-
 #: q [A, Q, heads, D] and the round's own k, v [A, S + Q, kv_heads, D] → [A, Q, heads, D]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -21,17 +19,12 @@ class Sizes(NamedTuple):
     kv_heads: int
     head_dim: int
     intermediate: int
+    eps: float
 
 
 class Rotation(NamedTuple):
     cos: Tensor  # [..., 1, D]
     signed_sin: Tensor
-
-    @classmethod
-    def at(cls, positions: Tensor, head_dim: int) -> "Rotation":
-        frequencies = ROPE_THETA ** -(torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
-        angles = positions[..., None, None] * frequencies
-        return cls(torch.cat([angles.cos()] * 2, dim=-1), torch.cat([-angles.sin(), angles.sin()], dim=-1))
 
     def __call__(self, x: Tensor) -> Tensor:
         """Rotates the tokens of x [..., T, heads, D], which are the last T of the positions."""
@@ -39,11 +32,26 @@ class Rotation(NamedTuple):
         return (x * cos + x.roll(x.shape[-1] // 2, dims=-1) * sin).to(x.dtype)
 
 
+class Rope(nn.Module):
+    bits: Tensor
+
+    def __init__(self, frequencies: Tensor, scale: float = 1.0) -> None:
+        super().__init__()
+        self.scale = scale
+        # As integers, which a cast of the model to bf16 leaves alone.
+        self.register_buffer("bits", frequencies.float().view(torch.int32), persistent=False)
+
+    def forward(self, positions: Tensor) -> Rotation:
+        angles = positions[..., None, None] * self.bits.view(torch.float32)
+        cos, sin = (x if self.scale == 1 else x * self.scale for x in (angles.cos(), angles.sin()))
+        return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
+
+
 class Norm(nn.RMSNorm):
     """In its input's precision, also when FSDP hands it a weight in bf16."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), eps=1e-6)
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), eps=self.eps)
 
 
 class DraftLayer(nn.Module):
@@ -52,8 +60,8 @@ class DraftLayer(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         width, self.head_dim = sizes.width, sizes.head_dim
-        self.attention_norm, self.mlp_norm = Norm(width), Norm(width)
-        self.q_norm, self.k_norm = Norm(self.head_dim), Norm(self.head_dim)
+        self.attention_norm, self.mlp_norm = Norm(width, sizes.eps), Norm(width, sizes.eps)
+        self.q_norm, self.k_norm = Norm(self.head_dim, sizes.eps), Norm(self.head_dim, sizes.eps)
         self.q = Linear(width, sizes.heads * self.head_dim, bias=False)
         self.kv = Linear(width, 2 * sizes.kv_heads * self.head_dim, bias=False)
         self.out = Linear(sizes.heads * self.head_dim, width, bias=False)

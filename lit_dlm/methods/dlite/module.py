@@ -1,7 +1,7 @@
 """The history-free drafter."""
 
 import logging
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,12 +13,19 @@ from lit_dlm.engine.stepping.lasting import NextTokenStepper
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.metrics import Fraction
-from lit_dlm.methods.dlite.building import build_network, choose_taps, draft_vocabulary_size, drafter_window
+from lit_dlm.methods.dlite.building import (
+    build_network,
+    choose_mask_token,
+    choose_taps,
+    draft_vocabulary_size,
+    drafter_window,
+)
 from lit_dlm.methods.dlite.costs import DrafterCosts
 from lit_dlm.methods.dlite.decoding import DraftSampler, DraftStepper
 from lit_dlm.methods.dlite.heads import Head, SequentialHead
+from lit_dlm.methods.dlite.layer_config import LayerConfig
 from lit_dlm.methods.dlite.layers import DraftLayer
-from lit_dlm.methods.dlite.network import HISTORY_PARTS, Composition, DraftNetwork, History
+from lit_dlm.methods.dlite.network import HISTORY_PARTS, Composition, DraftNetwork, History, TargetLayers
 from lit_dlm.methods.dlite.objectives import OUTSIDE, Predictions
 from lit_dlm.methods.dlite.recipes import Distillation, Recipe, Stage
 from lit_dlm.methods.dlite.rounds import Examples, Rounds, draw_rounds, possible_anchors
@@ -33,7 +40,15 @@ from lit_dlm.training.optimizer import AdamW, Optimizer
 
 log = logging.getLogger(__name__)
 
-STABLE_CE_WEIGHT = 0.1
+#: How a drafter reads its inputs, which its weights' shapes do not tell.
+READING_SETTINGS = (
+    "target_layers",
+    "normalise_inputs",
+    "mask_token_id",
+    "anchor_position",
+    "anchor_predicts",
+    "layer_config",
+)
 HISTORY_WEIGHTS = tuple(f"drafter.{part}" for part in HISTORY_PARTS)
 
 
@@ -47,6 +62,7 @@ class DLiteDrafter(AroundFrozenModel):
     costs = DrafterCosts
     free_settings = (*AroundFrozenModel.free_settings, "feature_cache_gb")
     changeable = (*AroundFrozenModel.changeable, "history", "anchors", "recipe.loss")
+    saved_if_changed = (*AroundFrozenModel.saved_if_changed, *READING_SETTINGS)
 
     def __init__(
         self,
@@ -54,10 +70,16 @@ class DLiteDrafter(AroundFrozenModel):
         *,
         draft_length: int = 7,
         feature_count: int = 12,
+        target_layers: TargetLayers = "even",
         composition: Composition = "sequence",
         history: History = 0,
         layers: int = 5,
         width: int | None = None,
+        layer_config: LayerConfig | None = None,
+        normalise_inputs: bool = True,
+        mask_token_id: int | Literal["auto"] | None = None,
+        anchor_position: int = 1,
+        anchor_predicts: bool = False,
         head: Head = SequentialHead(),
         vocabulary_size: int | None = None,
         recipe: Recipe = Distillation(),
@@ -71,11 +93,19 @@ class DLiteDrafter(AroundFrozenModel):
         Args:
             target: The model to speed up.
             draft_length: K.
-            feature_count: C, the target's layers that are read, evenly spaced from its first to its last.
+            feature_count: C, how many of the target's layers are read.
+            target_layers: Which: `even` from the first to the last; `dlite`, the first, the last and evenly between
+                their neighbours; `dflash`, evenly from 1 to L − 3; or a list from 0, in place of `feature_count`.
+                They are the slots', or with composition none the history's.
             composition: Each layer is a slot (`sequence`), all share one (`feature`), or there are `none`.
             history: W, the positions before the anchor that the drafter also sees, or `all`. DLite has none.
             layers: Of the drafter.
             width: By default the target's. Another width adds projections.
+            layer_config: The layers' other sizes, their RoPE and their windows.
+            normalise_inputs: Scale the anchor's embedding, and the target's states before a projection, to unit size.
+            mask_token_id: This token's frozen embedding stands in for the learned placeholders. `auto` is a spare one.
+            anchor_position: How far the anchor lies after the slots: 1, or 0 as in DLite's first release.
+            anchor_predicts: The anchor's own output drafts the first token, as in DSpark.
             head: SequentialHead, RefiningHead, ParallelHead or MarkovHead.
             vocabulary_size: Draft only this many of the training data's most frequent tokens.
             recipe: Distillation or SingleStage.
@@ -91,10 +121,21 @@ class DLiteDrafter(AroundFrozenModel):
         super().__init__(target, optimizer=optimizer, **kwargs)
         self.draft_length = draft_length
         self.feature_count = feature_count
+        self.target_layers = target_layers
         self.composition: Composition = composition
         self.history = history
         self.layers = layers
         self.width = width
+        self.layer_config = layer_config
+        self.normalise_inputs = normalise_inputs
+        rows = self.backbone.vocab_size
+        self.mask_token_id = choose_mask_token(self.tokenizer, rows) if mask_token_id == "auto" else mask_token_id
+        require(
+            self.mask_token_id is None or self.mask_token_id in range(rows),
+            f"mask_token_id must be auto, or from 0 to {rows - 1}, not {mask_token_id}.",
+        )
+        self.anchor_position = anchor_position
+        self.anchor_predicts = anchor_predicts
         self.head = head
         self.vocabulary_size = vocabulary_size
         self.recipe = recipe
@@ -150,12 +191,12 @@ class DLiteDrafter(AroundFrozenModel):
             "A drafter cannot get its first window of history once the optimiser has been built.",
         )
         config, drafter = self.backbone.transformer.config, self.drafter
+        drafter.taps = choose_taps(self, config)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seeded_generator(torch.initial_seed(), "history").initial_seed())
-            drafter.add_history(config.hidden_size, drafter.placeholders.shape[1])
+            drafter.add_history(config.hidden_size)
         drafter.load_state_dict(self._stored_history, strict=False)
-        drafter.to(drafter.placeholders.device)
-        drafter.taps = choose_taps(self, config)
+        drafter.to(drafter.norm.weight.device)
         self._reader = TargetReader(self.backbone, drafter.taps.layers, self.feature_cache_gb * 1e9)
 
     def setup(self, stage: str) -> None:
@@ -204,10 +245,8 @@ class DLiteDrafter(AroundFrozenModel):
             with torch.no_grad():
                 taught = self._predict(self.teacher, examples, states)
             losses = ours.kl_from(taught)
-        elif stage == "stable":
-            losses = STABLE_CE_WEIGHT * ours.cross_entropy() + ours.l1_to_target()
         else:
-            losses = ours.kl_from_target() if stage == "kl" else ours.cross_entropy()
+            losses = ours.loss(self.recipe.loss_of(stage))
         return (examples.weights * losses).sum(), (examples.weights * (ours.labels == OUTSIDE)).sum()
 
     def measures(self, batch: Batch) -> dict[str, Fraction]:
@@ -218,10 +257,13 @@ class DLiteDrafter(AroundFrozenModel):
 
     def _measures(self, network: DraftNetwork, examples: Examples, states: TargetStates) -> dict[str, Fraction]:
         ours, weights = self._predict(network, examples, states), examples.weights
+        l1 = ours.l1_to_target()
+        confidence = {"confidence_bce": ((weights * ours.confidence_loss(l1)).sum(), weights.sum())}
         return {
+            **({} if network.head.confidence is None else confidence),
             "tau_at_random_anchors": ((1 + ours.accepted()).sum(), len(examples.anchors)),
             "ce": ((weights * ours.cross_entropy()).sum(), weights.sum()),
-            "l1": ((weights * ours.l1_to_target()).sum(), weights.sum()),
+            "l1": ((weights * l1).sum(), weights.sum()),
             "outside_vocabulary": ((ours.labels == OUTSIDE).sum(), len(ours.labels)),
         }
 
@@ -303,7 +345,13 @@ class DLiteDrafter(AroundFrozenModel):
     # The parts
 
     def _network(self, window: int) -> DraftNetwork:
-        return build_network(self, self.backbone.transformer.config, window)
+        network = build_network(self, self.backbone.transformer.config, window)
+        if network.mask_embedding is not None:
+            network.mask_embedding.copy_(self.backbone.token_embeddings[self.mask_token_id])
+        if not self.normalise_inputs:
+            embeddings = self.backbone.transformer.get_input_embeddings()
+            network.embedding_scale = float(getattr(embeddings, "embed_scale", 1.0))
+        return network
 
     def _frozen_head(self) -> Tensor:
         weight = self.backbone.transformer.get_output_embeddings().weight

@@ -11,6 +11,7 @@ from lit_dlm.backbone.losses import cross_entropy, kl_divergence, map_chunks
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.methods.dlite.history import history_in_batch
 from lit_dlm.methods.dlite.network import DraftNetwork
+from lit_dlm.methods.dlite.recipes import MIXTURES
 from lit_dlm.methods.dlite.rounds import Examples
 from lit_dlm.methods.dlite.target_states import TargetStates
 
@@ -38,12 +39,28 @@ class Predictions:
             hidden = network(*inputs)
         self.features = network.head.forced(hidden, token_ids[before]).flatten(0, 1)[cells]
         self.logits = partial(network.head.logits, frozen=frozen_head)
-        self.size = len(vocabulary)
+        self.size, self._confidence = len(vocabulary), network.head.confidence
         self._examples, self._states, self._frozen_head = examples, states, frozen_head
         self._rows = before.flatten()[cells]
         place = torch.full((target.vocab_size,), OUTSIDE, device=device)
         place[vocabulary] = torch.arange(self.size, device=device)
         self.labels = place[states.best[self._rows]]
+
+    def loss(self, name: str) -> Tensor:
+        """`ce`, `kl` or a mixture against the target, and the loss of any confidence head."""
+        distance = self.l1_to_target() if name in MIXTURES or self._confidence is not None else None
+        if distance is not None and name in MIXTURES:
+            losses = MIXTURES[name][0] * self.cross_entropy() + MIXTURES[name][1] * distance
+        else:
+            losses = self.kl_from_target() if name == "kl" else self.cross_entropy()
+        return losses if distance is None else losses + self.confidence_loss(distance)
+
+    def confidence_loss(self, l1: Tensor) -> Tensor:
+        """Binary cross-entropy against the chance that a sampled draft is accepted, 1 − L1/2. 0 without such a head."""
+        if self._confidence is None:
+            return torch.zeros_like(l1)
+        logits = self._confidence(self.features[:, : self._confidence.in_features])[:, 0].float()
+        return F.binary_cross_entropy_with_logits(logits, 1 - l1.detach() / 2, reduction="none")
 
     def cross_entropy(self) -> Tensor:
         """On the target's argmax, and 0 where that is outside the draft vocabulary."""

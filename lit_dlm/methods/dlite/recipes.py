@@ -1,13 +1,16 @@
 """The stages of a drafter's training."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from lit_dlm.errors import require
+from lit_dlm.storage.settings import SAVED_IF_CHANGED
 
-#: teacher: CE of the teacher. warm_up: KL from the teacher. The others hold the drafter to the target.
-Stage = Literal["teacher", "warm_up", "stable", "ce", "kl"]
+#: teacher: the teacher's own loss. warm_up: KL from the teacher. The others hold the drafter to the target.
+Stage = Literal["teacher", "warm_up", "stable", "ce", "kl", "dspark"]
+#: The weights of cross-entropy and of L1.
+MIXTURES = {"stable": (0.1, 1.0), "dspark": (0.1, 0.9)}
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,10 @@ class Recipe(ABC):
     def handover(self, steps: int) -> int:
         """The step at which the drafter itself begins to train."""
         return 0
+
+    def loss_of(self, stage: str) -> str:
+        """The name of the stage's loss."""
+        return stage
 
     @abstractmethod
     def stage(self, step: int, steps: int) -> Stage:
@@ -33,6 +40,7 @@ class Distillation(Recipe):
         stable: The third's.
         teacher_window: The positions of history that the teacher sees.
         start_from_teacher: The drafter starts from all of the teacher's weights, and not only from its head.
+        teacher_loss: `ce` as in the paper, or `stable` as in its authors' code.
     """
 
     teacher: float = 8
@@ -40,6 +48,7 @@ class Distillation(Recipe):
     stable: float = 6
     teacher_window: int = 512
     start_from_teacher: bool = True
+    teacher_loss: Literal["ce", "stable"] = field(default="ce", metadata=SAVED_IF_CHANGED)
 
     def __post_init__(self) -> None:
         require(self.teacher > 0 and self.warm_up >= 0 and self.stable >= 0, "The stages' shares must be positive.")
@@ -47,6 +56,12 @@ class Distillation(Recipe):
             self.warm_up + self.stable > 0, "recipe.warm_up and recipe.stable are both 0: the drafter would not train."
         )
         require(self.teacher_window >= 1, f"recipe.teacher_window must be at least 1, not {self.teacher_window}.")
+        require(
+            self.teacher_loss in ("ce", "stable"), f"recipe.teacher_loss must be ce or stable, not {self.teacher_loss}."
+        )
+
+    def loss_of(self, stage: str) -> str:
+        return self.teacher_loss if stage == "teacher" else stage
 
     def handover(self, steps: int) -> int:
         return int(steps * self.teacher / (self.teacher + self.warm_up + self.stable))
@@ -60,13 +75,13 @@ class SingleStage(Recipe):
     """No teacher: one loss against the target.
 
     Args:
-        loss: `ce` on its argmax, `kl` from its distribution, or `stable`, which is 0.1 CE + L1.
+        loss: `ce` on its argmax, `kl` from its distribution, `stable` (0.1 CE + L1) or `dspark` (0.1 CE + 0.9 L1).
     """
 
-    loss: Literal["ce", "kl", "stable"] = "ce"
+    loss: Literal["ce", "kl", "stable", "dspark"] = "ce"
 
     def __post_init__(self) -> None:
-        require(self.loss in ("ce", "kl", "stable"), f"recipe.loss must be ce, kl or stable, not {self.loss}.")
+        require(self.loss in ("ce", "kl", *MIXTURES), f"recipe.loss must be ce, kl, stable or dspark, not {self.loss}.")
 
     def stage(self, step: int, steps: int) -> Stage:
         return self.loss
