@@ -1,7 +1,7 @@
 """The history-free drafter."""
 
 import logging
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -25,6 +25,9 @@ from lit_dlm.methods.dlite.decoding import DraftSampler, DraftStepper
 from lit_dlm.methods.dlite.heads import Head, SequentialHead
 from lit_dlm.methods.dlite.layer_config import LayerConfig
 from lit_dlm.methods.dlite.layers import DraftLayer
+from lit_dlm.methods.dlite.layouts.configs import DLITE, SPECULATORS, Z_LAB
+from lit_dlm.methods.dlite.layouts.exports import drafter_export
+from lit_dlm.methods.dlite.layouts.weights import FOREIGN, check_target, from_foreign
 from lit_dlm.methods.dlite.network import HISTORY_PARTS, Composition, DraftNetwork, History, TargetLayers
 from lit_dlm.methods.dlite.objectives import OUTSIDE, Predictions
 from lit_dlm.methods.dlite.recipes import Distillation, Recipe, Stage
@@ -63,6 +66,7 @@ class DLiteDrafter(AroundFrozenModel):
     free_settings = (*AroundFrozenModel.free_settings, "feature_cache_gb")
     changeable = (*AroundFrozenModel.changeable, "history", "anchors", "recipe.loss")
     saved_if_changed = (*AroundFrozenModel.saved_if_changed, *READING_SETTINGS)
+    export_layouts: ClassVar = {"z-lab": "_as_z_lab", "speculators": "_as_speculators", "dlite": "_as_dlite"}
 
     def __init__(
         self,
@@ -119,6 +123,9 @@ class DLiteDrafter(AroundFrozenModel):
             require(count is None or count >= 1, f"{name} must be at least 1, not {count}.")
         self.check_settings(history=history, composition=composition, anchors=anchors)
         super().__init__(target, optimizer=optimizer, **kwargs)
+        is_foreign = any(name.startswith(FOREIGN) for name in self.stored_weights)
+        if is_foreign:
+            check_target(str(self.backbone_name), self.stored_weights, self.backbone)
         self.draft_length = draft_length
         self.feature_count = feature_count
         self.target_layers = target_layers
@@ -149,6 +156,9 @@ class DLiteDrafter(AroundFrozenModel):
         self.register_buffer("teacher_is_done", torch.tensor(False))
         self.drafter = self._network(drafter_window(self, config))
         self.teacher: DraftNetwork | None = None
+        if is_foreign:
+            found = self.stored_weights, self.drafter, self.backbone, self.mask_token_id
+            self.stored_weights = from_foreign(str(self.backbone_name), *found)
         # Without a window these are not loaded, but an ablation may yet open one.
         self._stored_history = {
             name.removeprefix("drafter."): weight
@@ -268,10 +278,16 @@ class DLiteDrafter(AroundFrozenModel):
         }
 
     def as_export(self) -> Export:
-        raise UserError(
-            "A drafter cannot be exported: only lit-dlm can run it. "
-            f"Its target gives the same answers, so export that: {self.target}"
-        )
+        return self._as_z_lab() if self.composition == "none" else self._as_dlite()
+
+    def _as_z_lab(self) -> Export:
+        return drafter_export(self, Z_LAB)
+
+    def _as_speculators(self) -> Export:
+        return drafter_export(self, SPECULATORS)
+
+    def _as_dlite(self) -> Export:
+        return drafter_export(self, DLITE)
 
     def stepper(self, sampler: Sampler) -> Stepper:
         if type(sampler) is Sampler:

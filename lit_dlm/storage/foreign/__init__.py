@@ -5,8 +5,9 @@ from typing import Any
 
 from lit_dlm.storage.foreign.base import ForeignModel
 from lit_dlm.storage.foreign.blocks import BlockModel
+from lit_dlm.storage.foreign.drafters import Drafter
 
-KINDS: tuple[type[ForeignModel], ...] = (BlockModel,)
+KINDS: tuple[type[ForeignModel], ...] = (BlockModel, Drafter)
 
 
 def recognise(name: str, location: str, stated: Mapping[str, Any]) -> ForeignModel | None:

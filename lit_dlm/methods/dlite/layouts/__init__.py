@@ -1,0 +1,1 @@
+"""Drafters as other programs store them."""
