@@ -10,6 +10,7 @@ from lit_dlm.methods.base import Method
 from lit_dlm.methods.next_token import next_token_log_likelihoods
 from lit_dlm.storage import formats
 from lit_dlm.storage.fingerprint import fingerprint_weights
+from lit_dlm.storage.foreign.base import ANY_BACKBONE
 from lit_dlm.storage.settings import import_class
 from lit_dlm.storage.sources import ModelName, open_source
 
@@ -27,6 +28,7 @@ class AroundFrozenModel(Method):
         """
         require(kwargs.get("lora") is None, "The target is frozen, so lora does not apply.")
         saved = None if backbone is None else open_source(backbone)
+        require_target(target, saved)
         if saved is not None:
             require(saved.refers_to, f"{saved} was not trained for a target. If it is the target, set model.target.")
             if isinstance(target, str) and target == (saved.method or {})["init_args"]["target"]:
@@ -45,7 +47,8 @@ class AroundFrozenModel(Method):
         self.stored_weights = {} if saved is None else saved.method_weights()
         self.start_fingerprint = self.refers_to + fingerprint_weights(self.stored_weights)
         if saved is not None:
-            require(saved.refers_to == self.refers_to, f"{saved} was trained for another target than {source}.")
+            is_its_own = saved.refers_to in (self.refers_to, ANY_BACKBONE)
+            require(is_its_own, f"{saved} was trained for another target than {source}.")
 
     def log_likelihoods(self, context: list[int], continuations: list[list[int]]) -> Tensor:  # type: ignore[override]
         return next_token_log_likelihoods(self.backbone, context, continuations)
@@ -58,6 +61,12 @@ class AroundFrozenModel(Method):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         checkpoint["state_dict"] |= self.backbone.state_dict(prefix="backbone.")
+
+
+def require_target(target: object, saved: object) -> None:
+    """Some layouts of other programs do not say what their drafter was trained for."""
+    cause = f"{saved} does not name its target" if saved else "There is no target"
+    require(target != "", f"{cause}: give it with --model.target, or in Python with target=.")
 
 
 def _find(target: str, saved: str) -> str:

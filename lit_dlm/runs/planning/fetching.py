@@ -18,9 +18,11 @@ from lit_dlm.config.parsed import Parsed
 from lit_dlm.data.chat.codec import Codec
 from lit_dlm.data.chat.template import adopt_given_template
 from lit_dlm.errors import UserError, first_line, require
+from lit_dlm.methods.frozen import require_target
 from lit_dlm.storage import formats
+from lit_dlm.storage.foreign.base import ANY_BACKBONE
 from lit_dlm.storage.integrity import read_json
-from lit_dlm.storage.sources import Pretrained, open_source
+from lit_dlm.storage.sources import Pretrained, Source, open_source
 
 log = logging.getLogger(__name__)
 
@@ -48,16 +50,23 @@ def earlier_configs(fit: Parsed) -> list[Path]:
     return [locate_config(name) for name in fit.model_names() if name.endswith(SUFFIXES)]
 
 
+def model_names(fit: Parsed) -> list[str]:
+    """The first is the one that reads the data."""
+    names = fit.model_names()
+    require_target(fit.settings.model.init_args.get("target"), names[0])
+    return names
+
+
 def fetch_models(fit: Parsed, followed: tuple[Path, ...] = ()) -> Outline:
     """Returns the one that reads the data."""
     settings = fit.settings.model.init_args
     overrides = settings.get("config_overrides") or {}
-    name, *others = fit.model_names()
+    name, *others = model_names(fit)
     for other in others:
         if config_of_run(other, fit.arguments.configs) is None:
-            _fetch(other, {})
+            _fetch_other(other)
     if (config := config_of_run(name, fit.arguments.configs)) is None:
-        model = _fetch(name, overrides)
+        model = _fetch(_open(name), overrides)
     else:
         if not name.endswith(SUFFIXES):
             log.info(f"{name} is not trained yet: taking its tokenizer from {config}.")
@@ -68,24 +77,35 @@ def fetch_models(fit: Parsed, followed: tuple[Path, ...] = ()) -> Outline:
     return replace(model, context_length=context_length, chat_settings=model.chat_settings | given)
 
 
-def _fetch(name: str, overrides: Mapping[str, Any]) -> Outline:
+def _open(name: str) -> Source:
     try:
-        source = open_source(name)
+        return open_source(name)
     except UserError as error:
         if name.startswith(("runs/", ".", "/")) and not Path(name).is_file():
             raise UserError(f"{error} If it is a run, `fit` that first, or name its config file instead.") from error
         raise
-    tokenizer = source.tokenizer()
+
+
+def _fetch_other(name: str) -> None:
+    source = _open(name)
+    if not (isinstance(source, Pretrained) and source.refers_to):
+        _fetch(source, {})
+        return
+    with _downloading(name):  # Only its weights are needed: its target reads the data.
+        if source.refers_to == ANY_BACKBONE and not Path(source.location).is_dir():
+            _download_weights(source)
+        _optional_file(source.location, formats.METHOD_WEIGHTS_FILE)
+
+
+def _fetch(source: Source, overrides: Mapping[str, Any]) -> Outline:
+    require(not source.refers_to, f"{source} holds no language model of its own: name its target.")
+    name, tokenizer = source.name, source.tokenizer()
     stored = source.method["init_args"] if source.method else {}
     chat_settings = {key: stored.get(key) for key in CHAT_SETTINGS}
     if not isinstance(source, Pretrained):
         with torch.device("meta"):
             built = source.transformer(overrides)
         config, generation = built.config, built.generation_config
-    elif source.refers_to:
-        with _downloading(name):
-            _optional_file(source.location, formats.METHOD_WEIGHTS_FILE)
-        return Outline(tokenizer, PreTrainedConfig(), None, 0, chat_settings)  # Its target reads the data.
     else:
         with _downloading(name):
             config = source.config({})

@@ -12,6 +12,7 @@ from lit_dlm.config.parser import Parser
 from lit_dlm.costs.architecture import Architecture
 from lit_dlm.costs.method import Costs
 from lit_dlm.errors import require
+from lit_dlm.runs.planning.fetching import model_names
 from lit_dlm.runs.planning.planned_run import PlannedRun
 from lit_dlm.storage.settings import import_class
 from lit_dlm.storage.sources import open_source
@@ -29,7 +30,7 @@ def planned_model(
     """`overrides` are the changes to the transformers config that the `later` configs make."""
     method: Any = import_class(fit.settings.model.class_path, trust_classes=True)
     settings = _arguments(method, fit.settings.model.init_args)
-    name = fit.model_names()[0]
+    name = model_names(fit)[0]
     overrides = {**(settings.get("config_overrides") or {}), **(overrides or {})}
     if config := config_of_run(name, beside=fit.arguments.configs):
         require(config.resolve() not in later, f"{name} starts from its own run.")
