@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PEERS := .venv/peers/.ready
 # One thread each: two test workers with two threads apiece would spin against each other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup
 
-.PHONY: setup demo lint test test-slow test-all benchmark gpu-check
+.PHONY: setup peers demo lint test test-slow test-all benchmark gpu-check
 
 setup: $(READY)
 
@@ -12,6 +13,14 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "lit-dlm needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,harness,mteb]'
+	touch $@
+
+# What the exported drafters are compared with. It pins older libraries than ours, so it lies apart, without them.
+peers: $(PEERS)
+
+$(PEERS): $(READY)
+	$(BIN)/pip install --no-deps --upgrade --target $(@D) \
+		speculators==0.9.0 hs-connectors==0.9.0 loguru==0.7.3 pydantic-settings python-dotenv
 	touch $@
 
 demo: $(READY)
@@ -26,7 +35,7 @@ lint: $(READY)
 test: lint
 	$(PYTEST) -m 'not slow'
 
-test-slow: $(READY)
+test-slow: $(PEERS)
 	$(PYTEST) -m slow
 
 test-all: test test-slow

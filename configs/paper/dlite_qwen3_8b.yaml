@@ -2,7 +2,7 @@
 #   python main.py predict --ckpt_path Qwen/Qwen3-8B --data.predict hub:HuggingFaceTB/smoltalk:all:train \
 #       --model.chat_template_kwargs '{enable_thinking: false}' --model.sampler.max_new_tokens 2048 \
 #       --data.batch_size 16 --output runs/qwen3_8b_answers.jsonl
-# `paper` marks what the paper gives, and `ours` what it leaves open. See docs/paper_configs.md.
+# `paper` marks what the paper or its authors' code gives, and `ours` what they leave open. See docs/paper_configs.md.
 model:
   class_path: lit_dlm.DLiteDrafter
   init_args:
@@ -10,6 +10,11 @@ model:
     draft_length: 7  # paper: K
     layers: 5  # paper
     feature_count: 14  # paper
+    target_layers: dlite  # paper: its code
+    normalise_inputs: false  # paper: its code
+    mask_token_id: auto  # paper: its code has one frozen row, and we choose which
+    layer_config:
+      rope_parameters: target  # paper: its code
     composition: sequence  # paper
     history: 0  # paper
     head:
@@ -22,6 +27,8 @@ model:
         teacher: 8  # paper: epochs
         warm_up: 2  # paper
         stable: 6  # paper
+        teacher_loss: stable  # paper: its code; the text has cross-entropy
+        start_from_teacher: false  # paper: its code copies only the head
         teacher_window: 512  # ours: the longest window of the paper's ablation
     anchors: 512  # ours
     optimizer:

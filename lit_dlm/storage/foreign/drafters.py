@@ -160,9 +160,9 @@ class Drafter(ForeignModel):
         if not rank:
             return _setting("ParallelHead")
         found = self.method_weights().get("foreign.confidence_head.proj.weight")
-        reads = (
-            "none" if found is None else "hidden" if found.numel() == self._layers.hidden_size else "hidden_and_token"
-        )
+        if found is None:
+            return _setting("MarkovHead", rank=rank)
+        reads = "hidden" if found.numel() == self._layers.hidden_size else "hidden_and_token"
         return _setting("MarkovHead", rank=rank, confidence=reads)
 
     def _layer_config(self, **reach: Any) -> dict[str, Any]:
