@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,10 +18,12 @@ class LoRA:
     Args:
         rank: The rank of each adapter.
         alpha: The scale's numerator. By default the rank, for a scale of 1.
+        adapters_only: Freeze the embeddings, norms and head too, so that `export --layout peft` is small.
     """
 
     rank: int = 64
     alpha: float | None = None
+    adapters_only: bool = field(default=False, metadata={"saved_if_changed": True})  # storage's SAVED_IF_CHANGED
 
     def __post_init__(self) -> None:
         require(self.rank >= 1, f"lora.rank must be at least 1, not {self.rank}.")
@@ -33,7 +35,7 @@ class LoRA:
 
 
 def add_adapters(transformer: PreTrainedModel, lora: LoRA) -> None:
-    """Freeze the projections and adapt them. Embeddings, norms and the head go on training in full."""
+    """Freeze the projections and adapt them. Unless `adapters_only`, all else goes on training in full."""
     import peft  # Slow to import, and most runs do without.
 
     head = transformer.get_output_embeddings()
@@ -44,7 +46,7 @@ def add_adapters(transformer: PreTrainedModel, lora: LoRA) -> None:
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.scale * lora.rank, target_modules=projections)
     peft.inject_adapter_in_model(config, transformer)
     for name, parameter in transformer.named_parameters():
-        parameter.requires_grad_(".base_layer." not in name)
+        parameter.requires_grad_(".lora_" in name if lora.adapters_only else ".base_layer." not in name)
 
 
 @contextmanager

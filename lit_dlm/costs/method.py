@@ -40,6 +40,8 @@ class Costs:
         """
         self.settings = SimpleNamespace(**{**SHARED_DEFAULTS, **settings})
         self.backbone = backbone
+        if self.settings.lora and self.settings.lora.adapters_only:
+            self.freezes_backbone = True
         self.logits_per_chunk = logits_per_chunk(device_type)
         self.compute_bytes = 4 if precision == "32-true" else 2
         self.backbone_bytes = 2 if self.freezes_backbone and precision == "bf16-mixed" else 4

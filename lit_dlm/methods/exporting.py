@@ -35,7 +35,7 @@ class Export:
     warnings: tuple[str, ...] = ()
     #: Writes a config and weights of this dtype into a folder, in place of the backbone's.
     write: Callable[[Path, torch.dtype], None] | None = None
-    #: The shell commands that serve the folder of this name.
+    #: The shell commands that serve the folder of this name, which they have to quote.
     commands: Callable[[str], str] | None = None
 
 

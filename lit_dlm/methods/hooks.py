@@ -1,5 +1,6 @@
 """How Lightning's four commands drive a method."""
 
+import logging
 import math
 import os
 from abc import ABC, abstractmethod
@@ -23,11 +24,12 @@ from lit_dlm.data.questions import Question
 from lit_dlm.engine.engine import Engine
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.scheduling.schedulers import Schedulers
-from lit_dlm.errors import require
+from lit_dlm.errors import UserError, first_line, require
 from lit_dlm.evaluation.answering import answer
 from lit_dlm.evaluation.metrics import Fraction, Ratios, add_up
 from lit_dlm.evaluation.outcomes import Answer, Outcome, figures
 from lit_dlm.evaluation.replay import Replaying
+from lit_dlm.methods.exporting import Export
 from lit_dlm.training.distributed.fsdp import FSDP
 from lit_dlm.training.distributed.sharding import ShardPlan, is_sharded, shard, unsharded
 from lit_dlm.training.gradients import GradientGate, spread_non_finite
@@ -43,6 +45,8 @@ from lit_dlm.training.steps import (
 )
 from lit_dlm.training.training_log import TrainingLog
 
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 NEEDS_DATA_MODULE = (
@@ -57,6 +61,7 @@ class TrainerHooks(LightningModule, ABC):
     sampler: Sampler
     torch_compile: bool
     _schedulers: Schedulers
+    _export_obstacle: str | None = None  # the last that `fit` has warned of
     gradient_norm: Tensor | None = None  # of the last step, before clipping
     #: Whether a plain `Sampler` decodes the model, one token at a time.
     has_autoregressive_mode = True
@@ -77,6 +82,9 @@ class TrainerHooks(LightningModule, ABC):
 
     @abstractmethod
     def loop(self, sampler: Sampler, batch_size: int) -> Engine: ...
+
+    @abstractmethod
+    def as_export(self) -> Export: ...
 
     def launch(self, method: Callable[..., Result], *args: Any) -> Result:
         """Call the tensor work of a step on what the host has planned. In training it may be compiled as one graph.
@@ -185,6 +193,17 @@ class TrainerHooks(LightningModule, ABC):
             self._schedulers.clear()
             self._begin_fit()  # so that `configure_optimizers` and the callbacks know the run's length
             self.prepare_for(self.data)
+            if self.trainer.is_global_zero:
+                self._warn_if_unexportable()
+
+    def _warn_if_unexportable(self) -> None:
+        try:
+            self.as_export()
+        except Exception as error:  # Not even a fault in it is a reason not to train.
+            obstacle = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}"
+            if obstacle != self._export_obstacle:
+                log.warning(f"Training goes on, but `export` will refuse the result. {' '.join(obstacle.split())}")
+            self._export_obstacle = obstacle
 
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]

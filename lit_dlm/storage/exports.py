@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from safetensors import safe_open
 from transformers import GenerationConfig
 
 from lit_dlm.backbone.model import Backbone
@@ -35,9 +35,14 @@ def new_folder(folder: Path) -> Iterator[Path]:
         check_free(folder)
 
 
-def check_finite(weights: Mapping[str, Tensor]) -> None:
-    for name, weight in weights.items():
-        require(weight.isfinite().all(), f"{name} is not finite in {str(weight.dtype).removeprefix('torch.')}.")
+def check_finite(folder: Path) -> None:
+    """Every tensor of its safetensors files, as it was written."""
+    for path in sorted(folder.rglob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                weight = file.get_tensor(name)
+                dtype = str(weight.dtype).removeprefix("torch.")
+                require(weight.isfinite().all(), f"{name} is not finite in {dtype}, so nothing was exported.")
 
 
 def write_backbone(
@@ -45,7 +50,6 @@ def write_backbone(
 ) -> None:
     """With adapters merged, in the backbone's dtype. If the changes untie the head, it is written as a copy."""
     weights = backbone.plain_weights()
-    check_finite(weights)
     if config_changes.get("tie_word_embeddings") is False:
         weights[HEAD] = weights[HEAD].clone()
     backbone.transformer.save_pretrained(folder, state_dict=weights)

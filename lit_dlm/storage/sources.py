@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
@@ -29,8 +30,9 @@ from lit_dlm.backbone.families import TESTED_FAMILIES
 from lit_dlm.backbone.lora import merge_adapters
 from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.errors import UserError, first_line, require
-from lit_dlm.storage import foreign, formats, transformer_files
+from lit_dlm.storage import adapters, foreign, formats, transformer_files
 from lit_dlm.storage.checkpoints import assemble, open_checkpoint
+from lit_dlm.storage.fingerprint import fingerprint_weights
 from lit_dlm.storage.integrity import checksum, read_json
 
 BUILTIN = "builtin:"
@@ -52,7 +54,7 @@ else:
 
 
 def open_source(name: ModelName) -> "Source":
-    """A run folder, a `model/` or transformers folder, a checkpoint, a Hub name, `builtin:<family>`, or a model."""
+    """A run folder, a model or adapter folder, a checkpoint, a Hub name, `builtin:<family>`, or a model."""
     if isinstance(name, HasSource):
         return name.as_source()
     if isinstance(name, PreTrainedModel):
@@ -70,17 +72,26 @@ def open_source(name: ModelName) -> "Source":
     if path.is_file():
         return Checkpoint(name, path)
     if (path / "config.json").is_file() or (path / formats.DESCRIPTION_FILE).is_file():
-        return Pretrained(name, str(path))
+        return _open_files(name, str(path))
     model, checkpoint = path / formats.MODEL_FOLDER, path / formats.LAST_CHECKPOINT
     if model.is_dir() and not _is_ahead(checkpoint, formats.saved_step(model)):
         return Pretrained(name, str(model))
     if checkpoint.is_file():
         log.warning(f"{name} has not finished: using its last checkpoint.")
         return Checkpoint(name, checkpoint)
+    require(
+        not (path / adapters.CONFIG_FILE).is_file(),
+        f"{name} is a PEFT adapter without a {formats.DESCRIPTION_FILE}: merge it with PEFT first.",
+    )
     require(not path.exists(), f"{name} holds no model: it has no config.json, model/ or checkpoints/last.ckpt.")
     local = path.is_absolute() or name.startswith((".", "runs/")) or name.count("/") > 1 or path.suffix == ".ckpt"
     require(name and not local, f"Unknown model {name!r}: there is no such file or folder.")
-    return Pretrained(name, name)
+    return _open_files(name, name)
+
+
+def _open_files(name: str, location: str) -> "Pretrained":
+    source = Pretrained(name, location)
+    return source if source.adapts is None else Adapter(name, location)
 
 
 class Source:
@@ -178,19 +189,28 @@ class Pretrained(Source):
         with self._reading():
             stated = self._stated = read_json(Path(config)) if config else {}
         self._checksums: dict[str, int] = {}
+        #: Of an adapter: what it needs of its base model.
+        self.adapts: Any = None
         self._foreign = foreign.recognise(name, location, stated)
         if description is not None:
             with self._reading():
                 stored = _read_description(Path(description), name)
-            self._checksums = stored.get("checksums", {})
+            self._checksums, self.adapts = stored.get("checksums", {}), stored.get("adapts")
             self.method, self.refers_to, self.step = stored["method"], stored.get("refers_to"), stored.get("step", 0)
         elif self._foreign is not None:
             with self._reading():
                 self.method, self.refers_to = self._foreign.method(), self._foreign.refers_to
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether `AutoModelForCausalLM` makes of `location` what `transformer` gives."""
+        if self._foreign or self.refers_to or self.adapts:
+            return False
+        return self.config({}).model_type == self._stated["model_type"]  # and not the text half of it
+
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with self._reading():
-            config = self._foreign and self._foreign.config()
+            config = self._stored_config() if self._foreign or self.adapts else None
             self._check_small_files()
             # Beside a tekken.json, mistral-common's tokenizer would be taken, which has no chat template.
             options = {"trust_remote_code": False, "mistral_format": False}
@@ -275,8 +295,57 @@ class Pretrained(Source):
             raise UserError(f"Cannot read the model {self.name}: {reason}") from error
 
 
+class Adapter(Pretrained):
+    """What `export --layout peft` writes. It opens as its base model with the adapters merged."""
+
+    def __init__(self, name: str, location: str) -> None:
+        super().__init__(name, location)
+        with self._reading():
+            needed = ["base_model_name_or_path", "r", "lora_alpha", "target_modules"]
+            self._settings = read_json(Path(cached_file(location, adapters.CONFIG_FILE)), needed)
+        self._advice = f"If it has moved, change base_model_name_or_path in {adapters.CONFIG_FILE}."
+
+    @cached_property
+    def _base(self) -> Source:
+        try:
+            base = open_source(adapters.find_base(self._settings["base_model_name_or_path"], self.location))
+        except UserError as error:
+            raise UserError(f"{self.name} needs its base model. {self._advice} {error}") from error
+        require(not isinstance(base, Adapter), f"The base model of {self.name} is an adapter too. {self._advice}")
+        return base
+
+    def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
+        base = self._base.transformer(self.adapts["config_overrides"]).float()
+        require(
+            fingerprint_weights(base.state_dict() | self._inherited()) == self.adapts["fingerprint"],
+            f"{self.name} was trained on another base model than {self._base}. {self._advice}",
+        )
+        if self.adapts["rounded"]:
+            adapters.round_to_bf16(base)
+        with self._reading():
+            self._check_small_files()
+            self._check_weights(self._checksums.keys() - {formats.METHOD_WEIGHTS_FILE})
+            stored = load_file(cached_file(self.location, adapters.WEIGHTS_FILE))
+            weights = adapters.adapted_weights(base, self._settings, stored, self.adapts["vocab_size"])
+            transformer = transformer_files.load(self.name, self._stored_config(), config_overrides, weights=weights)
+            transformer.generation_config = GenerationConfig.from_pretrained(self.location)
+        return transformer
+
+    def method_weights(self) -> dict[str, Tensor]:
+        return self._inherited() | super().method_weights()
+
+    def _inherited(self) -> dict[str, Tensor]:
+        names = self.adapts["method_weights"]
+        return {name: x for name, x in self._base.method_weights().items() if name in names} if names else {}
+
+    def _stored_config(self) -> PreTrainedConfig:
+        return self._base.config({**self.adapts["config_overrides"], "vocab_size": self.adapts["vocab_size"]})
+
+
 class Checkpoint(Pretrained):
     """A Lightning checkpoint, which carries the small files of a `model/` folder inside it."""
+
+    is_stock = False
 
     def __init__(self, name: str, path: Path, *, merged: bool = True) -> None:
         """Unless `merged`, the transformer is as it was without its adapters."""
