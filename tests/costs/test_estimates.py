@@ -26,6 +26,7 @@ SINGLE = {"class_path": "SingleStage", "init_args": {"loss": "kl"}}
 MODELS = {
     "autoregressive": ("Autoregressive", {"backbone": "builtin:qwen2", "config_overrides": TIED}),
     "LoRA": ("Autoregressive", {"backbone": "ar", "lora": {"rank": 4}}),
+    "adapters only": ("BlockDLM", {"backbone": "ar", "lora": {"rank": 4, "adapters_only": True}}),
     "BlockDLM": ("BlockDLM", {"backbone": "ar", "activation_checkpointing": True}),
     "Sigma": (
         "SigmaContinuous",
@@ -92,7 +93,7 @@ def counted_flops(model, whole, monkeypatch):
     return sum(attended) + sum(flops for operator, flops in products.items() if "attention" not in str(operator))
 
 
-@pytest.mark.slow_if(lambda name: name in ("Sigma's SFT", "narrow drafter", "DSpark-like"))
+@pytest.mark.slow_if(lambda name: name in ("adapters only", "Sigma's SFT", "narrow drafter", "DSpark-like"))
 @pytest.mark.parametrize("name", MODELS)
 def test_parameters_and_flops_are_those_of_the_real_module(name, monkeypatch):
     plan, model = Plan.of(arguments(name)), set_up(Parsed(["fit", *arguments(name)])).model
@@ -108,12 +109,12 @@ def test_parameters_and_flops_are_those_of_the_real_module(name, monkeypatch):
             assert work.flops + work.repeated_flops == pytest.approx(counted, rel=0.03)
 
 
-@pytest.mark.slow_if(lambda name: name in ("Sigma", "PDD", "DLite"))
+@pytest.mark.slow_if(lambda name: name in ("adapters only", "Sigma", "PDD", "DLite"))
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
         *((name, "32-true") for name in ("autoregressive", "Sigma")),
-        *((name, "bf16-mixed") for name in ("BlockDLM", "PDD", "DLite")),
+        *((name, "bf16-mixed") for name in ("adapters only", "BlockDLM", "PDD", "DLite")),
     ],
 )
 def test_the_memory_estimate_is_near_the_peak_of_real_steps(name, precision):

@@ -20,6 +20,7 @@ from tests.cli.shell import refused, run, weights
 from tests.tiny import SIZES, block_causal, masked_logits, random_tokens, tiny
 
 ONLY = LoRA(rank=2, alpha=6, adapters_only=True)
+AS_RUN_A = "--model.lora.rank 2 --model.lora.adapters_only true --trainer.default_root_dir a"
 TIED = {"tie_word_embeddings": True}
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -129,9 +130,7 @@ def test_a_base_that_training_rounded_or_reconfigured_is_loaded_likewise(capsys)
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["sigma", "pdd"])
 def test_a_methods_own_weights_are_kept_unless_the_base_run_has_them(trained, method, capsys):
-    run(
-        f"fit --config lab/{method}.yaml --model.lora.rank 2 --model.lora.adapters_only true --trainer.default_root_dir a"
-    )
+    run(f"fit --config lab/{method}.yaml {AS_RUN_A}")
     run("test --ckpt_path a")
     capsys.readouterr()
     run("export a out --layout peft")
@@ -170,7 +169,7 @@ def test_the_base_is_found_after_a_move_and_known_by_its_weights(capsys):
 
 @pytest.mark.slow
 def test_a_run_goes_on_from_an_adapter_and_a_damaged_one_is_refused(trained):
-    run("fit --config lab/dlm.yaml --model.lora.rank 2 --model.lora.adapters_only true --trainer.default_root_dir a")
+    run(f"fit --config lab/dlm.yaml {AS_RUN_A}")
     run("export a/model out --layout peft")
     for name in ("a", "out"):
         run(f"fit --config lab/dlm.yaml --model.backbone {name} --trainer.default_root_dir after_{name}")
