@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from lit_dlm.backbone import losses
 from lit_dlm.methods.dlite import Distillation
+from tests.methods.dlite.drafters import DSPARK, SLIDING, drafter_for
 from tests.methods.every_method import DECODERS, EXAMPLE, METHODS, ONE_LAYER, decoder
 from tests.tiny import chat, documents, random_tokens, whole_batch
 
@@ -87,6 +88,16 @@ def test_each_stage_of_a_drafter(stage, graphs, tmp_path, monkeypatch):
     for lengths in ((9, 14, 7), (30, 11)):
         assert_compiled_training_is_plain_training(model.to(DEVICE), lengths)
     assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_dspark_with_a_sliding_layer(graphs, tmp_path, monkeypatch):
+    monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)
+    model = drafter_for(tmp_path, **{**DSPARK, "layer_config": SLIDING}, draft_length=2)[0].to(DEVICE)
+    for lengths in ((9, 14, 7), (30, 11)):
+        assert_compiled_training_is_plain_training(model, lengths)
+    assert len(graphs) == 1
+    assert_compiled_decoding_is_plain_decoding(model.eval(), (5, 8, 30), 14)
 
 
 @pytest.mark.slow

@@ -38,7 +38,8 @@ DEPTHS = "layer_depth_embedding.weight"
 
 def to_foreign(network: DraftNetwork, target: Backbone, vocabulary: Tensor) -> dict[str, Tensor]:
     """All but the mask's embedding, which is a row of the target's."""
-    state, weights = network.state_dict(), {}
+    state = network.state_dict()
+    weights: dict[str, Tensor] = {}
     for ours, theirs in _names(network).items():
         weights |= zip(theirs, state[ours].chunk(len(theirs)), strict=True)
     if network.slot_count:
