@@ -25,6 +25,7 @@ CANNOT_RUN = {
     r"configs/paper/": "needs the papers' models and corpora",
     r"--suite |arc_easy,piqa|main.py mteb |simple_evaluate|mteb.evaluate|load_dataset": "needs data sets from the Hub",
     r"torch.cuda.graph": "needs a GPU",
+    r"--push_to_hub": "uploads",
 }
 STAND_INS = {SMOL: "runs/tiny-autoregressive", "Qwen/Qwen3-0.6B": "builtin:qwen3", "max_steps 2000": "max_steps 2"}
 FILES = ("my", "prompts", "questions", "gsm8k_train", "gsm8k_test")

@@ -17,7 +17,7 @@ from lit_dlm.methods.exporting import Export
 from lit_dlm.storage import formats
 from lit_dlm.storage.adapters import Difference, find_base
 from lit_dlm.storage.fingerprint import fingerprint_weights
-from lit_dlm.storage.sources import BUILTIN, IN_MEMORY, Checkpoint, Pretrained, Source, open_source
+from lit_dlm.storage.sources import BUILTIN, IN_MEMORY, Adapter, Checkpoint, Pretrained, Source, open_source
 
 PEFT = "peft"
 # What two configs of one model may differ in. The vocabulary's size is kept apart.
@@ -101,6 +101,8 @@ def adapter_export(
 
 def _checkpoint(source: Source) -> Checkpoint:
     """Only there are the adapters still apart."""
+    require(not source.refers_to, f"{source} leaves its target as it is, so it has no adapter: leave --layout out.")
+    require(not isinstance(source, Adapter), f"{source} is an adapter already: name its run, or leave --layout out.")
     require(
         source.method and source.method["init_args"].get("lora"),
         f"{source} was not trained with LoRA, so it has no adapter: train with --model.lora.rank 8 "

@@ -202,7 +202,8 @@ class TrainerHooks(LightningModule, ABC):
         except Exception as error:  # Not even a fault in it is a reason not to train.
             obstacle = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {first_line(error)}"
             if obstacle != self._export_obstacle:
-                log.warning(f"Training goes on, but `export` will refuse the result. {' '.join(obstacle.split())}")
+                cause = " ".join(obstacle.split())  # A sweep passes on one line of a warning.
+                log.warning(f"Training goes on, but a plain `export` will refuse the result. {cause}")
             self._export_obstacle = obstacle
 
     def configure_callbacks(self) -> Sequence[Callback] | Callback:

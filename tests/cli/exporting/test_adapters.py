@@ -168,9 +168,11 @@ def test_the_base_is_found_after_a_move_and_known_by_its_weights(capsys):
 
 
 @pytest.mark.slow
-def test_a_run_goes_on_from_an_adapter_and_a_damaged_one_is_refused(trained):
+def test_a_run_goes_on_from_an_adapter_and_a_damaged_one_is_refused(trained, capsys):
     run(f"fit --config lab/dlm.yaml {AS_RUN_A}")
     run("export a/model out --layout peft")
+    assert "an adapter already" in refused("export out again --layout peft", capsys)
+    assert "leaves its target as it is" in refused("export runs/lab-dlite again --layout peft", capsys)
     for name in ("a", "out"):
         run(f"fit --config lab/dlm.yaml --model.backbone {name} --trainer.default_root_dir after_{name}")
     assert_close(weights("after_out"), weights("after_a"))
