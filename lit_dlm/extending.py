@@ -7,6 +7,7 @@ from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.linear import Linear
 from lit_dlm.backbone.losses import cross_entropy, kl_divergence, map_chunks
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.plain import separate_layers
 from lit_dlm.backbone.transfer import int_tensor, upload
 from lit_dlm.costs.method import Costs
 from lit_dlm.costs.work import Weights, Work
@@ -85,6 +86,7 @@ __all__ = [
     "read_verified",
     "require",
     "seeded_generator",
+    "separate_layers",
     "stratified_uniform",
     "to_json",
     "unless_not_finite",

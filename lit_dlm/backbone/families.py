@@ -1,4 +1,8 @@
-"""Which model families span attention can serve."""
+"""Which model families span attention can serve, and which can only be read, as a frozen target."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -9,43 +13,74 @@ from lit_dlm.errors import UserError
 
 TESTED_FAMILIES = ("llama", "ministral3", "mistral", "qwen2", "qwen3")
 
+_is_target = ContextVar("is_target", default=False)
+_will_decode = ContextVar("will_decode", default=False)
 
-def check_config(config: PreTrainedConfig) -> None:
-    """Refuse what the config alone gives away, before any weights are fetched."""
-    other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if other_layers:
-        raise _refusal(config, f"it has {' and '.join(sorted(other_layers))} layers")
-    if getattr(config, "attn_logit_softcapping", None) or getattr(config, "final_logit_softcapping", None):
-        raise _refusal(config, "it caps its logits")
+
+def as_target() -> AbstractContextManager[None]:
+    """A model that is opened in here stays frozen, so it is enough that transformers' own forward can run it."""
+    return _setting(_is_target)
+
+
+def for_decoding() -> AbstractContextManager[None]:
+    """In here a target that cannot be decoded is refused too, as early as any other model."""
+    return _setting(_will_decode)
+
+
+def check_config(config: PreTrainedConfig) -> str | None:
+    """Refuse what the config alone gives away, before any weights are fetched. Returns a target's obstacle."""
+    obstacle = None
+    if other_layers := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        obstacle = _tolerated(config, f"it has {' and '.join(sorted(other_layers))} layers")
+    elif getattr(config, "attn_logit_softcapping", None) or getattr(config, "final_logit_softcapping", None):
+        obstacle = _tolerated(config, "it caps its logits")
     heads = getattr(config, "num_attention_heads", 1)
     if heads % (getattr(config, "num_key_value_heads", None) or 1):
         raise _refusal(config, f"num_key_value_heads does not divide its {heads} attention heads")
-    if getattr(config, "quantization_config", None):
+    if getattr(config, "quantization_config", None) and not (_is_target.get() and is_mxfp4(config)):
         raise _refusal(config, "this checkpoint is quantised")
+    return obstacle
 
 
-def adopt(transformer: PreTrainedModel) -> None:
-    """Switch a model to span attention. A family without tests of its own must first reproduce its logits."""
+def is_mxfp4(config: PreTrainedConfig) -> bool:
+    """gpt-oss is released only so, and transformers unpacks it exactly."""
+    quantisation = getattr(config, "quantization_config", None)
+    return isinstance(quantisation, dict) and quantisation.get("quant_method") == "mxfp4"
+
+
+def adopt(transformer: PreTrainedModel) -> str | None:
+    """Switch a model to span attention. A family without tests of its own must first reproduce its logits.
+
+    A target that cannot be switched is left as it is, and the obstacle is returned.
+    """
     config = transformer.config
-    check_config(config)
-    if config.model_type in TESTED_FAMILIES:
+    if config.model_type in TESTED_FAMILIES and not check_config(config):
         use_span_attention(transformer)
-        return
-    check_layers(transformer)
-    _switch_and_compare(transformer.eval())
+        return None
+    if obstacle := check_layers(transformer):
+        return obstacle
+    own_attention = config._attn_implementation
+    if cause := _switch_and_compare(transformer.eval()):
+        obstacle = _tolerated(config, cause)
+        _check_has_layers(transformer)
+        transformer.set_attn_implementation(own_attention)
+    return obstacle
 
 
-def check_layers(transformer: PreTrainedModel) -> None:
-    """Refuse what its modules give away. They may be on the meta device."""
+def check_layers(transformer: PreTrainedModel) -> str | None:
+    """As `check_config`, with what its modules give away too. They may be on the meta device."""
     config = transformer.config
-    if getattr(transformer, "_is_stateful", False):
-        raise _refusal(config, "it has recurrent layers")
-    if any(name.endswith("sinks") for name, _ in transformer.named_parameters()):
-        raise _refusal(config, "it has attention sinks")
-    if not transformer.is_backend_compatible():
-        raise _refusal(config, "its attention cannot be replaced")
+    causes = {
+        "it has recurrent layers": getattr(transformer, "_is_stateful", False),
+        "it has attention sinks": any(name.endswith("sinks") for name, _ in transformer.named_parameters()),
+        "its attention cannot be replaced": not transformer.is_backend_compatible(),
+    }
+    obstacle = check_config(config) or next((_tolerated(config, cause) for cause in causes if causes[cause]), None)
     if not getattr(config, "max_position_embeddings", None):
         raise _refusal(config, "its config gives no context length")
+    if obstacle:
+        _check_has_layers(transformer)
+    return obstacle
 
 
 def context_length_of(config: PreTrainedConfig) -> int:
@@ -63,8 +98,24 @@ def context_length_of(config: PreTrainedConfig) -> int:
     return min([getattr(config, "max_position_embeddings", None) or 0, *limits])
 
 
+def undecodable(config: PreTrainedConfig, obstacle: str) -> str:
+    return (
+        f"lit-dlm can train and validate for this {config.model_type} target, but cannot decode with it: {obstacle}. "
+        "`export` the drafter, and serve it in vLLM or SGLang."
+    )
+
+
+def unreadable(config: PreTrainedConfig, cause: str) -> UserError:
+    return UserError(f"This {config.model_type} model cannot be a target: {cause}.")
+
+
+def _check_has_layers(transformer: PreTrainedModel) -> None:
+    if not hasattr(transformer.base_model, "layers") or not hasattr(transformer.config, "num_attention_heads"):
+        raise unreadable(transformer.config, "it has no list of `layers`, or no attention heads")
+
+
 @torch.no_grad()
-def _switch_and_compare(transformer: PreTrainedModel) -> None:
+def _switch_and_compare(transformer: PreTrainedModel) -> str | None:
     config = transformer.config
     documents = torch.arange(3, 15).view(2, 6)
     positions = torch.arange(6).repeat(2)
@@ -76,14 +127,34 @@ def _switch_and_compare(transformer: PreTrainedModel) -> None:
             documents.view(1, -1), position_ids=positions[None], use_cache=False, span_layout=layout
         ).last_hidden_state[0]
     except (TypeError, AttributeError, ValueError) as error:
-        raise _refusal(config, f"its layers do not take spans ({error})") from error
+        return f"its layers do not take spans ({error})"
     if not torch.allclose(transformer.get_output_embeddings()(hidden), expected, atol=1e-3, rtol=1e-3):
-        raise _refusal(config, "its logits under span attention differ from its own")
+        return "its logits under span attention differ from its own"
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if slides and getattr(config, "sliding_window", None) and not any(layout._spans):
-        raise _refusal(config, "its layers do not pass on their sliding window")
+        return "its layers do not pass on their sliding window"
+    return None
+
+
+def _tolerated(config: PreTrainedConfig, obstacle: str) -> str:
+    if not _is_target.get():
+        raise _refusal(config, obstacle)
+    if _will_decode.get():
+        raise UserError(undecodable(config, obstacle))
+    return obstacle
 
 
 def _refusal(config: PreTrainedConfig, cause: str) -> UserError:
+    if _is_target.get():
+        return unreadable(config, cause)
     tested = ", ".join(TESTED_FAMILIES)
     return UserError(f"Cannot serve this {config.model_type} model: {cause}. Tested families: {tested}.")
+
+
+@contextmanager
+def _setting(flag: ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
+    try:
+        yield
+    finally:
+        flag.reset(token)

@@ -7,8 +7,10 @@ from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from lit_dlm import ranks
 from lit_dlm.backbone import losses
 from lit_dlm.backbone.decoders import INT8_NEEDS, Decoder, Weights, build_decoder
 from lit_dlm.backbone.derived import Derived, weights_version
@@ -17,6 +19,8 @@ from lit_dlm.backbone.families import adopt, context_length_of
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.linear import speed_up_linear_layers
 from lit_dlm.backbone.lora import LoRA, adapters_off, add_adapters, merge_adapters
+from lit_dlm.backbone.native import LogitShaping, native_forward, probe
+from lit_dlm.backbone.plain import separate_layers
 from lit_dlm.backbone.transfer import upload
 from lit_dlm.errors import require
 from lit_dlm_kernels import Backend
@@ -28,7 +32,10 @@ _DECODERS: ContextVar[tuple[tuple["Backbone", Decoder], ...]] = ContextVar("deco
 
 
 class Backbone(nn.Module):
-    """transformers' own causal language model, with span attention in place of its own."""
+    """transformers' own causal language model, with span attention in place of its own.
+
+    A frozen target that span attention cannot serve keeps its own forward. It reads whole documents, and cannot decode.
+    """
 
     def __init__(
         self,
@@ -39,13 +46,16 @@ class Backbone(nn.Module):
         activation_checkpointing: bool = False,
     ) -> None:
         super().__init__()
-        adopt(transformer)
+        #: Why span attention cannot serve it, if so.
+        self.obstacle = adopt(transformer)
+        #: From the head's output to the model's logits, which some families scale or cap.
+        self.shape_logits = probe(transformer.eval()) if self.obstacle else LogitShaping()
         # Nothing is padded here, and a pad id that also ends turns has to learn like any other token.
         transformer.get_input_embeddings().padding_idx = None
         speed_up_linear_layers(transformer)
         if lora is not None:
             add_adapters(transformer, lora)
-        if activation_checkpointing:
+        if activation_checkpointing and not self.obstacle:
             # transformers renamed this within the versions that we support.
             enable = getattr(transformer, "activation_checkpointing_enable", None)
             (enable or transformer.gradient_checkpointing_enable)()
@@ -87,6 +97,16 @@ class Backbone(nn.Module):
         """Whether nothing of it trains but adapters."""
         return not any(weight.requires_grad for name, weight in self.named_parameters() if ".lora_" not in name)
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether a pass gathers its layers, so that the ranks have to make their passes together."""
+        layers = () if self.may_fuse else separate_layers(self.transformer)[:1]
+        return any(isinstance(weight, DTensor) for layer in layers for weight in layer.parameters())
+
+    def must_run(self, is_needed: bool) -> bool:
+        """Whether this rank has to make a pass, if only an empty one because another rank needs one. All ranks ask."""
+        return any(ranks.largest(int(is_needed))) if self.is_sharded else is_needed
+
     def check_token_ids(self, token_ids: Sequence[int], name: str) -> None:
         require(len(token_ids), f"{name} has no tokens.")
         require(
@@ -105,6 +125,9 @@ class Backbone(nn.Module):
 
         With `layers`, which rise and end with the last, their outputs as [n, layers, H]. The last is after the norm.
         """
+        if self.obstacle:
+            states = native_forward(self.transformer, inputs, layout, layers, in_step=self.is_sharded)
+            return states if outputs is None else states[upload(outputs, states.device)]
         embeddings = inputs if inputs.is_floating_point() else self.embed(inputs)
         if len(embeddings) == 0:
             # A rank with no documents still has to take part in the gradients' reduction.
@@ -119,7 +142,7 @@ class Backbone(nn.Module):
         return self._decoder()(embeddings, layout, outputs, layers)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._decoder().logits(hidden)
+        return self.shape_logits(self._decoder().logits(hidden))
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return losses.cross_entropy(self.logits, hidden, targets, vocab_size=self.vocab_size)
@@ -127,7 +150,7 @@ class Backbone(nn.Module):
     def decoder(self, weights: Weights = "packed") -> Decoder:
         """The fastest that serves these weights. It is kept until they change."""
         require(self.may_fuse or weights != "int8", INT8_NEEDS)
-        if weights == "plain" or not self.may_fuse:
+        if weights == "plain" or not self.may_fuse or self.obstacle:
             return Decoder(self.transformer)
         backend = self.attention_backend
         return self._decoders.get(
@@ -139,7 +162,8 @@ class Backbone(nn.Module):
     @contextmanager
     def inference(self, weights: Weights | Decoder = "packed") -> Iterator[None]:
         """No gradients, no dropout, and this thread's passes through the decoder."""
-        with torch.inference_mode():
+        # FSDP keeps the tensors into which it gathers, and writes to them again.
+        with torch.inference_mode(not self.is_sharded), torch.no_grad():
             decoder = weights if isinstance(weights, Decoder) else self.decoder(weights)
             outer = _DECODERS.set(((self, decoder), *_DECODERS.get()))
             try:

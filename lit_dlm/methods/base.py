@@ -4,7 +4,7 @@ import copy
 import inspect
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +34,7 @@ from lit_dlm.errors import UserError, require
 from lit_dlm.methods import restoring
 from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.hooks import TrainerHooks
+from lit_dlm.methods.prompts import as_prompts
 from lit_dlm.storage import formats
 from lit_dlm.storage.checkpoints import verify_checkpoint
 from lit_dlm.storage.fingerprint import fingerprint_weights
@@ -149,6 +150,14 @@ class Method(TrainerHooks):
     def embedding_layout(self, documents: Documents) -> Layout:
         return Layout.causal(documents.positions)
 
+    def decoding_obstacle(self) -> str | None:
+        """Why it cannot decode as it is now, if so."""
+        return None
+
+    def check_decodes(self) -> None:
+        if obstacle := self.decoding_obstacle():
+            raise UserError(obstacle)
+
     @staticmethod
     def check_settings(**settings: Any) -> None:
         """Refuse bad values of the `changeable` settings that do not check themselves."""
@@ -187,7 +196,7 @@ class Method(TrainerHooks):
             settings: Changes to the sampler, such as `max_new_tokens=64`, and options such as `tools`, `json_schema`
                 or `logprobs`, which the manual's page on serving lists.
         """
-        listed = _as_list(prompts)
+        listed = as_prompts(prompts)
         return self._lasting_engine(sampler, settings, min(batch_size, max(1, len(listed)))).answer(listed, {})
 
     def session(self, *, sampler: Sampler | None = None, **settings: Any) -> Session:
@@ -206,7 +215,7 @@ class Method(TrainerHooks):
             settings: Changes to the sampler. Each request may change it further.
         """
         require(cache_tokens is None or cache_tokens >= 1, f"cache_tokens must be at least 1, not {cache_tokens}.")
-        schedulers = self._schedulers.source(self, self.backbone, cache_tokens)
+        schedulers = self._scheduler_source(cache_tokens)
         sampler, options = split_settings(sampler or self.sampler, settings)
         return Engine(self, schedulers, sampler, batch_size).asking(options)
 
@@ -220,7 +229,7 @@ class Method(TrainerHooks):
 
         Strings are raw text, and a context may also be a list of messages. A diffusion model gives a lower bound.
         """
-        contexts, continuations = _as_list(contexts), _as_list(continuations)
+        contexts, continuations = as_prompts(contexts), as_prompts(continuations)
         require(
             len(contexts) == len(continuations),
             f"{len(contexts)} contexts, but {len(continuations)} continuations.",
@@ -242,7 +251,7 @@ class Method(TrainerHooks):
     def embed(self, texts: Sequence[Prompt], *, batch_size: int = 16) -> Tensor:
         """The mean of the last layer over each text's tokens, as [n, hidden size]. Strings are raw text."""
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}.")
-        encoded = [self._encode(text, f"Text {index}") for index, text in enumerate(_as_list(texts))]
+        encoded = [self._encode(text, f"Text {index}") for index, text in enumerate(as_prompts(texts))]
         for index, token_ids in enumerate(encoded):
             self._check_fits(len(token_ids), f"Text {index}")
         means = torch.empty(len(encoded), self.backbone.transformer.config.hidden_size)
@@ -258,7 +267,8 @@ class Method(TrainerHooks):
 
     def save(self, folder: str | Path) -> None:
         """Write the portable model that `lit_dlm.load` reads. Under FSDP, every rank must call this."""
-        state, prefix = state_on_first_rank(self), formats.BACKBONE_PREFIX
+        prefix = formats.BACKBONE_PREFIX
+        state = state_on_first_rank(self, without=(prefix,) if self.refers_to else ())
         self._stored_as = str(folder)
         if state is None:
             return
@@ -352,7 +362,7 @@ class Method(TrainerHooks):
 
     def loop(self, sampler: Sampler, batch_size: int) -> Engine:
         """An engine for measuring: it has a stepper of its own, and finds no prefix that earlier calls have left."""
-        return Engine(self, self._schedulers.source(self, self.backbone), sampler, batch_size, isolated=True)
+        return Engine(self, self._scheduler_source(), sampler, batch_size, isolated=True)
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
@@ -406,7 +416,11 @@ class Method(TrainerHooks):
         sampler, options = split_settings(sampler or self.sampler, settings)
         if type(self).loop is not Method.loop:  # a subclass has its own way to decode
             return self.loop(sampler, batch_size).asking(options)
-        return Engine(self, self._schedulers.source(self, self.backbone), sampler, batch_size).asking(options)
+        return Engine(self, self._scheduler_source(), sampler, batch_size).asking(options)
+
+    def _scheduler_source(self, cache_tokens: int | None = None) -> Callable[[Sampler], Any]:
+        self.check_decodes()
+        return self._schedulers.source(self, self.backbone, cache_tokens)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A model that leaves a device leaves nothing behind on it."""
@@ -428,23 +442,3 @@ class Method(TrainerHooks):
     def _check_fits(self, length: int, name: str) -> None:
         context = self.backbone.context_length
         require(length <= context, f"{name}: {length} tokens are more than the model's context of {context}.")
-
-
-def _as_list(prompts: Any) -> list[Any]:
-    if hasattr(prompts, "tolist"):
-        prompts = prompts.tolist()
-    if isinstance(prompts, str):
-        return [prompts]
-    if isinstance(prompts, Mapping):
-        require(
-            "role" in prompts,
-            "A prompt is a string, or a list of messages or of token ids, and not a mapping. "
-            'Of a tokenizer\'s output, give ["input_ids"].',
-        )
-        return [[prompts]]
-    is_ordered = (
-        isinstance(prompts, Iterable) and not isinstance(prompts, bytes | Set) and not hasattr(prompts, "columns")
-    )
-    require(is_ordered, f"Give a prompt or a list of prompts, not a {type(prompts).__name__}.")
-    prompts = [prompt.tolist() if hasattr(prompt, "tolist") else prompt for prompt in prompts]
-    return [prompts] if prompts and isinstance(prompts[0], int | Mapping) else prompts

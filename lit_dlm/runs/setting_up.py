@@ -4,7 +4,6 @@ import json
 import logging
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 from lightning import Callback, Trainer, seed_everything
 
 from lit_dlm.backbone.decoders.cpu import compact_for_decoding
+from lit_dlm.backbone.families import for_decoding
 from lit_dlm.config.arguments import run_folder_of
 from lit_dlm.config.files import SUFFIXES, default_run_folder, locate_config
 from lit_dlm.config.parsed import Parsed
@@ -96,7 +96,7 @@ def set_up_on_device(args: list[str]) -> SetUp:
 def _build(parsed: Parsed) -> SetUp:
     with (
         explain_out_of_memory("loading the model", "its size (model.backbone)"),
-        mapped_layers() if parsed.command in ("fit", "validate") else nullcontext(),
+        mapped_layers() if parsed.command in ("fit", "validate") else for_decoding(),
     ):
         built = parsed.instantiate()
     model, data, trainers = built.model, built.data, Trainers(dict(vars(built.trainer)))

@@ -12,11 +12,11 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import safe_open
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from lit_dlm.backbone.families import TESTED_FAMILIES, check_config, check_layers
+from lit_dlm.backbone.families import TESTED_FAMILIES, check_config, check_layers, is_mxfp4
 from lit_dlm.errors import UserError, require
 from lit_dlm.storage.integrity import read_json
 
@@ -76,11 +76,13 @@ def load(
 
     `key_mapping` renames them for good, by regular expressions.
     """
-    text_config = checked_text_config(name, config, overrides)
+    text_config, obstacle = _checked(name, config, overrides)
     # Ministral 3 and Gemma 3 are released as the text half of a vision model.
     has_vision = text_config is not config
     cls = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)] if has_vision else _causal_class(config)
     mapped = _layers_stay_mapped.get() and text_config.model_type in TESTED_FAMILIES and _is_all_bf16(location)
+    unrounded = _unrounded(cls, config, location) if obstacle and location and _layers_stay_mapped.get() else None
+    mapped = mapped or unrounded is not None
     model, report = cls.from_pretrained(
         location,
         config=config,
@@ -90,13 +92,22 @@ def load(
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that they are in the report
         **({"use_safetensors": True} if weights is None else {"state_dict": weights}),
+        **({"quantization_config": transformers.Mxfp4Config(dequantize=True)} if is_mxfp4(config) else {}),
     )
     for kind in ("missing", "unexpected", "mismatched"):
         keys = sorted(key if isinstance(key, str) else key[0] for key in report[f"{kind}_keys"])
         require(not keys, f"{name} has {len(keys)} {kind} weights, such as {', '.join(keys[:3])}.")
     if key_mapping:
         model._weight_conversions = None  # or `save_pretrained` would bring the old names back
+    for key, tensor in (unrounded or {}).items():
+        owner, _, attribute = key.rpartition(".")
+        getattr(model.get_submodule(owner), attribute).data = tensor
     model = _text_half(model) if has_vision else model
+    if obstacle:
+        in_layers = set(model.base_model.layers.parameters()) if mapped else set()
+        for tensor in (*model.parameters(), *model.buffers()):
+            if tensor.is_floating_point() and tensor not in in_layers:
+                tensor.data = tensor.data.float()
     # A method may read or change these as it is built.
     for part in (model.get_input_embeddings(), model.get_output_embeddings()):
         part.float()
@@ -106,6 +117,11 @@ def load(
 
 def checked_text_config(name: str, config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:
     """The language model's part, with the overrides. A model that cannot run is refused, with no weight read."""
+    return _checked(name, config, overrides)[0]
+
+
+def _checked(name: str, config: PreTrainedConfig, overrides: Mapping[str, Any]) -> tuple[PreTrainedConfig, str | None]:
+    """With the obstacle to decoding, of a target that has one."""
     text_config = config.get_text_config()
     apply_overrides(text_config, overrides)
     is_whole = text_config is config or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -114,11 +130,11 @@ def checked_text_config(name: str, config: PreTrainedConfig, overrides: Mapping[
         f"{name} is a {config.model_type} model, which is not a causal language model.",
     )
     check_config(config)
-    check_config(text_config)
+    obstacle = check_config(text_config)
     if text_config.model_type not in TESTED_FAMILIES:
         with torch.device("meta"):
-            check_layers(_causal_class(text_config)(copy.deepcopy(text_config)))
-    return text_config
+            obstacle = check_layers(_causal_class(text_config)(copy.deepcopy(text_config)))
+    return text_config, obstacle
 
 
 def stored_dtypes(location: str) -> dict[str, str]:
@@ -147,6 +163,27 @@ def _weight_files(location: str) -> Iterator[str]:
 def _is_all_bf16(location: str | None) -> bool:
     """By the files themselves: a config's `dtype` may be narrower than they are."""
     return location is not None and set(stored_dtypes(location).values()) == {"BF16"}
+
+
+def _unrounded(cls: Any, config: PreTrainedConfig, location: str) -> dict[str, Tensor] | None:
+    """What loading in bf16 would round: weights that are stored wider, and buffers that are computed.
+
+    None if it is not stored in bf16, or if transformers renames those weights.
+    """
+    dtypes = stored_dtypes(location)
+    if "BF16" not in dtypes.values():
+        return None
+
+    def without_values(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:
+        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(without_values), torch.random.fork_rng([]):
+        outline = cls._from_config(copy.deepcopy(config), dtype=torch.float32)
+    stored, wider = outline.state_dict(), {name for name, dtype in dtypes.items() if dtype in ("F16", "F32", "F64")}
+    if not wider <= stored.keys():
+        return None
+    computed = {name: buffer for name, buffer in outline.named_buffers() if name not in stored}
+    return computed | {name: weight.float() for name, weight in stored_weights(location).items() if name in wider}
 
 
 def _causal_class(config: PreTrainedConfig) -> Any:

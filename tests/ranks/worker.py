@@ -16,8 +16,10 @@ from lightning import Trainer
 
 import tests.conftest  # noqa: F401
 from lit_dlm import AdamW, ranks
+from lit_dlm.backbone import native
 from lit_dlm.cli import main
 from lit_dlm.methods.hooks import TrainerHooks
+from lit_dlm.training.distributed import sharding
 from lit_dlm.training.gradients import GradientGate
 from tests.tiny import ROOT
 
@@ -138,6 +140,40 @@ def layout(name):
 
     with mock.patch.object(Trainer, "fit", recording):
         yield
+
+
+def short_passes(_, tokens):
+    return mock.patch.object(native, "TOKENS_PER_PASS", tokens)
+
+
+@contextmanager
+def held(name):
+    """Writes to `<name>-<rank>.json` the most of the target's layers that were whole at once, the passes through it,
+    and the numbers that were gathered for saving."""
+    found, targets = {"layers": 0, "passes": 0, "saved": 0}, []
+    configure, whole = TrainerHooks.configure_model, sharding.whole
+
+    def configuring(self):
+        configure(self)
+        targets.append(self.backbone.transformer.model.layers)
+
+    def count(module, *_):
+        for layers in targets:
+            gathered = sum(not hasattr(next(layer.parameters()), "to_local") for layer in layers)
+            found["layers"] = max(found["layers"], gathered)
+            found["passes"] += module is layers[0].mlp
+
+    def gathering(tensor):
+        found["saved"] += tensor.numel()
+        return whole(tensor)
+
+    with (
+        mock.patch.object(TrainerHooks, "configure_model", configuring),
+        mock.patch.object(sharding, "whole", gathering),
+        torch.nn.modules.module.register_module_forward_hook(count),
+    ):
+        yield
+    Path(f"{name}-{ranks.rank()}.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ class SampleText(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         boards = [logger.experiment for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
-        if trainer.sanity_checking or not boards:
+        if trainer.sanity_checking or not boards or module.decoding_obstacle():
             return
         prompts = [question.token_ids for question in module.data.prompts("val")[:PROMPTS]]
         length = min(module.sampler.max_new_tokens, MAX_NEW_TOKENS)

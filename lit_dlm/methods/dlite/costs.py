@@ -1,12 +1,15 @@
 """What training a drafter costs, stage by stage."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM
 
+from lit_dlm.backbone.plain import separate_layers
 from lit_dlm.costs.method import Costs
 from lit_dlm.costs.work import Weights, Work
 from lit_dlm.data.batching.batch import Documents
@@ -38,6 +41,7 @@ class DrafterCosts(Costs):
             windows["teacher"] = own.recipe.teacher_window
         with torch.device("meta"):
             self._networks = {name: build_network(own, target, window) for name, window in windows.items()}
+            self._target = AutoModelForCausalLM.from_config(copy.deepcopy(target), attn_implementation="eager")
 
     def stages(self) -> dict[str, float]:
         recipe = self.settings.recipe
@@ -47,8 +51,7 @@ class DrafterCosts(Costs):
         return {stage: share / sum(shares.values()) for stage, share in shares.items() if share}
 
     def weights(self) -> list[Weights]:
-        size = self.backbone_bytes
-        parts = [Weights(self.backbone.parameters, "frozen", "whole", bytes_each=size)]
+        parts = self._target_weights()
         for name, network in self._networks.items():
             # They train in turn, and the teacher is the larger.
             role: Literal["idle", "trained"] = (
@@ -59,6 +62,16 @@ class DrafterCosts(Costs):
             parts.append(Weights(layers, role, "layers", len(network.layers), cast=layers * is_cast))
             parts.append(Weights(rest, role, cast=matrices * is_cast))
         return parts
+
+    def _target_weights(self) -> list[Weights]:
+        size, total = self.backbone_bytes, self.backbone.parameters
+        if not self.settings.shard_target:
+            return [Weights(total, "frozen", "whole", bytes_each=size)]
+        layers = nn.ModuleList(separate_layers(self._target))
+        return [
+            Weights(_parameters(layers), "frozen", "layers", len(layers) or 1, size),
+            Weights(total - _parameters(layers), "frozen", bytes_each=size),
+        ]
 
     def work(self, documents: Documents, stage: str) -> Work:
         own, tokens = self.settings, len(documents.token_ids)

@@ -167,7 +167,7 @@ class DLiteDrafter(AroundFrozenModel):
         }
         if self.backbone_name is not None:
             self.restore_own_weights()
-        self.stepper(sampler)  # so that a sampler which does not fit is refused before training
+        self._stepper(sampler)  # so that a sampler which does not fit is refused before training
 
     @staticmethod
     def check_settings(*, history: History, composition: Composition, anchors: int, **_: Any) -> None:  # type: ignore[override]
@@ -290,6 +290,10 @@ class DLiteDrafter(AroundFrozenModel):
         return drafter_export(self, DLITE)
 
     def stepper(self, sampler: Sampler) -> Stepper:
+        self.check_decodes()
+        return self._stepper(sampler)
+
+    def _stepper(self, sampler: Sampler) -> Stepper:
         if type(sampler) is Sampler:
             return NextTokenStepper(self.backbone, sampler)
         if not isinstance(sampler, DraftSampler):
@@ -298,8 +302,10 @@ class DLiteDrafter(AroundFrozenModel):
         return DraftStepper(self.backbone, sampler, self.drafter, self.vocabulary, frozen_head)
 
     def shard_plan(self) -> ShardPlan:
-        """The target stays whole: it has no gradients, and with a cache of features the ranks run it unequally."""
+        """By default the target stays whole: it has no gradients, so gathering it would only cost time."""
         layers = [module for module in self.modules() if isinstance(module, DraftLayer)]
+        if self.shard_target:
+            return ShardPlan([*super().shard_plan().layers, *layers])
         return ShardPlan(layers, whole=[self.backbone])
 
     # The stages

@@ -41,6 +41,7 @@ class Predictions:
         self.logits = partial(network.head.logits, frozen=frozen_head)
         self.size, self._confidence = len(vocabulary), network.head.confidence
         self._examples, self._states, self._frozen_head = examples, states, frozen_head
+        self._shape_logits = target.shape_logits
         self._rows = before.flatten()[cells]
         place = torch.full((target.vocab_size,), OUTSIDE, device=device)
         place[vocabulary] = torch.arange(self.size, device=device)
@@ -87,7 +88,8 @@ class Predictions:
         return right.cumprod(-1).sum(-1)
 
     def _target_logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self._frozen_head)
+        """Scaled or capped as the target's are. The drafter's own never are, as in the engines."""
+        return self._shape_logits(F.linear(hidden, self._frozen_head).float())
 
 
 def l1_distance(

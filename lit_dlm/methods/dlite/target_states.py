@@ -30,7 +30,10 @@ class TargetReader:
         texts = list(zip(documents.token_ids.split(lengths), documents.supervised.split(lengths), strict=True))
         keys = [token_ids.numpy().tobytes() + supervised.numpy().tobytes() for token_ids, supervised in texts]
         found = {key: self._cache[key] for key in keys if key in self._cache}
-        if new := {key: text for key, text in zip(keys, texts, strict=True) if key not in found}:
+        new = {key: text for key, text in zip(keys, texts, strict=True) if key not in found}
+        if self._target.must_run(bool(new)) and not new:
+            self._read(Documents.from_lists([[0]], [[False]]))  # so that the other ranks get this one's shards
+        if new:
             token_ids, supervised = zip(*new.values(), strict=True)
             sizes = [len(part) for part in token_ids]
             states = self._read(Documents(torch.cat(token_ids), torch.cat(supervised), torch.tensor(sizes)))

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,17 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from lit_dlm.backbone.families import context_length_of
+from lit_dlm.backbone.families import as_target, context_length_of
 from lit_dlm.config.files import SUFFIXES, config_of_run, locate_config
 from lit_dlm.config.parsed import Parsed
 from lit_dlm.data.chat.codec import Codec
 from lit_dlm.data.chat.template import adopt_given_template
 from lit_dlm.errors import UserError, first_line, require
-from lit_dlm.methods.frozen import require_target
+from lit_dlm.methods.frozen import AroundFrozenModel, require_target
 from lit_dlm.storage import formats
 from lit_dlm.storage.foreign.base import ANY_BACKBONE
 from lit_dlm.storage.integrity import read_json
+from lit_dlm.storage.settings import import_class
 from lit_dlm.storage.sources import Pretrained, Source, open_source
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,12 @@ def model_names(fit: Parsed) -> list[str]:
     return names
 
 
+def as_fit_opens_it(fit: Parsed) -> AbstractContextManager[None]:
+    """For the first of `model_names`. More models can be a target than can be trained."""
+    method = import_class(fit.settings.model.class_path, trust_classes=True)
+    return as_target() if issubclass(method, AroundFrozenModel) else nullcontext()
+
+
 def fetch_models(fit: Parsed, followed: tuple[Path, ...] = ()) -> Outline:
     """Returns the one that reads the data."""
     settings = fit.settings.model.init_args
@@ -66,7 +73,8 @@ def fetch_models(fit: Parsed, followed: tuple[Path, ...] = ()) -> Outline:
         if config_of_run(other, fit.arguments.configs) is None:
             _fetch_other(other)
     if (config := config_of_run(name, fit.arguments.configs)) is None:
-        model = _fetch(_open(name), overrides)
+        with as_fit_opens_it(fit):
+            model = _fetch(_open(name), overrides)
     else:
         if not name.endswith(SUFFIXES):
             log.info(f"{name} is not trained yet: taking its tokenizer from {config}.")

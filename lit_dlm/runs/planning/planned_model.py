@@ -12,7 +12,7 @@ from lit_dlm.config.parser import Parser
 from lit_dlm.costs.architecture import Architecture
 from lit_dlm.costs.method import Costs
 from lit_dlm.errors import require
-from lit_dlm.runs.planning.fetching import model_names
+from lit_dlm.runs.planning.fetching import as_fit_opens_it, model_names
 from lit_dlm.runs.planning.planned_run import PlannedRun
 from lit_dlm.storage.settings import import_class
 from lit_dlm.storage.sources import open_source
@@ -39,7 +39,8 @@ def planned_model(
     else:
         source = open_source(name)
         require(not source.refers_to, f"{name} holds no language model of its own: name its target.")
-        backbone, lineage = Architecture.of(source.config(overrides)), []
+        with as_fit_opens_it(fit):
+            backbone, lineage = Architecture.of(source.config(overrides)), []
         stored = source.method["init_args"] if source.method else {}
     costs = method.costs(settings, backbone, stored, run.precision, run.device_type)
     return PlannedModel(method, costs, [name, *lineage])

@@ -39,7 +39,7 @@ def shard(
     policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for layer in plan.layers:
         prepare(layer)
-        if compiled:
+        if compiled and any(weight.requires_grad for weight in layer.parameters()):
             compile_layer(layer)
         fully_shard(layer, mesh=mesh, mp_policy=policy)
     prepare(root)
@@ -79,11 +79,15 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def state_on_first_rank(module: nn.Module) -> Mapping[str, Tensor] | None:
-    """The state dict. If the module is sharded all ranks must ask, and only rank 0 gets it, on the host."""
+def state_on_first_rank(module: nn.Module, without: tuple[str, ...] = ()) -> Mapping[str, Tensor] | None:
+    """The state dict, `without` the names that start so.
+
+    If the module is sharded all ranks must ask, and only rank 0 gets it, on the host.
+    """
+    state: dict[str, Any] = module.state_dict(keep_vars=is_sharded(module))
+    state = {name: tensor for name, tensor in state.items() if not name.startswith(without)}
     if not is_sharded(module):
-        return module.state_dict()
-    state: dict[str, Any] = module.state_dict(keep_vars=True)
+        return state
     copies = {}  # by identity, so that tied weights stay one
     for key, tensor in {id(tensor): tensor for tensor in state.values()}.items():
         gathered = whole(tensor).detach()
