@@ -58,6 +58,8 @@ def adopt(transformer: PreTrainedModel) -> str | None:
         use_span_attention(transformer)
         return None
     if obstacle := check_layers(transformer):
+        if getattr(config, "attn_logit_softcapping", None):
+            transformer.set_attn_implementation("eager")  # sdpa has no cap, which not every release refuses
         return obstacle
     own_attention = config._attn_implementation
     if cause := _switch_and_compare(transformer.eval()):

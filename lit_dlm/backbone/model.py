@@ -37,6 +37,10 @@ class Backbone(nn.Module):
     A frozen target that span attention cannot serve keeps its own forward. It reads whole documents, and cannot decode.
     """
 
+    #: In a pass through its own forward, with padding, unless one document is longer. It is enough to hide the
+    #: gathering of sharded layers, and few for attention that holds all of its scores.
+    own_pass_tokens = 8192
+
     def __init__(
         self,
         transformer: PreTrainedModel,
@@ -126,7 +130,9 @@ class Backbone(nn.Module):
         With `layers`, which rise and end with the last, their outputs as [n, layers, H]. The last is after the norm.
         """
         if self.obstacle:
-            states = native_forward(self.transformer, inputs, layout, layers, in_step=self.is_sharded)
+            states = native_forward(
+                self.transformer, inputs, layout, layers, pass_tokens=self.own_pass_tokens, in_step=self.is_sharded
+            )
             return states if outputs is None else states[upload(outputs, states.device)]
         embeddings = inputs if inputs.is_floating_point() else self.embed(inputs)
         if len(embeddings) == 0:

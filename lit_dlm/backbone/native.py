@@ -16,9 +16,6 @@ from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.transfer import upload
 from lit_dlm.errors import require
 
-# With padding. Enough to hide the gathering of sharded layers, and few for attention that holds all of its scores.
-TOKENS_PER_PASS = 8192
-
 
 @dataclass(frozen=True)
 class LogitShaping:
@@ -33,14 +30,20 @@ class LogitShaping:
 
 
 def native_forward(
-    transformer: PreTrainedModel, inputs: Tensor, layout: Layout, layers: Sequence[int] | None, *, in_step: bool
+    transformer: PreTrainedModel,
+    inputs: Tensor,
+    layout: Layout,
+    layers: Sequence[int] | None,
+    *,
+    pass_tokens: int,
+    in_step: bool,
 ) -> Tensor:
     """As `Backbone.forward`. Each document is a row of its own, since no mask holds back a recurrent state.
 
     With `in_step`, all ranks call this, and make as many passes as the one that needs the most.
     """
     lengths, table = _document_lengths(layout), transformer.get_input_embeddings().weight
-    documents, passes = upload(inputs, table.device).split(lengths) if lengths else (), _passes(lengths)
+    documents, passes = upload(inputs, table.device).split(lengths) if lengths else (), _passes(lengths, pass_tokens)
     inner, starts = (layers or ())[:-1], torch.tensor([0, *lengths]).cumsum(0).tolist()
     filler = inputs.new_zeros(1, 1, *inputs.shape[1:], device=table.device)
     for _ in range(ranks.largest(len(passes))[0] - len(passes) if in_step else 0):
@@ -90,11 +93,11 @@ def _document_lengths(layout: Layout) -> list[int]:
     return torch.cat([(positions == 0).nonzero()[:, 0], torch.tensor([len(positions)])]).diff().tolist()
 
 
-def _passes(lengths: list[int]) -> list[list[int]]:
+def _passes(lengths: list[int], most_tokens: int) -> list[list[int]]:
     """The documents of each. Those of like length go together."""
     passes: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        if not passes or (len(passes[-1]) + 1) * lengths[passes[-1][0]] > TOKENS_PER_PASS:
+        if not passes or (len(passes[-1]) + 1) * lengths[passes[-1][0]] > most_tokens:
             passes.append([])
         passes[-1].append(index)
     return passes
@@ -131,8 +134,8 @@ def _in_fp32(layers: Sequence[nn.Module]) -> Iterator[None]:
             stored[weight], weight.data = weight.data, weight.data.float()
 
     def restore(*_: Any) -> None:
-        while stored:
-            weight, weight.data = stored.popitem()
+        for weight in list(stored):
+            weight.data = stored.pop(weight)
 
     with ExitStack() as hooks:
         for layer in layers:

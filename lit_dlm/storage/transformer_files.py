@@ -174,7 +174,7 @@ def _unrounded(cls: Any, config: PreTrainedConfig, location: str) -> dict[str, T
     if "BF16" not in dtypes.values():
         return None
 
-    def without_values(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:
+    def without_values(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(without_values), torch.random.fork_rng([]):

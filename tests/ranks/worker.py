@@ -16,7 +16,7 @@ from lightning import Trainer
 
 import tests.conftest  # noqa: F401
 from lit_dlm import AdamW, ranks
-from lit_dlm.backbone import native
+from lit_dlm.backbone.model import Backbone
 from lit_dlm.cli import main
 from lit_dlm.methods.hooks import TrainerHooks
 from lit_dlm.training.distributed import sharding
@@ -143,7 +143,7 @@ def layout(name):
 
 
 def short_passes(_, tokens):
-    return mock.patch.object(native, "TOKENS_PER_PASS", tokens)
+    return mock.patch.object(Backbone, "own_pass_tokens", tokens)
 
 
 @contextmanager

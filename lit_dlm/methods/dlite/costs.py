@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.plain import separate_layers
 from lit_dlm.costs.method import Costs
 from lit_dlm.costs.work import Weights, Work
@@ -81,6 +82,7 @@ class DrafterCosts(Costs):
         features = tokens * len(network.taps.layers) * self.backbone.width * self.backbone_bytes
         work = (
             self.backbone_pass(tokens, tokens, self.causal_pairs(documents), gradient=False)
+            + self._attention_scores(documents)
             + self.head(int(documents.supervised.sum()), gradient=False)
             + Work(saved_bytes=features, passing_bytes=features)
             + self._drafting(network, load, gradient=True)
@@ -97,6 +99,15 @@ class DrafterCosts(Costs):
             work += self.teacher_logits(load.labels, self.backbone.width, vocab_size=self._vocab_size)
         # A mixture's two losses each make the logits.
         return work + loss + (loss if has_l1 else Work())
+
+    def _attention_scores(self, documents: Documents) -> Work:
+        """With sinks or a cap, the target's own attention holds a layer's scores, in three forms at once."""
+        config, length = self._target.config, int(documents.lengths.max())
+        has_sinks = any(name.endswith("sinks") for name, _ in self._target.named_parameters())
+        if not (has_sinks or getattr(config, "attn_logit_softcapping", None)):
+            return Work()
+        rows = min(len(documents.lengths), max(1, Backbone.own_pass_tokens // length))
+        return Work(passing_bytes=rows * config.num_attention_heads * length**2 * (2 * self.compute_bytes + 4))
 
     def _drafting(self, network: DraftNetwork, load: Load, *, gradient: bool) -> Work:
         """The network, and its head up to the logits."""

@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import lit_dlm
 from lit_dlm import DLiteDrafter, UserError
-from lit_dlm.backbone import native
 from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.model import Backbone
 from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.methods.dlite import ParallelHead, SingleStage
 from lit_dlm.methods.dlite.rounds import Examples
@@ -54,7 +54,7 @@ def assert_reads_as(model, plain):
 @pytest.mark.slow_if(lambda family: family not in ("qwen3_5_text", "gemma2"))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_states_labels_and_losses_are_those_of_transformers(tmp_path, family, monkeypatch):
-    monkeypatch.setattr(native, "TOKENS_PER_PASS", 42)  # two passes, both padded
+    monkeypatch.setattr(Backbone, "own_pass_tokens", 42)  # two passes, both padded
     plain, model = save_target(tmp_path, family), drafter_of(tmp_path, vocabulary_size=200)
     assert_reads_as(model, plain)
 
