@@ -81,7 +81,7 @@ class Group:
 
     def _next_chunks(self, rows: Sequence[Row], budget: int) -> dict[Row, int]:
         """The rows of the next pass, and where each stops."""
-        size = self.stepper.granularity
+        size, in_chunks = self.stepper.granularity, self.stepper.prefills_in_chunks
         chunk, run = max(1, PREFILL_CHUNK // size) * size, -(-SHARED_RUN // size) * size
         stops, being_read = dict[Row, int](), set[tuple[int, ...]]()
         for row in rows:
@@ -94,11 +94,11 @@ class Group:
                 self._start(row, common, pages)
             if row.cached >= (end := self.stepper.prefill_length(row)):
                 continue
-            stop = min(row.cached + chunk, end)
+            stop = min(row.cached + chunk, end) if in_chunks else end
             if stops and stop - row.cached > budget:
                 break
             stops[row], budget = stop, budget - (stop - row.cached)
-            if self._is_lasting and row.cached + run <= stop:
+            if self._is_lasting and in_chunks and row.cached + run <= stop:
                 being_read.add(tuple(row.tokens[: row.cached + run]))
         return stops
 

@@ -21,6 +21,8 @@ class Stepper(ABC):
 
     #: A key depends on the whole of its run of this many tokens, so the cache is filled and reused in such runs.
     granularity = 1
+    #: Whether a prompt may be read in several passes. If its keys depend on all of it, it may not.
+    prefills_in_chunks = True
     #: How far past a row's limit a step may write.
     scratch = 0
     #: Whether it counts rounds of drafts, with `row.commit_round`.

@@ -8,7 +8,7 @@ import torch
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.errors import require
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
-from lit_dlm.methods.block_dlm.decoding import BlockStepper, CanvasStepper, DenoiserSettings
+from lit_dlm.methods.block_dlm.decoding import BlockStepper, CanvasStepper, DenoiserSettings, WholePromptStepper
 from lit_dlm.methods.block_dlm.samplers import BlockSampler
 from lit_dlm.methods.shared.blocks import Answers
 
@@ -21,7 +21,7 @@ class Attention(ABC):
     def cut(self, answers: Answers, block_size: int) -> MaskedBlocks: ...
 
     def stepper(self, backbone: Backbone, sampler: BlockSampler, denoiser: DenoiserSettings) -> BlockStepper:
-        return BlockStepper(backbone, sampler, denoiser)
+        return (WholePromptStepper if sampler.whole_prompt else BlockStepper)(backbone, sampler, denoiser)
 
 
 @dataclass(frozen=True)

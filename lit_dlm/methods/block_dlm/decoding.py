@@ -163,6 +163,25 @@ class BlockStepper(LastingStepper):
         return [self.mask_token_id if token is None else token for token in tokens]
 
 
+class WholePromptStepper(BlockStepper):
+    """The prompt's tokens all see each other, so none of its keys is of use to a prompt that merely begins alike."""
+
+    prefills_in_chunks = False
+
+    def reusable_length(self, row: Row) -> int:
+        return 0
+
+    def lay_out_until(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> Pass:
+        segments = []
+        for row, stop in zip(rows, stops, strict=True):
+            segments.append(Segment(row.slot, 0, row.tokens[:stop], [stop] * stop))
+            row.cached = stop
+        return lay_out_segments(cache, segments)
+
+    def _first_block_start(self, row: Row) -> int:
+        return row.prompt_length
+
+
 class CanvasStepper(BlockStepper):
     """For bidirectional attention: blocks fill in from the left, but every step reads the prompt and a whole canvas."""
 

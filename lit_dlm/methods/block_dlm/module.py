@@ -1,6 +1,8 @@
 """The block diffusion model."""
 
-from typing import Any
+import logging
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,10 +12,11 @@ from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.errors import require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.base import Method
-from lit_dlm.methods.block_dlm.attention import Attention, CleanPrefix
+from lit_dlm.methods.block_dlm.attention import Attention, Bidirectional, CleanPrefix
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.costs import BlockCosts
 from lit_dlm.methods.block_dlm.decoding import BlockStepper, DenoiserSettings
+from lit_dlm.methods.block_dlm.exports import Exporter
 from lit_dlm.methods.block_dlm.likelihood import likelihood_draws
 from lit_dlm.methods.block_dlm.mask_token import ensure_mask_token
 from lit_dlm.methods.block_dlm.masking import (
@@ -26,13 +29,14 @@ from lit_dlm.methods.block_dlm.masking import (
     training_masks,
 )
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, ThresholdSampler
-from lit_dlm.methods.block_dlm.sdar import sdar_export
 from lit_dlm.methods.block_dlm.streams import Streams, lay_out_streams
 from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.shared.blocks import Answers
 from lit_dlm.methods.shared.clean_stream import CachedCleanStream
 from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.storage.sources import ModelName
+
+log = logging.getLogger(__name__)
 
 NOTICE = """\
 # A block diffusion model, not a causal one
@@ -52,6 +56,7 @@ class BlockDLM(Method):
     costs = BlockCosts
     has_autoregressive_mode = False
     folder_notice = NOTICE
+    export_layouts: ClassVar[Mapping[str, str]] = {"sdar": "as_sdar_export", "transformers": "as_transformers_export"}
     changeable = (*Method.changeable, "block_size", "attention", "token_shift", "masking")
 
     def __init__(
@@ -160,15 +165,28 @@ class BlockDLM(Method):
     def embedding_layout(self, documents: Documents) -> Layout:
         return Layout.bidirectional(documents.positions, documents.lengths)
 
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        if self.sampler.whole_prompt and not isinstance(self.attention, Bidirectional):
+            log.warning(
+                "Training reads prompts in blocks, and sampler.whole_prompt reads them in one piece. "
+                "To decode as this run trains, set it to false."
+            )
+
     def as_export(self) -> Export:
-        return sdar_export(
-            self.backbone.transformer.config,
-            attention=self.attention,
-            token_shift=self.token_shift,
-            block_size=self.block_size,
-            mask_token_id=self.mask_token_id,
-            sampler=self.sampler,
-        )
+        """In the SDAR layout, which servers read too, if that can express the model."""
+        return self.as_transformers_export() if self._exporter().sdar_obstacles() else self.as_sdar_export()
+
+    def as_sdar_export(self) -> Export:
+        return self._exporter().sdar()
+
+    def as_transformers_export(self) -> Export:
+        return self._exporter().transformers()
+
+    def _exporter(self) -> Exporter:
+        denoiser = DenoiserSettings(self.block_size, self.mask_token_id, self.token_shift)
+        is_chat = bool(self.tokenizer.chat_template)
+        return Exporter(self.backbone.transformer.config, denoiser, self.attention, self.sampler, is_chat)
 
     def _cut(self, documents: Documents) -> MaskedBlocks:
         answers = Answers.find(documents, self.codec.stop_token_ids, skip_first_token=self.token_shift)

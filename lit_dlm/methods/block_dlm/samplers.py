@@ -1,7 +1,7 @@
 """The acceptance rules: which of a block's masked positions a step fills in."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import require
+from lit_dlm.storage.settings import SAVED_IF_CHANGED
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,13 @@ class BlockSampler(Sampler, ABC):
     Args:
         block_size: The block size in decoding. By default that of training.
         blocks_from_prompt_end: Count blocks from the prompt's end, for models that were trained so elsewhere.
+        whole_prompt: Read the prompt in one bidirectional pass and count blocks from its end, as NVIDIA's routine for
+            Efficient-DLM does. No request can then reuse the cache of another.
     """
 
     block_size: int | None = None
     blocks_from_prompt_end: bool = False
+    whole_prompt: bool = field(default=False, kw_only=True, metadata=SAVED_IF_CHANGED)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -21,7 +21,7 @@ def uncached(model, prompt, sampler):
     """The greedy answer and its number of steps."""
     plain, size, text, steps = stock(model), sampler.block_size or model.block_size, list(prompt), 0
     canvas = getattr(model.attention, "canvas", None)
-    origin = len(prompt) if sampler.blocks_from_prompt_end or canvas else 0
+    origin = len(prompt) if sampler.blocks_from_prompt_end or sampler.whole_prompt or canvas else 0
     while True:
         final = text[len(prompt) : text.index(None) if None in text else None][: sampler.max_new_tokens]
         if model.tokenizer.eos_token_id in final:
@@ -35,6 +35,7 @@ def uncached(model, prompt, sampler):
             text += [None] * (size - (len(text) - origin) % size)
         ids = text + [None] * (canvas_end - len(text) if canvas else 0)
         block = torch.tensor([p // size if p < origin else 99 + (p - origin) // size for p in range(len(ids))])
+        block[: origin if sampler.whole_prompt else 0] = 0
         visible = (block[:, None] >= block) | bool(canvas)
         logits = masked_logits(plain, [model.mask_token_id if t is None else t for t in ids], visible)
         logits[:, model.mask_token_id] = -torch.inf
@@ -71,6 +72,8 @@ CASES = {
     "another block size": ({}, FixedCountSampler(tokens_per_step=2, block_size=5)),
     "from the prompt's end": ({}, ThresholdSampler(threshold=0.12, blocks_from_prompt_end=True)),
     "shift, from the prompt's end": ({"token_shift": True}, ThresholdSampler(blocks_from_prompt_end=True)),
+    "whole prompt": ({}, ThresholdSampler(threshold=0.12, whole_prompt=True)),
+    "shift, whole prompt": ({"token_shift": True}, FixedCountSampler(whole_prompt=True)),
     "bidirectional": ({"attention": Bidirectional(canvas=16)}, ThresholdSampler(threshold=0.12)),
     "bidirectional, shift": ({"attention": Bidirectional(canvas=6), "token_shift": True}, FixedCountSampler()),
     "a pad id that is in the prompt": ({"config": {"pad_token_id": PROMPTS[1][2]}}, ThresholdSampler(threshold=0.12)),
@@ -124,6 +127,20 @@ def test_a_second_turn_on_a_reused_cache_equals_a_fresh_prefill(first_answer, sh
     result = session.generate(second)
     assert answers([result]) == [uncached(model, second, sampler)]
     assert result.stats.reused_tokens == (8 if from_prompt_end else (9 + first_answer - 1) // 4 * 4)
+
+
+def test_a_whole_prompt_takes_one_pass_and_neither_gives_keys_to_another_request_nor_takes_any(monkeypatch):
+    monkeypatch.setattr(groups, "PREFILL_CHUNK", 8)
+    model = model_of(sampler=ThresholdSampler(threshold=0.12, max_new_tokens=5, whole_prompt=True))
+    session, first = model.session(), random_tokens(2 * PAGE)
+    in_blocks = ThresholdSampler(threshold=0.12, max_new_tokens=5, blocks_from_prompt_end=True)
+    model.generate([first], sampler=in_blocks)
+    second = first + session.generate(first).token_ids + random_tokens(5)
+    prompts = [second, first, first[:-4], second]
+    results = [session.generate(second), *model.generate(prompts)]
+    assert answers(results) == [uncached(model, prompt, model.sampler) for prompt in [second, *prompts]]
+    assert {(one.stats.reused_tokens, one.stats.passes["prefill"]) for one in results} == {(0, 1)}
+    assert answers(model.generate([second], sampler=in_blocks)) == [uncached(model, second, in_blocks)]
 
 
 def scripted(model, *steps):
