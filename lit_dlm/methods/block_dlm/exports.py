@@ -59,7 +59,7 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 CHAT_INPUTS = """tokenizer.apply_chat_template(
     [{"role": "user", "content": "Hello"}], add_generation_prompt=True, return_dict=True, return_tensors="pt"
 )"""
-TEXT_INPUTS = 'tokenizer("Hello", return_tensors="pt", return_token_type_ids=False)'
+TEXT_INPUTS = 'tokenizer("Hello", return_tensors="pt")'
 
 SERVERS = """\
 The layout is the one that SGLang and LMDeploy read, but no export has been tried in either. They need

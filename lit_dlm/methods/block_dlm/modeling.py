@@ -94,6 +94,7 @@ class BlockDiffusionLM(Qwen3ForCausalLM):
 
     def decoding_settings(self, given: dict[str, Any]) -> SimpleNamespace:
         """Those of config.json, then of the generation config, then of the call."""
+        given.pop("token_type_ids", None)  # Some tokenizers give them, and the layers have no use for them.
         standard = (given.pop("generation_config", None) or self.generation_config).to_diff_dict()
         known = (*STANDARD, *OWN, "stop_strings", "tokenizer")
         given = {name: value for name, value in given.items() if value is not None}

@@ -199,7 +199,7 @@ def test_a_row_ends_at_its_stop_token_and_forward_is_causal_only_between_blocks(
     model = model_of(family="llama", config={"eos_token_id": stop})
     out = exported(model)
     remote = opened(out)
-    answers = theirs(remote, pad_token_id=-9)
+    answers = theirs(remote, pad_token_id=-9, token_type_ids=torch.zeros(5, 13))
     assert answers == ours(model, pad=-9)
     assert (answers[0][-1], answers[2][-1] >= 0) == (-9, True)
     expected = masked_logits(stock(model), PROMPTS[1], block_causal(8, 4))
