@@ -32,6 +32,15 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path.parent / "remote_code"))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    forget_remote_code()
+    yield
+    forget_remote_code()
+
+
+def forget_remote_code():
+    """Its packages remember the cache that they were found in, and other tests have another."""
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+        del sys.modules[name]
 
 
 def exported(model, options=""):
