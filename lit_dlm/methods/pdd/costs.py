@@ -15,6 +15,7 @@ class StudentCosts(ContinuousCosts):
     freezes_backbone = True
 
     def resolve(self, stored: Mapping[str, Any]) -> None:
+        super().resolve(stored)
         own = self.settings
         require(is_sigma(stored), "PDDStudent's backbone must be a SigmaContinuous: name its run or its config.")
         require(
@@ -30,7 +31,7 @@ class StudentCosts(ContinuousCosts):
 
     def work(self, documents: Documents, stage: str) -> Work:
         """The student reads two copies of each block. The teacher reads one for each node and branch, and a readout."""
-        own, noisy, targets = self.settings, self.noisy(documents), len(documents.next_token_targets)
+        own, noisy, targets = self.settings, self.noisy(documents), self.next_token_targets(documents)
         nodes = min(own.nodes, own.fine_steps // own.steps)
         asked = nodes * (1 if own.guidance == 1 else 2)
 

@@ -19,7 +19,7 @@ from lit_dlm.methods.pdd.decoding import StudentSampler, StudentStepper
 from lit_dlm.methods.pdd.heads import ResidualHeads, roll_out
 from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.methods.sigma.continuous import ContinuousModel, normal_by_document
-from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
+from lit_dlm.methods.sigma.denoiser import evidence
 from lit_dlm.methods.sigma.schedule import alpha
 from lit_dlm.methods.sigma.steering import guide
 from lit_dlm.methods.sigma.streams import Hidden, Streams, Truth
@@ -92,6 +92,10 @@ class PDDStudent(ContinuousModel):
             raise UserError(
                 f"{self.backbone_name} has no geometry: PDDStudent's backbone must be a trained SigmaContinuous."
             )
+        require(
+            not self.stored_settings.get("distilled_steps"),
+            f"{self.backbone_name} is distilled already, so it cannot teach the steps of a fine grid.",
+        )
         self.steps = steps
         self.guidance = guidance
         self.score_temperature = score_temperature
@@ -104,8 +108,10 @@ class PDDStudent(ContinuousModel):
         self.head_learning_rate = head_learning_rate
         self.block_size = block_size or self.stored_settings["block_size"]
         self.sampler = sampler
+        if type(sampler) is Sampler:
+            self.require_next_token_head("a Sampler")
         if self.has_teacher:
-            self.warn_of_untrained_guidance(guidance, self.stored_settings["prefix_dropout"])
+            self.warn_of_untrained_guidance(guidance, self.stored_settings.get("prefix_dropout"))
         for name in () if self.has_teacher else DISTILLED_SETTINGS:
             stored = self.stored_settings[name]
             require(
@@ -113,7 +119,7 @@ class PDDStudent(ContinuousModel):
                 f"{self.backbone_name} was distilled with {name} {stored}, which cannot change now.",
             )
         latent_size, width = embeddings.shape[1], self.backbone.token_embeddings.shape[1]
-        self.denoiser = Denoiser(self.backbone.token_embeddings, latent_size, endpoints=(0, 1))
+        self.denoiser = self.new_denoiser(latent_size, endpoints=(0, 1))
         self.heads = ResidualHeads(steps, fine_steps // steps, width, head_size, latent_size)
         self.restore_own_weights("denoiser." if self.has_teacher else "")
         for name, parameter in self.named_parameters():
@@ -152,6 +158,7 @@ class PDDStudent(ContinuousModel):
         self.has_teacher |= any(".lora_" in name for name in checkpoint["state_dict"])
 
     def as_export(self) -> Export:
+        self.require_next_token_head("an export")
         return causal_export(
             self.sampler,
             "The autoregressive mode of a PDD student, with its adapters merged. The denoiser and the heads are left "
@@ -160,6 +167,7 @@ class PDDStudent(ContinuousModel):
 
     def stepper(self, sampler: Sampler) -> Stepper:
         if type(sampler) is Sampler:
+            self.require_next_token_head("a Sampler")
             return NextTokenStepper(self.backbone, sampler)
         if not isinstance(sampler, StudentSampler):
             raise UserError(f"A PDD student cannot decode with a {type(sampler).__name__}: use StudentSampler.")
@@ -171,7 +179,7 @@ class PDDStudent(ContinuousModel):
         return (
             self.trajectory_weight * losses["trajectory"]
             + self.readout_weight * losses["readout_kl"]
-            + self.ar_weight * losses["ar_kl"]
+            + self.ar_weight * losses.get("ar_kl", 0)
         )
 
     def _distil(self, batch: Batch) -> tuple[dict[str, Tensor], int]:
@@ -187,7 +195,7 @@ class PDDStudent(ContinuousModel):
         def copies(conditional: list[bool]) -> Streams:
             repeated = own[torch.arange(len(own)).repeat_interleave(len(conditional))]
             seeing = torch.tensor(conditional).repeat(len(own))
-            return Streams.of(documents, repeated, size, conditional=seeing, next_token=True)
+            return Streams.of(documents, repeated, size, conditional=seeing, next_token=self.has_autoregressive_mode)
 
         asked = [True] * nodes.shape[1] + [False] * nodes.shape[1] * (self.guidance != 1)
         plan = Truth.of(documents, own, size), segment, nodes, noise, copies([True, True]), copies([*asked, True])
@@ -229,11 +237,13 @@ class PDDStudent(ContinuousModel):
             torch.cat([truth.at_scored(side.noisy[:, -1]).float(), readout], dim=-1) for side in (teacher, student)
         )
         head, size = self.backbone.logits, self.backbone.vocab_size
-        return {
+        totals = {
             "trajectory": truth.at_scored((estimates[chosen] - target).square().sum(-1).mean(1)).sum(),
             "readout_kl": kl_divergence(readout_logits, taught, readout_logits, learnt, vocab_size=size).sum(),
-            "ar_kl": kl_divergence(head, teacher.next_token, head, student.next_token, vocab_size=size).sum(),
         }
+        if self.has_autoregressive_mode:
+            totals["ar_kl"] = kl_divergence(head, teacher.next_token, head, student.next_token, vocab_size=size).sum()
+        return totals
 
     def _read(self, streams: Streams, z: Tensor, gamma: Tensor) -> Hidden:
         """One pass over C copies of each block. z is [M, C, B, d]."""

@@ -2,7 +2,7 @@
 
 from lit_dlm.methods.sigma.module import SigmaContinuous
 from lit_dlm.methods.sigma.samplers import DiffusionSampler, SpeculativeSampler
-from lit_dlm.methods.sigma.solvers import DDIM, DDPM, DEIS, DPMSolver, Solver
+from lit_dlm.methods.sigma.solvers import DDIM, DDPM, DEIS, DPMSolver, Renoise, Solver
 from lit_dlm.methods.sigma.susreg import SUSReg
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "DEIS",
     "DPMSolver",
     "DiffusionSampler",
+    "Renoise",
     "SUSReg",
     "SigmaContinuous",
     "Solver",

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +16,20 @@ from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.methods.sigma.bound import Terms, diffusion_term, prior_term
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
 from lit_dlm.methods.sigma.diagnostics import nearest_neighbour_distances
+from lit_dlm.methods.sigma.inherited import USUAL, given_or_stored
 from lit_dlm.methods.sigma.schedule import alpha, precise, sigma
 from lit_dlm.methods.sigma.streams import Streams, Truth
 from lit_dlm.seeds import seeded_generator
+from lit_dlm.storage.sources import ModelName
 
 log = logging.getLogger(__name__)
+
+NO_HEAD_NOTICE = """\
+# A Sigma model without an autoregressive head
+
+transformers opens this folder without complaint, and so may a server. Both then predict the next token with a head
+that was not trained for it: the answers and scores are wrong. Open it with `lit_dlm.load`.
+"""
 
 
 class Draws(NamedTuple):
@@ -36,6 +45,63 @@ class Draws(NamedTuple):
 class ContinuousModel(Method):
     block_size: int
     denoiser: Denoiser
+    saved_if_changed = tuple(USUAL)
+
+    def __init__(
+        self,
+        backbone: ModelName,
+        *,
+        has_autoregressive_mode: bool | None = None,
+        output_prior: bool | None = None,
+        time_conditioning: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            has_autoregressive_mode: Whether it has a next-token head, and trains it. By default true, or as a Sigma
+                backbone has it, like the next two.
+            output_prior: Add the log-likelihood of the latent under each token to the logits.
+            time_conditioning: Give the noisy stream the features of γ.
+        """
+        super().__init__(backbone, **kwargs)
+        stored = self.stored_settings
+        require(
+            not has_autoregressive_mode or stored.get("has_autoregressive_mode") is not False,
+            f"{self.backbone_name} has no autoregressive head, so has_autoregressive_mode cannot be true.",
+        )
+        self.has_autoregressive_mode = given_or_stored("has_autoregressive_mode", has_autoregressive_mode, stored)
+        self.output_prior = given_or_stored("output_prior", output_prior, stored)
+        self.time_conditioning = given_or_stored("time_conditioning", time_conditioning, stored)
+        if not self.has_autoregressive_mode:
+            self.folder_notice = NO_HEAD_NOTICE
+            head = self.backbone.transformer.get_output_embeddings()
+            head.requires_grad_(head.weight is self.backbone.token_embeddings)
+
+    def settings(self) -> dict[str, Any]:
+        # None stands for the backbone's value, so it is the usual one that stored runs leave out.
+        settings = super().settings()
+        for name, usual in USUAL.items():
+            if settings["init_args"].get(name) == usual:
+                del settings["init_args"][name]
+        return settings
+
+    def new_denoiser(self, latent_size: int, endpoints: tuple[float, float]) -> Denoiser:
+        """With the kind of schedule that the stored weights are of."""
+        return Denoiser(
+            self.backbone.token_embeddings,
+            latent_size,
+            endpoints,
+            bernstein_degree=len(self.stored_weights.get("denoiser.geometry.schedule.increments", ())),
+            output_prior=self.output_prior,
+            time_conditioning=self.time_conditioning,
+        )
+
+    def require_next_token_head(self, purpose: str) -> None:
+        require(
+            self.has_autoregressive_mode,
+            f"This model has no autoregressive head (ar_head), which {purpose} needs: it decodes only by diffusion. "
+            "Start from a model that has one.",
+        )
 
     @property
     def takes_own_estimate(self) -> bool:
@@ -52,7 +118,7 @@ class ContinuousModel(Method):
         """γ(t), on the host."""
         return self.denoiser.geometry.schedule(t).gamma.detach().cpu()
 
-    def warn_of_untrained_guidance(self, guidance: float, prefix_dropout: float) -> None:
+    def warn_of_untrained_guidance(self, guidance: float, prefix_dropout: float | None) -> None:
         if guidance != 1 and prefix_dropout == 0:
             log.warning(
                 "Guidance needs a model that has seen blocks without a prefix. With prefix_dropout 0, only plain text "

@@ -8,7 +8,7 @@ from lit_dlm.costs.work import Weights, Work
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.methods.shared.blocks import Answers
 from lit_dlm.methods.sigma.denoiser import FREQUENCIES
-from lit_dlm.methods.sigma.inherited import inherit
+from lit_dlm.methods.sigma.inherited import given_or_stored, inherit
 from lit_dlm.methods.sigma.schedule import UNITS
 from lit_dlm.methods.sigma.susreg import NODES
 
@@ -23,6 +23,13 @@ class Noisy(NamedTuple):
 
 
 class ContinuousCosts(Costs):
+    def resolve(self, stored: Mapping[str, Any]) -> None:
+        name = "has_autoregressive_mode"
+        self.settings.has_autoregressive_mode = given_or_stored(name, getattr(self.settings, name, None), stored)
+
+    def next_token_targets(self, documents: Documents) -> int:
+        return len(documents.next_token_targets) if self.settings.has_autoregressive_mode else 0
+
     def noisy(self, documents: Documents) -> Noisy:
         size = self.settings.block_size
         blocks = Answers.find(documents, stop_token_ids=()).blocks(size, from_answer_start=True)
@@ -54,6 +61,7 @@ class SigmaCosts(ContinuousCosts):
     counts = ("block_size", "latent_size")
 
     def resolve(self, stored: Mapping[str, Any]) -> None:
+        super().resolve(stored)
         own = self.settings
         own.block_size, own.latent_size, own.freeze_geometry = inherit(
             stored, own.block_size, own.latent_size, own.freeze_geometry
@@ -65,7 +73,7 @@ class SigmaCosts(ContinuousCosts):
 
     def work(self, documents: Documents, stage: str) -> Work:
         """A pass without gradient for the self-conditioned share, then one over both streams."""
-        noisy, targets = self.noisy(documents), len(documents.next_token_targets)
+        noisy, targets = self.noisy(documents), self.next_token_targets(documents)
         rows, conditional = len(documents.token_ids) + noisy.rows, 1 - self.settings.prefix_dropout
         pairs = self.causal_pairs(documents) + noisy.own_pairs + conditional * noisy.prefix_pairs
         share = self.settings.self_conditioning

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lit_dlm.backbone.linear import Linear
 from lit_dlm.backbone.losses import map_chunks
-from lit_dlm.methods.sigma.schedule import Schedule, alpha, sigma
+from lit_dlm.methods.sigma.schedule import BernsteinSchedule, TanhSchedule, alpha, sigma
 
 FREQUENCIES = 32
 
@@ -21,10 +21,14 @@ FREQUENCIES = 32
 class Geometry(nn.Module):
     """Where the tokens lie on the unit sphere, and how they are noised."""
 
-    def __init__(self, vocab_size: int, latent_size: int, endpoints: tuple[float, float]) -> None:
+    def __init__(
+        self, vocab_size: int, latent_size: int, endpoints: tuple[float, float], bernstein_degree: int = 0
+    ) -> None:
         super().__init__()
         self.embeddings = nn.Parameter(F.normalize(torch.randn(vocab_size, latent_size), dim=-1))
-        self.schedule = Schedule(*endpoints)
+        self.schedule = (
+            BernsteinSchedule(*endpoints, bernstein_degree) if bernstein_degree else TanhSchedule(*endpoints)
+        )
 
     def table(self) -> Tensor:
         """E, [V, d]."""
@@ -34,11 +38,21 @@ class Geometry(nn.Module):
 class Denoiser(nn.Module):
     """Shapes: z is [..., d], and γ broadcasts against it."""
 
-    def __init__(self, token_embeddings: Tensor, latent_size: int, endpoints: tuple[float, float]) -> None:
+    def __init__(
+        self,
+        token_embeddings: Tensor,
+        latent_size: int,
+        endpoints: tuple[float, float],
+        *,
+        bernstein_degree: int = 0,
+        output_prior: bool = True,
+        time_conditioning: bool = True,
+    ) -> None:
         super().__init__()
         vocab_size, width = token_embeddings.shape
         self.vocab_size, self.latent_size = vocab_size, latent_size
-        self.geometry = Geometry(vocab_size, latent_size, endpoints)
+        self.output_prior, self.time_conditioning = output_prior, time_conditioning
+        self.geometry = Geometry(vocab_size, latent_size, endpoints, bernstein_degree)
         self.from_latent = nn.Linear(latent_size, width, bias=False)
         self.from_estimate = nn.Linear(latent_size, width, bias=False)
         self.from_level = nn.Linear(2 * FREQUENCIES, width, bias=False)
@@ -47,6 +61,7 @@ class Denoiser(nn.Module):
         nn.init.normal_(self.from_latent.weight, std=float(token_embeddings.detach().std()) / math.sqrt(latent_size))
         for layer in (self.from_estimate, self.from_level, self.head):
             nn.init.zeros_(layer.weight)
+        self.from_level.requires_grad_(time_conditioning)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`model.to(torch.bfloat16)` may move these weights, but not round them."""
@@ -66,16 +81,19 @@ class Denoiser(nn.Module):
         scaled = z / (alpha(gamma) ** 2 / self.latent_size + sigma(gamma) ** 2).sqrt()
         estimate = torch.zeros_like(z) if estimate is None else estimate
         with torch.autocast(z.device.type, enabled=False):
-            return (
-                self.from_latent(scaled.float())
-                + self.from_estimate(math.sqrt(self.latent_size) * estimate.float())
-                + self.from_level(torch.cat([angles.sin(), angles.cos()], dim=-1).float() / math.sqrt(FREQUENCIES))
+            inputs = self.from_latent(scaled.float()) + self.from_estimate(
+                math.sqrt(self.latent_size) * estimate.float()
             )
+            if not self.time_conditioning:
+                return inputs
+            features = torch.cat([angles.sin(), angles.cos()], dim=-1).float() / math.sqrt(FREQUENCIES)
+            return inputs + self.from_level(features)
 
     def logits(self, hidden: Tensor, evidence: Tensor, table: Tensor) -> Tensor:
         """W_diff h + (α/σ²) z Eᵀ, as [n, V]. The second term is the exact log-likelihood of z under each token."""
         with torch.autocast(hidden.device.type, enabled=False):
-            return torch.addmm(self.head(hidden.float()), evidence, table.T)
+            logits = self.head(hidden.float())
+            return torch.addmm(logits, evidence, table.T) if self.output_prior else logits
 
     def mean(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
         """ê = softmax(logits) E, in the shape of z."""

@@ -3,9 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
+#: The settings in which a released model may differ from the paper's, with the paper's values.
+USUAL: dict[str, Any] = {
+    "has_autoregressive_mode": True,
+    "output_prior": True,
+    "time_conditioning": True,
+    "distilled_steps": 0,
+}
+
 
 def is_sigma(stored: Mapping[str, Any]) -> bool:
     return "latent_size" in stored
+
+
+def given_or_stored(name: str, given: Any, stored: Mapping[str, Any]) -> Any:
+    """One of `USUAL`."""
+    return next(value for value in (given, stored.get(name), USUAL[name]) if value is not None)
 
 
 def inherit(

@@ -1,5 +1,6 @@
 """The continuous block diffusion model."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -18,14 +19,16 @@ from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.methods.sigma.bound import route_gradients
 from lit_dlm.methods.sigma.continuous import ContinuousModel, Draws, normal_by_document
 from lit_dlm.methods.sigma.costs import SigmaCosts
-from lit_dlm.methods.sigma.denoiser import Denoiser
 from lit_dlm.methods.sigma.diagnostics import describe_geometry
-from lit_dlm.methods.sigma.inherited import inherit, is_sigma
+from lit_dlm.methods.sigma.inherited import given_or_stored, inherit, is_sigma
 from lit_dlm.methods.sigma.samplers import DiffusionSampler, SpeculativeSampler
+from lit_dlm.methods.sigma.solvers import Renoise
 from lit_dlm.methods.sigma.steppers.blocks import DiffusionStepper, SpeculativeStepper
 from lit_dlm.methods.sigma.susreg import SUSReg
 from lit_dlm.seeds import seeded_generator
 from lit_dlm.storage.sources import ModelName
+
+log = logging.getLogger(__name__)
 
 RECONSTRUCTION_SHARE = 0.1
 # One backward pass cannot tell the extra cross-entropy's gradient from the bound's. So with that option, this share
@@ -59,6 +62,7 @@ class SigmaContinuous(ContinuousModel):
         geometry_learning_rate: float = 1e-2,
         input_learning_rate: float = 1e-4,
         head_learning_rate: float = 1e-3,
+        distilled_steps: int | None = None,
         sampler: Sampler = DiffusionSampler(),
         **kwargs: Any,
     ) -> None:
@@ -80,6 +84,7 @@ class SigmaContinuous(ContinuousModel):
             geometry_learning_rate: For the embeddings and the schedule, which have no weight decay.
             input_learning_rate: For the noisy stream's input projections. Too high a rate drowns z in their noise.
             head_learning_rate: For the diffusion head.
+            distilled_steps: The `Renoise` steps that the backbone was distilled for, or 0. By default as it says.
             sampler: DiffusionSampler, SpeculativeSampler, or a plain Sampler for autoregressive decoding.
         """
         self.check_settings(
@@ -99,6 +104,7 @@ class SigmaContinuous(ContinuousModel):
             initial_endpoints[0] < initial_endpoints[1], f"initial_endpoints must rise, unlike {initial_endpoints}."
         )
         require(latent_size is None or latent_size >= 2, f"latent_size must be at least 2, not {latent_size}.")
+        require((distilled_steps or 0) >= 0, f"distilled_steps must be 0 or more, not {distilled_steps}.")
         super().__init__(backbone, **kwargs)
         self.block_size, self.latent_size, self.freeze_geometry = inherit(
             self.stored_settings, block_size, latent_size, freeze_geometry
@@ -114,8 +120,10 @@ class SigmaContinuous(ContinuousModel):
         self.geometry_learning_rate = geometry_learning_rate
         self.input_learning_rate = input_learning_rate
         self.head_learning_rate = head_learning_rate
+        self.distilled_steps = given_or_stored("distilled_steps", distilled_steps, self.stored_settings)
         self.sampler = sampler
-        self.denoiser = Denoiser(self.backbone.token_embeddings, self.latent_size, self.initial_endpoints)
+        self._check_decodable(sampler)
+        self.denoiser = self.new_denoiser(self.latent_size, self.initial_endpoints)
         if is_sigma(self.stored_settings):
             self.restore_own_weights()
         self.denoiser.geometry.requires_grad_(not self.freeze_geometry)
@@ -138,11 +146,19 @@ class SigmaContinuous(ContinuousModel):
     def takes_own_estimate(self) -> bool:
         return self.self_conditioning > 0
 
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        if self.distilled_steps:
+            log.warning(
+                f"{self.backbone_name} was distilled for {self.distilled_steps} steps, and training on the bound "
+                "undoes that. For an ordinary Sigma, set distilled_steps to 0 and the sampler's solver to DDIM."
+            )
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """L_ar + w_diff L_BD + λ s(E), where each block takes one branch of the bound."""
         blocks, documents = self.cut(batch.whole), batch.local
         draws, shapes_schedule = self._draw(batch, blocks)
-        terms, next_token = self.terms(documents, draws, next_token=True)
+        terms, next_token = self.terms(documents, draws, next_token=self.has_autoregressive_mode)
         per_block = (draws.t == 0, draws.conditional, shapes_schedule, draws.blocks.scored_count)
         reconstructs, conditional, shapes_schedule, tokens = (x.float().to(terms.diffusion) for x in per_block)
         diffuses, share = 1 - reconstructs, self._schedule_share
@@ -164,6 +180,8 @@ class SigmaContinuous(ContinuousModel):
         }
         weight = self.diffusion_weight if self.progress < self.late_from else self.late_diffusion_weight
         total = losses["ar"] + weight * losses["block_diffusion"]
+        if not self.has_autoregressive_mode:
+            del losses["ar"]  # a sum over no targets
         if self.cross_entropy_weight:
             # f′ spreads it evenly over γ: the learned schedule dwells on low noise, where the context hardly matters.
             chosen = diffuses * conditional * (1 - shapes_schedule) * terms.levels.shape_slope.detach()
@@ -203,7 +221,7 @@ class SigmaContinuous(ContinuousModel):
         draws = self.likelihood_draws(
             twice, torch.stack([torch.zeros_like(t), t], dim=1).flatten(), noise.flatten(0, 1)
         )
-        terms, next_token = self.terms(documents, draws, next_token=True)
+        terms, next_token = self.terms(documents, draws, next_token=self.has_autoregressive_mode)
         count = int(own.scored_count.sum())
         parts = {
             "prior": self.prior() * count,
@@ -213,14 +231,14 @@ class SigmaContinuous(ContinuousModel):
         return {
             "bound": (sum(parts.values()), count),
             **{name: (total, count) for name, total in parts.items()},
-            "ar_loss": (next_token.sum(), len(next_token)),
+            **({"ar_loss": (next_token.sum(), len(next_token))} if self.has_autoregressive_mode else {}),
         }
 
     def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
         geometry = self.denoiser.geometry
         return {
             "perplexity_bound": perplexity(measures["bound"]),
-            "ar_perplexity": perplexity(measures["ar_loss"]),
+            **({"ar_perplexity": perplexity(measures["ar_loss"])} if self.has_autoregressive_mode else {}),
             "susreg": float(self.susreg.statistic(geometry.table(), seeded_generator("susreg"))),
             **describe_geometry(geometry),
         }
@@ -236,20 +254,34 @@ class SigmaContinuous(ContinuousModel):
         ]
 
     def as_export(self) -> Export:
+        self.require_next_token_head("an export")
         return causal_export(
             self.sampler,
             "The autoregressive mode of a Sigma model. The denoiser is left out, so it decodes one token at a time.",
         )
 
     def stepper(self, sampler: Sampler) -> Stepper:
+        self._check_decodable(sampler)
         if type(sampler) is Sampler:
             return NextTokenStepper(self.backbone, sampler)
         stepper = DiffusionStepper
         if isinstance(sampler, SpeculativeSampler):
             stepper, sampler = SpeculativeStepper, sampler.as_diffusion()
+            sampler = replace(sampler, solver=Renoise()) if self.distilled_steps else sampler
         if not isinstance(sampler, DiffusionSampler):
             raise UserError(f"Sigma cannot decode with a {type(sampler).__name__}.")
+        if self.distilled_steps and stepper is DiffusionStepper:
+            self._warn_unless_as_distilled(sampler)
         if sampler.guide_against == "no_prefix":
             self.warn_of_untrained_guidance(sampler.guidance, self.prefix_dropout)
         sampler = replace(sampler, self_conditioning=sampler.self_conditioning and self.takes_own_estimate)
         return stepper(self.backbone, sampler, self.denoiser, self.block_size)
+
+    def _check_decodable(self, sampler: Sampler) -> None:
+        if type(sampler) is Sampler or isinstance(sampler, SpeculativeSampler):
+            self.require_next_token_head(f"a {type(sampler).__name__}")
+
+    def _warn_unless_as_distilled(self, sampler: DiffusionSampler) -> None:
+        native = {"solver": Renoise(), "steps": self.distilled_steps, "guidance": 1, "score_temperature": 1}
+        if others := [f"{name} {value}" for name, value in native.items() if getattr(sampler, name) != value]:
+            log.warning(f"This model was distilled for {', '.join(others)}, which the sampler does not have.")

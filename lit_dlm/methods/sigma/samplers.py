@@ -30,7 +30,7 @@ class DiffusionSampler(WindowSampler):
 
     Args:
         steps: N.
-        solver: DDIM, DDPM, DPMSolver or DEIS.
+        solver: DDIM, DDPM, DPMSolver or DEIS, or Renoise for a distilled model.
         grid: Steps that are even in `gamma`, or in the time of the `learned` schedule.
         guidance: w. At 1 there is no second branch.
         score_temperature: τ.

@@ -77,6 +77,17 @@ class DEIS(Solver):
         return here.y + distance * (epsilon + distance * (epsilon - epsilon_before) / (2 * (rho - rho_before)))
 
 
+@dataclass(frozen=True)
+class Renoise(Solver):
+    """y_s = e + ρ_s ξ, for models that were distilled to land on a sample in every step."""
+
+    def step(self, here: Point, gamma: float, before: Point | None, noise: Noise) -> Tensor:
+        return here.e + math.exp(gamma / 2) * noise()
+
+    def stride(self, h: float) -> float:
+        return 1.0
+
+
 def ddim(here: Point, gamma: float) -> Tensor:
     r = math.exp((gamma - here.gamma) / 2)
     return r * here.y + (1 - r) * here.e

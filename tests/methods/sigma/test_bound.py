@@ -11,7 +11,7 @@ from lit_dlm import SigmaContinuous
 from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.methods.sigma import SUSReg, module
 from lit_dlm.methods.sigma.continuous import Draws
-from lit_dlm.methods.sigma.schedule import Schedule
+from lit_dlm.methods.sigma.schedule import TanhSchedule
 from tests.methods.sigma.models import B, dense_logits, sigma_model, unit_embeddings, with_exact_denoiser
 from tests.tiny import chat, documents, random_tokens, stock, tiny, whole_batch
 
@@ -91,7 +91,7 @@ def test_a_zero_head_starts_near_log_v():
 
 
 def test_the_shape_rises_from_0_to_1_and_its_slope_is_autograds():
-    schedule, t = Schedule(-3, 6), torch.linspace(0, 1, 21, dtype=torch.float64, requires_grad=True)
+    schedule, t = TanhSchedule(-3, 6), torch.linspace(0, 1, 21, dtype=torch.float64, requires_grad=True)
     bend(schedule)
     levels = schedule(t)
     assert levels.gamma[[0, -1]].tolist() == pytest.approx([-3, 6], abs=1e-12)

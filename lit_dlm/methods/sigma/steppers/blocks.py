@@ -17,7 +17,7 @@ from lit_dlm.engine.stepping.verify import read_verified, verify
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence, expected_embedding
 from lit_dlm.methods.sigma.samplers import DiffusionSampler
 from lit_dlm.methods.sigma.schedule import alpha
-from lit_dlm.methods.sigma.solvers import DDPM, Noise, Point, Solver
+from lit_dlm.methods.sigma.solvers import DDPM, Noise, Point, Renoise, Solver
 from lit_dlm.methods.sigma.steering import guide, sharpen
 from lit_dlm.methods.sigma.steppers.window_stepper import Read, Walk, WindowStepper
 
@@ -37,7 +37,7 @@ class DiffusionStepper(WindowStepper):
             self.branches = True, sampler.guide_against == "no_self_conditioning"
         # A solver from outside may draw as it likes, or keep state on the host, so it runs between the launches.
         is_built_in = type(sampler.solver).__module__ == Solver.__module__
-        self.draws = 1 + self.solver_steps * isinstance(sampler.solver, DDPM) if is_built_in else None
+        self.draws = 1 + self.solver_steps * isinstance(sampler.solver, DDPM | Renoise) if is_built_in else None
         self._warn_of_overshoot(self.levels[: self.solver_steps + 1])
 
     def denoise(self, read: Read, noise: Noise) -> Walk[tuple[Tensor, Tensor | None]]:
@@ -57,7 +57,7 @@ class DiffusionStepper(WindowStepper):
         if score_temperature < stride:
             log.warning(
                 f"With this grid, {type(solver).__name__} overshoots at a score_temperature below {stride:.2f}, "
-                f"and it is {score_temperature}: raise it, or take more steps."
+                f"and it is {score_temperature}: raise it{', or take more steps' if stride < 1 else ''}."
             )
 
     def _means(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
