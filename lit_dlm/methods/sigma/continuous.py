@@ -75,7 +75,8 @@ class ContinuousModel(Method):
         if not self.has_autoregressive_mode:
             self.folder_notice = NO_HEAD_NOTICE
             head = self.backbone.transformer.get_output_embeddings()
-            head.requires_grad_(head.weight is self.backbone.token_embeddings)
+            if head.weight is not self.backbone.token_embeddings:
+                head.requires_grad_(False)
 
     def settings(self) -> dict[str, Any]:
         # None stands for the backbone's value, so it is the usual one that stored runs leave out.

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import lit_dlm
-from lit_dlm import PDDStudent, Sampler, SigmaContinuous, UserError
+from lit_dlm import LoRA, PDDStudent, Sampler, SigmaContinuous, UserError
 from lit_dlm.backbone.decoders import cpu, gpu
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.engine.row import make_requests
@@ -209,6 +209,8 @@ def test_without_its_head_all_that_needs_one_is_refused_also_once_saved(tmp_path
     for settings in ({"has_autoregressive_mode": True}, {"sampler": Sampler()}):
         with pytest.raises(UserError, match="no autoregressive head"):
             load(release, **settings)
+    assert SigmaContinuous(release.folder).backbone.token_embeddings.requires_grad
+    assert SigmaContinuous(release.folder, lora=LoRA(2, adapters_only=True)).backbone.is_frozen
 
 
 def test_without_a_head_the_loss_is_the_bound_alone_and_every_trained_weight_has_a_gradient():
