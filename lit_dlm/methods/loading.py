@@ -23,7 +23,7 @@ def load(
 
     Args:
         name: A run folder, a model folder, a checkpoint or a Hub name. A plain model loads as `Autoregressive`,
-            and one in the Efficient-DLM or SDAR layout as `BlockDLM`.
+            and one in another program's layout as the method that it is.
         device: By default CUDA if there is one, otherwise the CPU.
         dtype: Of the backbone. By default bf16 on a GPU that has it, otherwise fp32.
         trust_classes: Allow the model to import classes from outside lit_dlm.

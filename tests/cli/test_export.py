@@ -17,7 +17,6 @@ from lit_dlm.cli.commands import export
 from lit_dlm.config.parsed import Parsed
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.block_dlm import ThresholdSampler
-from lit_dlm.methods.dlite import DraftSampler
 from tests.cli.shell import curve, refused, run
 from tests.methods.every_method import METHODS
 from tests.tiny import stock, tiny
@@ -68,10 +67,10 @@ def test_transformers_decodes_by_the_samplers_settings_and_not_by_the_backbones(
     assert "repetition_penalty" not in settings
 
 
-def test_a_drafter_points_to_its_target(tmp_path, capsys):
-    model = METHODS["dlite"](tmp_path, sampler=DraftSampler())
-    model.save("saved")
-    assert refused("export saved out", capsys).endswith(f"export that: {model.target}")
+def test_a_drafter_that_no_layout_holds_is_refused_and_leaves_no_folder(tmp_path, capsys):
+    METHODS["dlite"](tmp_path).save("saved")
+    assert "normalise_inputs must be false" in refused("export saved out", capsys)
+    assert not Path("out").exists()
 
 
 def test_a_method_without_the_hook_is_refused(capsys, monkeypatch):

@@ -118,7 +118,9 @@ def test_a_rank_holds_half_of_each_weight_and_frozen_models_in_bf16(trained, met
         assert share == (1 if frozen and method == "dlite" else pytest.approx(0.5, abs=0.08)), name
 
 
-def test_a_normal_run_prints_once_and_warns_of_nothing(trained):
+def test_a_normal_run_prints_once_and_warns_of_nothing_but_the_export(trained):
     for name, (first, *others) in trained.items():
-        assert "warning" not in first["output"].lower(), name
+        warnings = [line for line in first["output"].splitlines() if "warning" in line.lower()]
+        # No layout holds a drafter of the default settings.
+        assert ["`export` will refuse" in line for line in warnings] == [True] * name.startswith("dlite"), name
         assert not any(other["output"] for other in others), name
