@@ -1,10 +1,12 @@
 """Which model families span attention can serve, and which can only be read, as a frozen target."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_dlm.backbone.attention import use_span_attention
@@ -22,6 +24,10 @@ def as_target() -> AbstractContextManager[None]:
     return _setting(_is_target)
 
 
+def is_target() -> bool:
+    return _is_target.get()
+
+
 def for_decoding() -> AbstractContextManager[None]:
     """In here a target that cannot be decoded is refused too, as early as any other model."""
     return _setting(_will_decode)
@@ -37,7 +43,7 @@ def check_config(config: PreTrainedConfig) -> str | None:
     heads = getattr(config, "num_attention_heads", 1)
     if heads % (getattr(config, "num_key_value_heads", None) or 1):
         raise _refusal(config, f"num_key_value_heads does not divide its {heads} attention heads")
-    if getattr(config, "quantization_config", None) and not (_is_target.get() and is_mxfp4(config)):
+    if getattr(config, "quantization_config", None) and not (is_target() and is_mxfp4(config)):
         raise _refusal(config, "this checkpoint is quantised")
     return obstacle
 
@@ -62,7 +68,9 @@ def adopt(transformer: PreTrainedModel) -> str | None:
             transformer.set_attn_implementation("eager")  # sdpa has no cap, which not every release refuses
         return obstacle
     own_attention = config._attn_implementation
-    if cause := _switch_and_compare(transformer.eval()):
+    with layers_in_fp32(transformer) if is_target() else nullcontext():
+        cause = _switch_and_compare(transformer.eval())
+    if cause:
         obstacle = _tolerated(config, cause)
         _check_has_layers(transformer)
         transformer.set_attn_implementation(own_attention)
@@ -111,6 +119,26 @@ def unreadable(config: PreTrainedConfig, cause: str) -> UserError:
     return UserError(f"This {config.model_type} model cannot be a target: {cause}.")
 
 
+@contextmanager
+def layers_in_fp32(transformer: PreTrainedModel) -> Iterator[None]:
+    """For a trial pass. Layers that are still views of their files in bf16 are widened only while they run."""
+    stored: dict[nn.Parameter, Tensor] = {}
+
+    def widen(layer: nn.Module, _: Any) -> None:
+        for weight in layer.parameters():
+            stored[weight], weight.data = weight.data, weight.data.float()
+
+    def restore(*_: Any) -> None:
+        for weight in list(stored):
+            weight.data = stored.pop(weight)
+
+    with ExitStack() as hooks:
+        for layer in getattr(transformer.base_model, "layers", ()):
+            hooks.enter_context(layer.register_forward_pre_hook(widen))
+            hooks.enter_context(layer.register_forward_hook(restore))
+        yield
+
+
 def _check_has_layers(transformer: PreTrainedModel) -> None:
     if not hasattr(transformer.base_model, "layers") or not hasattr(transformer.config, "num_attention_heads"):
         raise unreadable(transformer.config, "it has no list of `layers`, or no attention heads")
@@ -139,7 +167,7 @@ def _switch_and_compare(transformer: PreTrainedModel) -> str | None:
 
 
 def _tolerated(config: PreTrainedConfig, obstacle: str) -> str:
-    if not _is_target.get():
+    if not is_target():
         raise _refusal(config, obstacle)
     if _will_decode.get():
         raise UserError(undecodable(config, obstacle))
@@ -147,7 +175,7 @@ def _tolerated(config: PreTrainedConfig, obstacle: str) -> str:
 
 
 def _refusal(config: PreTrainedConfig, cause: str) -> UserError:
-    if _is_target.get():
+    if is_target():
         return unreadable(config, cause)
     tested = ", ".join(TESTED_FAMILIES)
     return UserError(f"Cannot serve this {config.model_type} model: {cause}. Tested families: {tested}.")

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from lit_dlm import ranks
-from lit_dlm.backbone.families import unreadable
+from lit_dlm.backbone.families import layers_in_fp32, unreadable
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.transfer import upload
 from lit_dlm.errors import require
@@ -71,7 +71,7 @@ def probe(transformer: PreTrainedModel) -> LogitShaping:
         seen.append(inputs[0])
         return ramp.expand_as(logits).clone()
 
-    with _tapping([*layers, transformer.base_model]) as states, _in_fp32(layers):  # noqa: SIM117
+    with _tapping([*layers, transformer.base_model]) as states, layers_in_fp32(transformer):  # noqa: SIM117
         with head.register_forward_hook(in_place_of_logits):
             shaped = transformer(token_ids, use_cache=False).logits[0, -1].double()
     if [x.shape for x in states] != [(*token_ids.shape, config.hidden_size)] * (config.num_hidden_layers + 1):
@@ -122,23 +122,3 @@ def _tapping(modules: Sequence[nn.Module]) -> Iterator[list[Tensor]]:
         for module in modules:
             hooks.enter_context(module.register_forward_hook(keep))
         yield states
-
-
-@contextmanager
-def _in_fp32(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Layers that are still views of their files in bf16 are widened only while they run."""
-    stored: dict[nn.Parameter, Tensor] = {}
-
-    def widen(layer: nn.Module, _: Any) -> None:
-        for weight in layer.parameters():
-            stored[weight], weight.data = weight.data, weight.data.float()
-
-    def restore(*_: Any) -> None:
-        for weight in list(stored):
-            weight.data = stored.pop(weight)
-
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(widen))
-            hooks.enter_context(layer.register_forward_hook(restore))
-        yield

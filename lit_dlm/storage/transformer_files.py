@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from lit_dlm.backbone.families import TESTED_FAMILIES, check_config, check_layers, is_mxfp4
+from lit_dlm.backbone.families import TESTED_FAMILIES, check_config, check_layers, is_mxfp4, is_target
 from lit_dlm.errors import UserError, require
 from lit_dlm.storage.integrity import read_json
 
@@ -76,12 +76,14 @@ def load(
 
     `key_mapping` renames them for good, by regular expressions.
     """
-    text_config, obstacle = _checked(name, config, overrides)
+    text_config = checked_text_config(name, config, overrides)
     # Ministral 3 and Gemma 3 are released as the text half of a vision model.
     has_vision = text_config is not config
     cls = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)] if has_vision else _causal_class(config)
     mapped = _layers_stay_mapped.get() and text_config.model_type in TESTED_FAMILIES and _is_all_bf16(location)
-    unrounded = _unrounded(cls, config, location) if obstacle and location and _layers_stay_mapped.get() else None
+    is_other_target = is_target() and text_config.model_type not in TESTED_FAMILIES
+    may_map = is_other_target and _layers_stay_mapped.get()
+    unrounded = _unrounded(cls, config, location) if may_map and location else None
     mapped = mapped or unrounded is not None
     model, report = cls.from_pretrained(
         location,
@@ -103,8 +105,8 @@ def load(
         owner, _, attribute = key.rpartition(".")
         getattr(model.get_submodule(owner), attribute).data = tensor
     model = _text_half(model) if has_vision else model
-    if obstacle:
-        in_layers = set(model.base_model.layers.parameters()) if mapped else set()
+    if is_other_target:
+        in_layers = set(nn.ModuleList(getattr(model.base_model, "layers", ()) if mapped else ()).parameters())
         for tensor in (*model.parameters(), *model.buffers()):
             if tensor.is_floating_point() and tensor not in in_layers:
                 tensor.data = tensor.data.float()
@@ -117,11 +119,6 @@ def load(
 
 def checked_text_config(name: str, config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:
     """The language model's part, with the overrides. A model that cannot run is refused, with no weight read."""
-    return _checked(name, config, overrides)[0]
-
-
-def _checked(name: str, config: PreTrainedConfig, overrides: Mapping[str, Any]) -> tuple[PreTrainedConfig, str | None]:
-    """With the obstacle to decoding, of a target that has one."""
     text_config = config.get_text_config()
     apply_overrides(text_config, overrides)
     is_whole = text_config is config or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -130,11 +127,11 @@ def _checked(name: str, config: PreTrainedConfig, overrides: Mapping[str, Any]) 
         f"{name} is a {config.model_type} model, which is not a causal language model.",
     )
     check_config(config)
-    obstacle = check_config(text_config)
+    check_config(text_config)
     if text_config.model_type not in TESTED_FAMILIES:
         with torch.device("meta"):
-            obstacle = check_layers(_causal_class(text_config)(copy.deepcopy(text_config)))
-    return text_config, obstacle
+            check_layers(_causal_class(text_config)(copy.deepcopy(text_config)))
+    return text_config
 
 
 def stored_dtypes(location: str) -> dict[str, str]:
@@ -168,7 +165,7 @@ def _is_all_bf16(location: str | None) -> bool:
 def _unrounded(cls: Any, config: PreTrainedConfig, location: str) -> dict[str, Tensor] | None:
     """What loading in bf16 would round: weights that are stored wider, and buffers that are computed.
 
-    None if it is not stored in bf16, or if transformers renames those weights.
+    None if it is not stored in bf16, or if these cannot be had apart, as when transformers renames them.
     """
     dtypes = stored_dtypes(location)
     if "BF16" not in dtypes.values():
@@ -180,9 +177,9 @@ def _unrounded(cls: Any, config: PreTrainedConfig, location: str) -> dict[str, T
     with nn.modules.module.register_module_parameter_registration_hook(without_values), torch.random.fork_rng([]):
         outline = cls._from_config(copy.deepcopy(config), dtype=torch.float32)
     stored, wider = outline.state_dict(), {name for name, dtype in dtypes.items() if dtype in ("F16", "F32", "F64")}
-    if not wider <= stored.keys():
-        return None
     computed = {name: buffer for name, buffer in outline.named_buffers() if name not in stored}
+    if not wider <= stored.keys() or any(buffer.is_meta for buffer in computed.values()):
+        return None
     return computed | {name: weight.float() for name, weight in stored_weights(location).items() if name in wider}
 
 

@@ -71,7 +71,8 @@ def test_it_resumes_validates_and_trains_in_bf16(reports):
     name, _ = command("qwen3_5", "sharded")
     assert [reports[run][0]["status"] for run in ("stopped", "resumed", "validated")] == [143, 0, 0]
     assert "from step 5" in reports["resumed"][0]["output"]
-    torch.testing.assert_close(weights(command("qwen3_5", "resumed")[0]), weights(name), atol=0, rtol=0)
+    # The cache is lost, and a document that is read again beside others is rounded differently.
+    torch.testing.assert_close(weights(command("qwen3_5", "resumed")[0]), weights(name), atol=1e-7, rtol=0)
     assert curve(command("qwen3_5", "bf16")[0], "train/loss")[1] == pytest.approx(curve(name, "train/loss")[1], 0.05)
     assert json.loads(Path("validated-0.json").read_text())["layers"] == 1
     [line] = [line for line in reports["validated"][0]["output"].splitlines() if "val/l1" in line]

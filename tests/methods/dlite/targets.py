@@ -1,4 +1,4 @@
-"""Tiny random models that span attention cannot serve."""
+"""Tiny random targets of other families than the tested ones. Most are beyond span attention."""
 
 import torch
 import transformers
@@ -20,6 +20,7 @@ FAMILIES = {
     # Low enough to matter.
     "gemma2": {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 0.5, "sliding_window": 4},
     "granite": {"logits_scaling": 4.0},
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},  # which it can serve
 }
 
 

@@ -13,6 +13,7 @@ import lit_dlm
 from lit_dlm import DLiteDrafter, UserError
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.cli.commands.plan import Plan
 from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.methods.dlite import ParallelHead, SingleStage
 from lit_dlm.methods.dlite.rounds import Examples
@@ -89,7 +90,7 @@ def test_it_scores_and_embeds_as_its_target_and_refuses_to_decode(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5", "gpt_oss", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gpt_oss", "gemma2", "qwen3_moe"])
 def test_layers_stay_in_bf16_until_training_and_nothing_is_rounded(tmp_path, family):
     plain = save_target(tmp_path, family, torch.bfloat16)
     with mapped_layers():
@@ -136,6 +137,19 @@ def test_a_target_that_cannot_be_read_is_refused_by_name(tmp_path, family, setti
     build_tokenizer().save_pretrained(tmp_path)
     with pytest.raises(UserError, match=f"{family} model cannot be a target: .*{cause}"):
         drafter_of(tmp_path)
+
+
+@pytest.mark.slow
+def test_plan_divides_a_sharded_target_and_counts_its_own_attention(tmp_path):
+    plain = save_target(tmp_path, "gpt_oss")
+    flags = f"--config one_gpu/dlite --model.target {tmp_path} --model.feature_count 2 --data.max_length 4096"
+    flags += " --config trainer/fsdp --trainer.devices 4 --data.batch_size 16 --trainer.accumulate_grad_batches 1"
+    whole, sharded = (Plan.of([*flags.split(), f"--model.shard_target={on}"]).memory() for on in ("false", "true"))
+    total, layer = (sum(x.numel() for x in part.parameters()) for part in (plain, plain.model.layers[0]))
+    assert whole["weights"] - sharded["weights"] == pytest.approx(2 * total * 3 / 4)
+    # Two of its four layers at once, and all that is outside them.
+    assert sharded["gathered by FSDP"] - whole["gathered by FSDP"] == pytest.approx(2 * (total - 2 * layer))
+    assert whole["temporaries"] == 2 * 4 * 4096**2 * (2 + 2 + 4)  # two documents in a pass, with four heads
 
 
 @pytest.mark.slow
