@@ -1,11 +1,12 @@
 """From settings to the runs that they need, each checked without training."""
 
+import inspect
 import json
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,7 +21,7 @@ from lit_dlm.evaluation.results import RESULTS_FILE
 from lit_dlm.methods.base import Method
 from lit_dlm.runs.setting_up import set_up
 from lit_dlm.runs.sweeping.file import Setting
-from lit_dlm.storage.settings import from_json
+from lit_dlm.storage.settings import SAVED_IF_CHANGED, arguments_of, classes_in, from_json, import_class, to_json
 
 FREE_TRAINER_SETTINGS = ("default_root_dir", "enable_progress_bar")
 TEST_DATA = ("test", "fields", "encoding", "limit", "samples", "replay")
@@ -118,7 +119,37 @@ def _rehearse(command: list[str]) -> Method:
 def _what_is_trained(config: dict[str, Any]) -> Any:
     """With the base's sampler and test data, which the run hands on to `test`."""
     trainer = {key: value for key, value in config["trainer"].items() if key not in FREE_TRAINER_SETTINGS}
-    return [_as_first_released(config["model"]), config["data"], trainer]
+    return [_as_first_released(_without_newer_defaults(config["model"])), config["data"], trainer]
+
+
+def _without_newer_defaults(value: Any, cls: Any = None) -> Any:
+    """A config's part, without the settings that stored sweeps lack. `cls` is its class, unless it names one."""
+    if not isinstance(value, dict):
+        return value
+    if "class_path" in value and "init_args" in value:
+        cls = import_class(value["class_path"], trust_classes=True)
+        return {**value, "init_args": _without_newer_defaults(value["init_args"], cls)}
+    if cls is None or "class_path" in value:
+        return value
+    newer, annotations = _newer_defaults(cls), arguments_of(cls)
+    return {
+        name: _without_newer_defaults(item, next(iter(classes_in(annotations.get(name))), None))
+        for name, item in value.items()
+        if name not in newer or item != to_json(newer[name])
+    }
+
+
+def _newer_defaults(cls: Any) -> dict[str, Any]:
+    if is_dataclass(cls):
+        newer = (one for one in fields(cls) if one.metadata == SAVED_IF_CHANGED)
+        return {one.name: one.default for one in newer if not is_dataclass(one.default)}  # a schedule: see below
+    return {
+        name: parameter.default
+        for base in cls.__mro__
+        if issubclass(base, Method)
+        for name, parameter in inspect.signature(base.__init__).parameters.items()
+        if name in cls.saved_if_changed
+    }
 
 
 def _as_first_released(model: dict[str, Any]) -> dict[str, Any]:
