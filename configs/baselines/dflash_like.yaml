@@ -3,6 +3,10 @@ model:
   init_args:
     history: all
     composition: none
+    target_layers: even
+    normalise_inputs: true
+    mask_token_id: null
+    layer_config: null
     head:
       class_path: ParallelHead
     recipe:

@@ -61,6 +61,8 @@ class AroundFrozenModel(Method):
         self.backbone_name = self._stored_as = None if saved is None else saved.name
         self.refers_to = fingerprint_weights(self.backbone.transformer.state_dict())
         self.stored_weights = {} if saved is None else saved.method_weights()
+        #: Those of `backbone`, as JSON.
+        self.saved_settings: dict[str, Any] = saved.method["init_args"] if saved and saved.method else {}
         self.start_fingerprint = self.refers_to + fingerprint_weights(self.stored_weights)
         if saved is not None:
             is_its_own = saved.refers_to in (self.refers_to, ANY_BACKBONE)

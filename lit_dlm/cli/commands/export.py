@@ -71,7 +71,8 @@ def main(args: list[str]) -> None:
         print(for_terminal(export.commands(str(folder.resolve()))), flush=True)
     if given.push_to_hub is not None:
         log.info(f"It is uploaded to {upload(folder, given.push_to_hub)}")
-    suggest("generate", folder, *trust_flags(method))
+    if not model.decoding_obstacle():
+        suggest("generate", folder, *trust_flags(method))
 
 
 def _parse(args: list[str]) -> Namespace:

@@ -24,5 +24,9 @@ def main(args: list[str]) -> RunFolder | None:
         log.info(f"This is a new run, from the weights of {parsed.arguments.model_name}.")
     training.finish(run)
     command = ["test", "--ckpt_path"] if parsed.settings.data.test else ["generate"]
-    suggest(*command, run.path, *trust_flags(training.model.settings()))
+    trust = trust_flags(training.model.settings())
+    if training.model.backbone.obstacle:  # only another engine can decode with it
+        suggest("export", run.path, "exported", *trust)
+    else:
+        suggest(*command, run.path, *trust)
     return run

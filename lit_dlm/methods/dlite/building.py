@@ -1,5 +1,6 @@
 """From a drafter's settings and its target's config to a network. `settings` has the drafter's as attributes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -64,6 +65,23 @@ def _evenly(first: int, last: int, count: int) -> list[int]:
 
 def _check_count(count: int, most: int, cause: str) -> None:
     require(count <= most, f"feature_count is {count}, but {cause}: set it to {most} or less.")
+
+
+def reading_of(settings: Mapping[str, Any], target: PreTrainedConfig) -> dict[str, Any]:
+    """What the weights are trained for and their shapes do not tell. `settings` are JSON, with defaults left out."""
+    layers = LayerConfig(**(settings.get("layer_config") or {}).get("init_args", {}))
+    taps, depth = settings.get("target_layers", "even"), target.num_hidden_layers
+    if taps != "even":
+        taps = _named_layers(taps, settings["feature_count"], depth)
+    defaults = {"normalise_inputs": True, "mask_token_id": None, "anchor_position": 1, "anchor_predicts": False}
+    return {
+        "target_layers": taps,
+        **{name: settings.get(name, default) for name, default in defaults.items()},
+        "layer_config.rope_parameters": layers.rope(target),
+        "layer_config.rms_norm_eps": layers.rms_norm_eps,
+        "layer_config.sliding_layers": list(layers.sliding_layers),
+        "layer_config.causal_layers": list(layers.causal_layers),
+    }
 
 
 def layer_sizes(settings: Any, target: PreTrainedConfig) -> Sizes:

@@ -19,6 +19,7 @@ from lit_dlm.methods.dlite.building import (
     choose_taps,
     draft_vocabulary_size,
     drafter_window,
+    reading_of,
 )
 from lit_dlm.methods.dlite.costs import DrafterCosts
 from lit_dlm.methods.dlite.decoding import DraftSampler, DraftStepper
@@ -27,7 +28,7 @@ from lit_dlm.methods.dlite.layer_config import LayerConfig
 from lit_dlm.methods.dlite.layers import DraftLayer
 from lit_dlm.methods.dlite.layouts.configs import DLITE, SPECULATORS, Z_LAB
 from lit_dlm.methods.dlite.layouts.exports import drafter_export
-from lit_dlm.methods.dlite.layouts.weights import FOREIGN, check_target, from_foreign
+from lit_dlm.methods.dlite.layouts.weights import check_target, from_foreign, is_close, is_foreign
 from lit_dlm.methods.dlite.network import HISTORY_PARTS, Composition, DraftNetwork, History, TargetLayers
 from lit_dlm.methods.dlite.objectives import OUTSIDE, Predictions
 from lit_dlm.methods.dlite.recipes import Distillation, Recipe, Stage
@@ -43,8 +44,7 @@ from lit_dlm.training.optimizer import AdamW, Optimizer
 
 log = logging.getLogger(__name__)
 
-#: How a drafter reads its inputs, which its weights' shapes do not tell.
-READING_SETTINGS = (
+NEWER_SETTINGS = (
     "target_layers",
     "normalise_inputs",
     "mask_token_id",
@@ -65,7 +65,7 @@ class DLiteDrafter(AroundFrozenModel):
     costs = DrafterCosts
     free_settings = (*AroundFrozenModel.free_settings, "feature_cache_gb")
     changeable = (*AroundFrozenModel.changeable, "history", "anchors", "recipe.loss")
-    saved_if_changed = (*AroundFrozenModel.saved_if_changed, *READING_SETTINGS)
+    saved_if_changed = (*AroundFrozenModel.saved_if_changed, *NEWER_SETTINGS)
     export_layouts: ClassVar = {"z-lab": "_as_z_lab", "speculators": "_as_speculators", "dlite": "_as_dlite"}
 
     def __init__(
@@ -123,8 +123,7 @@ class DLiteDrafter(AroundFrozenModel):
             require(count is None or count >= 1, f"{name} must be at least 1, not {count}.")
         self.check_settings(history=history, composition=composition, anchors=anchors)
         super().__init__(target, optimizer=optimizer, **kwargs)
-        is_foreign = any(name.startswith(FOREIGN) for name in self.stored_weights)
-        if is_foreign:
+        if is_foreign(self.stored_weights):
             check_target(str(self.backbone_name), self.stored_weights, self.backbone)
         self.draft_length = draft_length
         self.feature_count = feature_count
@@ -136,7 +135,8 @@ class DLiteDrafter(AroundFrozenModel):
         self.layer_config = layer_config
         self.normalise_inputs = normalise_inputs
         rows = self.backbone.vocab_size
-        self.mask_token_id = choose_mask_token(self.tokenizer, rows) if mask_token_id == "auto" else mask_token_id
+        usual_mask = self.saved_settings.get("mask_token_id", choose_mask_token(self.tokenizer, rows))
+        self.mask_token_id: int | None = usual_mask if mask_token_id == "auto" else mask_token_id
         require(
             self.mask_token_id is None or self.mask_token_id in range(rows),
             f"mask_token_id must be auto, or from 0 to {rows - 1}, not {mask_token_id}.",
@@ -156,18 +156,34 @@ class DLiteDrafter(AroundFrozenModel):
         self.register_buffer("teacher_is_done", torch.tensor(False))
         self.drafter = self._network(drafter_window(self, config))
         self.teacher: DraftNetwork | None = None
-        if is_foreign:
-            found = self.stored_weights, self.drafter, self.backbone, self.mask_token_id
-            self.stored_weights = from_foreign(str(self.backbone_name), *found)
+        self._stored_history: dict[str, Tensor] = {}
+        #: Whether it came with a mask embedding that is not the target's row.
+        self.has_own_mask = False
+        if self.backbone_name is not None:
+            self._start_from(self.backbone_name)
+        self._stepper(sampler)  # so that a sampler which does not fit is refused before training
+
+    def _start_from(self, saved: str) -> None:
+        if is_foreign(self.stored_weights):
+            mask = self.saved_settings["mask_token_id"]
+            self.stored_weights = from_foreign(saved, self.stored_weights, self.drafter, self.backbone, mask)
+        config, mask_name = self.backbone.transformer.config, "drafter.mask_embedding"
+        before, now = (reading_of(settings, config) for settings in (self.saved_settings, self.settings()["init_args"]))
+        changes = [f"{name} {before[name]}, not {now[name]}" for name in now if before[name] != now[name]]
+        if changes:
+            log.warning(f"{saved} was trained with {'; '.join(changes)}. It will draft badly until it has relearnt.")
+        if (row := self.drafter.mask_embedding) is not None and mask_name in self.stored_weights:
+            is_same_token = before["mask_token_id"] == now["mask_token_id"]
+            self.has_own_mask = is_same_token and not is_close(self.stored_weights[mask_name], row)
+            if not self.has_own_mask:
+                self.stored_weights[mask_name] = row
         # Without a window these are not loaded, but an ablation may yet open one.
         self._stored_history = {
             name.removeprefix("drafter."): weight
             for name, weight in self.stored_weights.items()
-            if name.startswith(HISTORY_WEIGHTS) and not history
+            if name.startswith(HISTORY_WEIGHTS) and not self.history
         }
-        if self.backbone_name is not None:
-            self.restore_own_weights()
-        self._stepper(sampler)  # so that a sampler which does not fit is refused before training
+        self.restore_own_weights()
 
     @staticmethod
     def check_settings(*, history: History, composition: Composition, anchors: int, **_: Any) -> None:  # type: ignore[override]
@@ -279,6 +295,12 @@ class DLiteDrafter(AroundFrozenModel):
 
     def as_export(self) -> Export:
         return self._as_z_lab() if self.composition == "none" else self._as_dlite()
+
+    def decoding_obstacle(self) -> str | None:
+        obstacle = super().decoding_obstacle()
+        if self.backbone.obstacle and any(Z_LAB.obstacles(self).values()):
+            return f"{obstacle} Those run only DFlash and DSpark: train with {Z_LAB.example(self)} as a second config."
+        return obstacle
 
     def _as_z_lab(self) -> Export:
         return drafter_export(self, Z_LAB)

@@ -19,6 +19,9 @@ KINDS = {
     "Qwen3DSparkModel": "dspark",
     "DSparkDraftModel": "dspark",
     "DLiteDraftModel": "dlite",
+    "DFlash2DraftModel": "dflash2",
+    "LlamaForCausalLMEagle3": "eagle3",
+    "Eagle3LlamaForCausalLM": "eagle3",
 }
 ANCHOR_POSITIONS = {"dlite_v1": 0, "dlite_v2": 1}
 LAYER_SIZES = ("num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size", "rms_norm_eps")
@@ -53,7 +56,8 @@ class Drafter(ForeignModel):
     def method(self) -> dict[str, Any]:
         stated = self._flat
         require(
-            self._kind in KINDS.values(), f"{self.name} is a {self._kind} drafter: only DFlash, DSpark and DLite load."
+            self._kind in ("dflash", "dspark", "dlite"),
+            f"{self.name} is a drafter of the kind {self._kind}: only DFlash, DSpark and DLite load.",
         )
         for key, value in FIXED.items():
             require(stated.get(key, value) == value, f"{self.name} has {key} {stated.get(key)!r}, which we cannot run.")
@@ -82,8 +86,11 @@ class Drafter(ForeignModel):
                 weights["mask_embedding"] = torch.load(file, "cpu", weights_only=True)["embedding"]
             except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError) as error:
                 raise UserError(f"{file} is damaged: it should hold a tensor under `embedding`.") from error
-        target = self._layers.hidden_size, self._layers.vocab_size, self._flat.get("num_target_layers", 0)
-        return {f"foreign.{name}": weight for name, weight in {**weights, "target_shape": torch.tensor(target)}.items()}
+        depth = self._integer("num_target_layers") if "num_target_layers" in self._flat else 0
+        weights["target_shape"] = torch.tensor([self._layers.hidden_size, self._layers.vocab_size, depth])
+        if "speculators_model_type" in self.stated:
+            weights["last_tap_before_norm"] = torch.tensor(max(self._taps()))
+        return {f"foreign.{name}": weight for name, weight in weights.items()}
 
     @cached_property
     def _flat(self) -> dict[str, Any]:
@@ -139,11 +146,12 @@ class Drafter(ForeignModel):
 
     def _dflash(self) -> dict[str, Any]:
         stated, every = self._flat, list(range(self._layers.num_hidden_layers))
-        kinds = stated.get("layer_types") or ["sliding_attention" if stated.get("use_swa") else ""] * len(every)
-        sliding = [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
+        kinds = getattr(self._layers, "layer_types", None) or ()
+        marked = [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
+        sliding = marked or every * bool(stated.get("use_swa"))
         window = self._integer("swa_window_size" if "swa_window_size" in stated else "sliding_window") if sliding else 0
         is_causal = stated.get("is_causal", stated.get("causal"))
-        by_default = [] if stated.get("sliding_window_non_causal") else sliding
+        by_default = [] if stated.get("sliding_window_non_causal") else marked
         causal = by_default if is_causal is None else every * bool(is_causal)
         mixed = {"sliding_window": window, "sliding_layers": sliding} if 0 < len(sliding) < len(every) else {}
         return {

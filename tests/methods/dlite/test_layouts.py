@@ -14,7 +14,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3Rot
 
 import lit_dlm
 from lit_dlm.errors import UserError
-from lit_dlm.methods.dlite import LayerConfig, MarkovHead, RefiningHead
+from lit_dlm.methods.dlite import LayerConfig, MarkovHead, RefiningHead, SingleStage
 from lit_dlm.methods.dlite.building import _named_layers
 from tests.cli.shell import refused, run
 from tests.methods.dlite.drafters import DFLASH, DSPARK, RAW, SLIDING, K, draft_logits, drafter_for, greedy, shaken
@@ -167,7 +167,11 @@ def test_what_we_cannot_compute_is_refused_by_name():
     for cause, config, weights in [
         ("markov_head_type 'gated'", {"markov_head_type": "gated"}, {}),
         ("attention_bias True", {"attention_bias": True}, {}),
-        ("eagle3 drafter", {"speculators_model_type": "eagle3"}, {}),
+        ("kind eagle3", {"speculators_model_type": "eagle3"}, {}),
+        ("kind dflash2", {"architectures": ["DFlash2DraftModel"]}, {}),
+        ("num_target_layers '3'", {"num_target_layers": "3"}, {}),
+        ("before its final norm", {"speculators_model_type": "dspark", "aux_hidden_state_layer_ids": [1, 3]}, {}),
+        ("only reorders", {}, {"d2t": torch.tensor([1, -1] + [0] * (len(table) - 2))}),
         ("block_size None", {"block_size": None}, {}),
         ("no list of layers", {"dflash_config": {"target_layer_ids": [-1]}}, {}),
         ("cannot have the RoPE", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, {}),
@@ -193,6 +197,49 @@ def test_a_release_in_bf16_with_older_keys_the_targets_tables_and_a_mask_of_its_
     assert_close(draft_logits(lit_dlm.load("out", target="target"), TEXT, ANCHORS), draft_logits(model, TEXT, ANCHORS))
     run("export out again --target target")
     assert_close(torch.load("again/mask_embedding.pt")["embedding"], mask)
+
+
+def test_a_mask_row_that_is_only_rounded_is_the_targets_and_one_of_its_own_is_an_obstacle_at_once():
+    _, plain = released(DSPARK)
+    table = plain.model.embed_tokens.weight.detach().bfloat16()
+    edit(weights={"embed_tokens.weight": table})
+    assert lit_dlm.load("out", target="target").as_export().commands
+    edit(weights={"embed_tokens.weight": table.index_fill(0, torch.tensor(251), 1)})
+    with pytest.raises(UserError, match="mask embedding that it came with"):
+        lit_dlm.load("out", target="target").as_export()
+
+
+@pytest.mark.parametrize("name", ["ours", "out"])
+def test_starting_from_a_drafter_keeps_its_mask_and_warns_of_other_inputs(name, caplog):
+    _, plain = released(DFLASH)
+    settings = {**DFLASH, "backbone": name, "draft_length": K, "layers": 2, "recipe": SingleStage()}
+    caplog.clear()
+    assert lit_dlm.DLiteDrafter("target", **settings | {"mask_token_id": "auto"}).mask_token_id == 251
+    assert "was trained with" not in caplog.text
+    model = lit_dlm.DLiteDrafter("target", **settings | {"mask_token_id": 7, "target_layers": [0, 2]})
+    assert "was trained with target_layers [0, 1], not [0, 2]; mask_token_id 251, not 7." in caplog.text
+    assert_close(model.drafter.mask_embedding, plain.model.embed_tokens.weight[7])
+
+
+def test_windows_and_causality_are_read_as_vllm_reads_them():
+    released(DFLASH)
+    sliding = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1, "use_swa": None}
+    for config, history, expected in [
+        ({"is_causal": None, "use_swa": True, "swa_window_size": 6}, 6, [(None, False)] * 2),
+        ({"layer_types": None}, 6, [(None, False)] * 2),
+        ({**sliding, "swa_window_size": None}, "all", [(None, False), (9, True)]),
+        ({"causal": True}, "all", [(None, True), (9, True)]),
+    ]:
+        edit(config)
+        model = lit_dlm.load("out", target="target")
+        assert (model.history, [model.drafter.reach(layer) for layer in (0, 1)]) == (history, expected)
+
+
+def test_an_export_warns_of_what_the_engines_would_do_otherwise():
+    settings = {**DFLASH, "history": 3, "config_overrides": {"rms_norm_eps": 0.1}}
+    warnings = " ".join(drafter_for(Path(), "qwen2", **settings)[0].as_export().warnings)
+    assert [cause in warnings for cause in ("a qwen2", "config_overrides", "window of 3")] == [True] * 3
+    assert drafter_for(Path(), **DFLASH)[0].as_export().warnings == ()
 
 
 @pytest.mark.parametrize(

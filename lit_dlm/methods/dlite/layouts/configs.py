@@ -18,7 +18,7 @@ class DrafterLayout(NamedTuple):
     obstacles: Callable[[Any], dict[str, bool]]
     config: Callable[[Any], Config]
     #: A config file that trains a drafter without them.
-    example: str
+    example: Callable[[Any], str]
 
 
 def kind_of(model: Any) -> str:
@@ -30,7 +30,7 @@ def _taps(model: Any) -> list[int]:
     return [taps.layers[place] for place in taps.slots or taps.history]
 
 
-def _windows(model: Any) -> list[int | None]:
+def windows(model: Any) -> list[int | None]:
     """Each layer's, or None for all of the history."""
     whole = None if model.history == "all" else model.history
     limits = [(whole, model.drafter.reach(layer)[0]) for layer in range(model.layers)]
@@ -45,7 +45,7 @@ def causality(model: Any) -> str:
 
 def _sliding_are_causal(model: Any) -> bool:
     """And no others."""
-    return all(model.drafter.reach(layer)[1] == bool(size) for layer, size in enumerate(_windows(model)))
+    return all(model.drafter.reach(layer)[1] == bool(size) for layer, size in enumerate(windows(model)))
 
 
 def _shared_obstacles(model: Any) -> dict[str, bool]:
@@ -56,16 +56,23 @@ def _shared_obstacles(model: Any) -> dict[str, bool]:
     }
 
 
+def _own_mask(model: Any) -> dict[str, bool]:
+    return {
+        "mask_token_id must name another token, in place of the mask embedding that it came with": model.has_own_mask
+    }
+
+
 def _z_lab_obstacles(model: Any) -> dict[str, bool]:
     taps, last = _taps(model), model.backbone.transformer.config.num_hidden_layers - 1
     return {
         **_shared_obstacles(model),
+        **(_own_mask(model) if kind_of(model) == "dspark" else {}),  # engines read that file only for DFlash
         "composition must be none": model.composition != "none",
         "head must be ParallelHead or MarkovHead": type(model.head) not in (ParallelHead, MarkovHead),
         # vLLM taps it before the final norm, and SGLang not at all.
         f"target_layers must leave out the last, {last}": last in taps,
         "target_layers must rise": taps != sorted(taps),
-        "history must be all or within layer_config.sliding_window": len(set(_windows(model)) - {None}) > 1,
+        "history must be all or within layer_config.sliding_window": len(set(windows(model)) - {None}) > 1,
         "layer_config.causal_layers must be none, all or the sliding ones": causality(model) == "mixed"
         and not _sliding_are_causal(model),
     }
@@ -73,12 +80,17 @@ def _z_lab_obstacles(model: Any) -> dict[str, bool]:
 
 def _speculators_obstacles(model: Any) -> dict[str, bool]:
     is_wrong = causality(model) == "all" and not _sliding_are_causal(model)
-    return {**_z_lab_obstacles(model), "layer_config.causal_layers must be none or the sliding ones": is_wrong}
+    return {
+        **_z_lab_obstacles(model),
+        **_own_mask(model),
+        "layer_config.causal_layers must be none or the sliding ones": is_wrong,
+    }
 
 
 def _dlite_obstacles(model: Any) -> dict[str, bool]:
     return {
         **_shared_obstacles(model),
+        **_own_mask(model),
         "composition must be sequence": model.composition != "sequence",
         "history must be 0": bool(model.history),
         "head must be SequentialHead": type(model.head) is not SequentialHead,
@@ -88,8 +100,8 @@ def _dlite_obstacles(model: Any) -> dict[str, bool]:
 
 
 def _qwen3(model: Any) -> Config:
-    sizes, target, windows = model.drafter.sizes, model.backbone.transformer.config, _windows(model)
-    window = next(filter(None, windows), None)
+    sizes, target, by_layer = model.drafter.sizes, model.backbone.transformer.config, windows(model)
+    window, rope = next(filter(None, by_layer), None), (model.layer_config or LayerConfig()).rope(target)
     return {
         "model_type": "qwen3",
         "hidden_size": sizes.width,
@@ -100,12 +112,13 @@ def _qwen3(model: Any) -> Config:
         "head_dim": sizes.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": sizes.eps,
-        "rope_parameters": (model.layer_config or LayerConfig()).rope(target),
+        "rope_parameters": rope,
+        "rope_theta": rope["rope_theta"],
         "max_position_embeddings": target.max_position_embeddings,
         "vocab_size": model.backbone.vocab_size,
         "attention_bias": False,
         "tie_word_embeddings": False,
-        "layer_types": ["sliding_attention" if size else "full_attention" for size in windows],
+        "layer_types": ["sliding_attention" if size else "full_attention" for size in by_layer],
         "use_sliding_window": bool(window),
         "sliding_window": window,
     }
@@ -183,6 +196,10 @@ def _dlite(model: Any) -> Config:
     }
 
 
-Z_LAB = DrafterLayout("z-lab's layout", _z_lab_obstacles, _z_lab, "configs/baselines/dflash.yaml")
+Z_LAB = DrafterLayout(
+    "z-lab's layout", _z_lab_obstacles, _z_lab, lambda model: f"configs/baselines/{kind_of(model)}.yaml"
+)
 SPECULATORS = DrafterLayout("speculators' layout", _speculators_obstacles, _speculators, Z_LAB.example)
-DLITE = DrafterLayout("the DLite authors' layout", _dlite_obstacles, _dlite, "configs/baselines/dlite_released.yaml")
+DLITE = DrafterLayout(
+    "the DLite authors' layout", _dlite_obstacles, _dlite, lambda _: "configs/baselines/dlite_released.yaml"
+)

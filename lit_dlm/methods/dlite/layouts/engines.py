@@ -5,6 +5,9 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
+#: Targets whose layers vLLM 0.36, SGLang 1.0 and llama.cpp all expose, by their source.
+TAPPED = ("llama", "mistral", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "gpt_oss")
+
 
 def served_name(target: str) -> str:
     """A Hub name, or the transformers folder of a run or model."""

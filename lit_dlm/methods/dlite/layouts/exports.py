@@ -1,6 +1,7 @@
 """A `DLiteDrafter`'s export."""
 
 import json
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 from lit_dlm.errors import require
-from lit_dlm.methods.dlite.layouts.configs import DLITE, SPECULATORS, Z_LAB, DrafterLayout, causality, kind_of
-from lit_dlm.methods.dlite.layouts.engines import Served, served_name
+from lit_dlm.methods.dlite.layouts.configs import DLITE, SPECULATORS, Z_LAB, DrafterLayout, causality, kind_of, windows
+from lit_dlm.methods.dlite.layouts.engines import TAPPED, Served, served_name
 from lit_dlm.methods.dlite.layouts.weights import to_foreign
 from lit_dlm.methods.exporting import Export
 
@@ -26,8 +27,8 @@ def drafter_export(model: Any, layout: DrafterLayout) -> Export:
     require(
         not found,
         f"This drafter cannot be exported in {layout.title}: {'; '.join(found)}. "
-        f"Train one with --config {layout.example} as a second config"
-        + f", or with {Z_LAB.example} for vLLM, SGLang or llama.cpp" * (layout is DLITE)
+        f"Train one with --config {layout.example(model)} as a second config"
+        + f", or with {Z_LAB.example(model)} for vLLM, SGLang or llama.cpp" * (layout is DLITE)
         + ".",
     )
     config = layout.config(model)
@@ -37,7 +38,7 @@ def drafter_export(model: Any, layout: DrafterLayout) -> Export:
         class_path="lit_dlm.DLiteDrafter",
         sampler=model.sampler,
         init_args=init_args,
-        write=partial(_write, model, layout, config),
+        write=partial(_write, model, config),
     )
     if layout is DLITE:
         return export(f"A DLite drafter in {layout.title}. It needs its target.", DLITE_USAGE)
@@ -54,20 +55,31 @@ def drafter_export(model: Any, layout: DrafterLayout) -> Export:
         f"A {NAMES[served.kind]} drafter for speculative decoding, in {layout.title}. It needs its target.",
         "These commands serve the target with it. llama.cpp's converter is in its source folder.",
         commands=served.commands,
-        warnings=served.warnings(),
+        warnings=(*served.warnings(), *_doubts(model)),
     )
 
 
-def _write(model: Any, layout: DrafterLayout, config: dict[str, Any], folder: Path, dtype: torch.dtype) -> None:
+def _doubts(model: Any) -> list[str]:
+    """What may go wrong in any engine."""
+    family, window = model.backbone.transformer.config.model_type, min(filter(None, windows(model)), default=math.inf)
+    doubts = {
+        f"An engine has to expose the target's layers, which we have not seen for a {family}.": family not in TAPPED,
+        "The commands serve the target without its config_overrides, for which this drafter was trained.": (
+            model.config_overrides
+        ),
+        f"vLLM counts the window of {window} from each query, so a round's later positions will see much less.": (
+            window < 4 * model.draft_length
+        ),
+    }
+    return [doubt for doubt, applies in doubts.items() if applies]
+
+
+def _write(model: Any, config: dict[str, Any], folder: Path, dtype: torch.dtype) -> None:
     weights = to_foreign(model.drafter, model.backbone, model.vocabulary)
     cast = {name: x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for name, x in weights.items()}
     save_file(cast, folder / "model.safetensors", {"format": "pt"})
     stated = {**config, "dtype": str(dtype).removeprefix("torch.")}
     (folder / "config.json").write_text(json.dumps(stated, indent=2) + "\n")
-    mask = model.drafter.mask_embedding.to(dtype)
-    if not mask.equal(model.backbone.token_embeddings[model.mask_token_id].to(dtype)):
-        require(
-            layout is Z_LAB and kind_of(model) == "dflash",
-            f"This drafter came with a mask embedding of its own, which engines read only for DFlash in {Z_LAB.title}.",
-        )
-        torch.save({"mask_token_id": model.mask_token_id, "embedding": mask.clone()}, folder / "mask_embedding.pt")
+    if model.has_own_mask:
+        mask = model.drafter.mask_embedding.to(dtype, copy=True)
+        torch.save({"mask_token_id": model.mask_token_id, "embedding": mask}, folder / "mask_embedding.pt")

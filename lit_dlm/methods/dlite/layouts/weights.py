@@ -53,20 +53,28 @@ def to_foreign(network: DraftNetwork, target: Backbone, vocabulary: Tensor) -> d
     return weights
 
 
+def is_foreign(stored: Mapping[str, Tensor]) -> bool:
+    return any(name.startswith(FOREIGN) for name in stored)
+
+
 def check_target(name: str, stored: Mapping[str, Tensor], target: Backbone) -> None:
     """The layouts have no fingerprint of the target, only its sizes."""
     config = target.transformer.config
     sizes = {"hidden size": config.hidden_size, "vocabulary": target.vocab_size, "depth": config.num_hidden_layers}
     for (what, size), stated in zip(sizes.items(), stored[FOREIGN + "target_shape"].tolist(), strict=True):
         require(stated in (0, size), f"{name} is for a target whose {what} is {stated}, and this one's is {size}.")
+    require(
+        stored.get(FOREIGN + "last_tap_before_norm") != config.num_hidden_layers - 1,
+        f"{name} reads the target's last layer before its final norm, which we cannot run.",
+    )
 
 
 def from_foreign(
-    name: str, stored: Mapping[str, Tensor], network: DraftNetwork, target: Backbone, mask_token_id: int | None
+    name: str, stored: Mapping[str, Tensor], network: DraftNetwork, target: Backbone, mask_token_id: int
 ) -> dict[str, Tensor]:
     """The state of a `DLiteDrafter`. A weight that has no place in it keeps its name, and is unexpected there."""
     weights = {key.removeprefix(FOREIGN): weight for key, weight in stored.items()}
-    for unused in ("target_shape", "t2d", "verifier_lm_head.weight", "verifier_norm.weight"):
+    for unused in ("target_shape", "last_tap_before_norm", "t2d", "verifier_lm_head.weight", "verifier_norm.weight"):
         weights.pop(unused, None)
     own = {}
     for ours, theirs in _names(network).items():
@@ -86,10 +94,12 @@ def from_foreign(
         len(vocabulary.unique()) == len(vocabulary) and 0 <= vocabulary.min() <= vocabulary.max() < target.vocab_size,
         f"{name} has a d2t that does not lead to different tokens of the target.",
     )
+    require(
+        len(vocabulary) < target.vocab_size or not offsets.any(), f"{name} has a d2t that only reorders the tokens."
+    )
     embeddings = weights.pop("embed_tokens.weight", None)
-    if mask_token_id is not None:
-        table = target.token_embeddings if embeddings is None else embeddings
-        own["mask_embedding"] = weights.pop("mask_embedding", table[mask_token_id : mask_token_id + 1]).flatten()
+    table = target.token_embeddings if embeddings is None else embeddings
+    own["mask_embedding"] = weights.pop("mask_embedding", table[mask_token_id : mask_token_id + 1]).flatten()
     if embeddings is not None:
         _check_same(name, "embed_tokens", embeddings, target.token_embeddings, but=mask_token_id)
     if (head := weights.pop("lm_head.weight", None)) is not None:
@@ -121,10 +131,18 @@ def _head(target: Backbone) -> Tensor:
     return target.transformer.get_output_embeddings().weight.detach()
 
 
-def _check_same(name: str, what: str, theirs: Tensor, ours: Tensor, but: int | None = None) -> None:
+def is_close(theirs: Tensor, ours: Tensor) -> bool:
+    return theirs.shape == ours.shape and bool(_close_rows(theirs, ours))
+
+
+def _close_rows(theirs: Tensor, ours: Tensor) -> Tensor:
     """Within the rounding of bf16, or of fp16 near 0."""
+    return torch.isclose(theirs.float(), ours.float(), rtol=2**-7, atol=1e-7).all(-1)
+
+
+def _check_same(name: str, what: str, theirs: Tensor, ours: Tensor, but: int | None = None) -> None:
     refusal = f"The {what} of {name} is not this target's. It was trained for another, or trains a table of its own."
     require(theirs.shape == ours.shape, refusal)
     rows = zip(theirs.split(4096), ours.split(4096), strict=True)
-    close = torch.cat([torch.isclose(a.float(), b.float(), rtol=2**-7, atol=1e-7).all(-1) for a, b in rows])
+    close = torch.cat([_close_rows(*pair) for pair in rows])
     require(set((~close).nonzero()[:, 0].tolist()) <= {but}, refusal)
