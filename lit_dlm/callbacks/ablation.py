@@ -91,7 +91,8 @@ class Ablation(Study):
             change_setting(module, self.setting, self.value_at(step))
 
     def check(self, module: Method) -> None:
-        module.stepper(module.sampler)  # the model that is saved has to decode
+        if not module.decoding_obstacle():
+            module.stepper(module.sampler)  # the model that is saved has to decode
         self._grid.check(module)
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:

@@ -53,6 +53,10 @@ class AroundFrozenModel(Method):
             not method.startswith("lit_dlm.") or import_class(method, trust_classes=False).has_autoregressive_mode,  # type: ignore[attr-defined]
             f"{source} is a {method}, which cannot be a target: it does not decode token by token.",
         )
+        require(
+            (source.method or {}).get("init_args", {}).get("has_autoregressive_mode") is not False,
+            f"{source} cannot be a target: it has no autoregressive head.",
+        )
         with as_target():
             super().__init__(source, **kwargs)
         self.shard_target = shard_target

@@ -23,6 +23,6 @@ def main(args: list[str]) -> dict[str, float]:
     figures = {name: float(value) for name, value in trainer.callback_metrics.items()}
     print_figures(figures)
     log.info("Nothing is stored.")
-    if name := ready.parsed.arguments.model_name:
+    if (name := ready.parsed.arguments.model_name) and not ready.model.backbone.obstacle:
         suggest("generate", name, *trust_flags(ready.model.settings()))
     return figures

@@ -41,7 +41,8 @@ class Predictions:
         self.logits = partial(network.head.logits, frozen=frozen_head)
         self.size, self._confidence = len(vocabulary), network.head.confidence
         self._examples, self._states, self._frozen_head = examples, states, frozen_head
-        self._shape_logits = target.shape_logits
+        bias = target.transformer.get_output_embeddings().bias
+        self._shape_logits, self._bias = target.shape_logits, None if bias is None else bias[vocabulary]
         self._rows = before.flatten()[cells]
         place = torch.full((target.vocab_size,), OUTSIDE, device=device)
         place[vocabulary] = torch.arange(self.size, device=device)
@@ -89,7 +90,7 @@ class Predictions:
 
     def _target_logits(self, hidden: Tensor) -> Tensor:
         """Scaled or capped as the target's are. The drafter's own never are, as in the engines."""
-        return self._shape_logits(F.linear(hidden, self._frozen_head).float())
+        return self._shape_logits(F.linear(hidden, self._frozen_head, self._bias).float())
 
 
 def l1_distance(

@@ -20,9 +20,10 @@ from lit_dlm.methods.dlite.rounds import Examples
 from lit_dlm.storage.transformer_files import mapped_layers
 from tests.cli.lab import build_lab
 from tests.cli.shell import curve, figures_of, refused, run, weights
+from tests.methods.dlite.drafters import predictions
 from tests.methods.dlite.targets import COMMON, FAMILIES, save_target
 from tests.ranks.worker import execute
-from tests.tiny import chat, documents, random_tokens, whole_batch
+from tests.tiny import SIZES, chat, documents, random_tokens, whole_batch
 
 SERVE_IT = "`export` the drafter, and serve it in vLLM or SGLang"
 TEXTS = [random_tokens(length) for length in (9, 21, 6, 14)]
@@ -69,6 +70,17 @@ def test_states_labels_and_losses_are_those_of_transformers(tmp_path, family, mo
     torch.testing.assert_close(ours.l1_to_target(), l1, atol=1e-4, rtol=0)
     kl = (theirs[:, :200].softmax(-1) * (theirs[:, :200].log_softmax(-1) - drafted.log_softmax(-1))).sum(-1)
     torch.testing.assert_close(ours.kl_from_target(), kl, atol=1e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_the_losses_count_a_bias_in_the_targets_head():
+    plain = AutoModelForCausalLM.from_config(AutoConfig.for_model("phi", **{**SIZES, "vocab_size": 330})).eval()
+    plain.lm_head.bias.normal_(std=2)
+    model = DLiteDrafter(plain, tokenizer=build_tokenizer(), feature_count=1, layers=1, recipe=SingleStage())
+    ours = predictions(model, TEXTS[1], [3])
+    theirs = plain(torch.tensor([TEXTS[1]])).logits[0, 3:10].softmax(-1)
+    l1 = (ours.logits(ours.features).softmax(-1) - theirs).abs().sum(-1)
+    torch.testing.assert_close(ours.l1_to_target(), l1, atol=1e-4, rtol=0)
 
 
 def test_it_scores_and_embeds_as_its_target_and_refuses_to_decode(tmp_path):

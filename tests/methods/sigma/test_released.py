@@ -206,6 +206,8 @@ def test_without_its_head_all_that_needs_one_is_refused_also_once_saved(tmp_path
             with pytest.raises(UserError, match=f"no autoregressive head .* a {type(sampler).__name__} needs"):
                 model.generate([PROMPT], sampler=sampler)
         assert "no autoregressive head" in refused(f"export {folder} {tmp_path / 'out'}", capsys)
+        with pytest.raises(UserError, match="cannot be a target: it has no autoregressive head"):
+            lit_dlm.DLiteDrafter(str(folder))
     for settings in ({"has_autoregressive_mode": True}, {"sampler": Sampler()}):
         with pytest.raises(UserError, match="no autoregressive head"):
             load(release, **settings)
