@@ -83,6 +83,15 @@ def test_a_silent_config_gets_its_layouts_mask_and_block_size_with_a_warning(tmp
     assert "does not state its block size" in caplog.text
 
 
+def test_another_variant_and_a_dropped_shift_are_warned_of(tmp_path, caplog):
+    release(tmp_path / "dream", EFFICIENT | STATED | {"dlm_type": "dream"})
+    release(tmp_path / "fast", FAST | STATED)
+    assert "read a prompt in blocks" in lit_dlm.load(tmp_path / "dream").as_export().warnings[-1]
+    BlockDLM(str(tmp_path / "fast"))
+    assert "dlm_type 'dream'" in caplog.text
+    assert "was trained with token_shift" in caplog.text
+
+
 def test_fast_dllm_predicts_a_mask_from_the_position_before_it(tmp_path):
     plain = release(tmp_path, FAST | {"mask_token_id": 399, "bd_size": 3})
     model, context = lit_dlm.load(tmp_path, device="cpu"), random_tokens(8)

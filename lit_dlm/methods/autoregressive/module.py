@@ -1,5 +1,6 @@
 """The autoregressive model."""
 
+import logging
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,8 @@ from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.next_token import next_token_log_likelihoods
 from lit_dlm.storage.sources import ModelName
 
+log = logging.getLogger(__name__)
+
 
 class Autoregressive(Method):
     """Next-token prediction, and the baseline of every comparison."""
@@ -26,6 +29,8 @@ class Autoregressive(Method):
         """
         super().__init__(backbone, **kwargs)
         self.sampler = sampler
+        if self.stored_settings.get("has_autoregressive_mode") is False:
+            log.warning(f"{self.backbone_name} has no autoregressive head: its embeddings stand in, untrained as one.")
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return {"loss": self._token_losses(batch.local).sum() / max(1, len(batch.whole.next_token_targets))}

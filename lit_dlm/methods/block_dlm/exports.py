@@ -84,12 +84,9 @@ class Exporter:
             ),
             f"its attention is causal between blocks, and this model's is {attention.__name__} "
             "(train with CleanPrefix)": attention not in (CleanPrefix, NoisyPrefix),  # which decode alike
-            **{
-                f"its blocks start with the prompt, and this model has sampler.{name} (save it without that)": (
-                    getattr(self.sampler, name)
-                )
-                for name in ("blocks_from_prompt_end", "whole_prompt")
-            },
+            "its blocks start with the prompt, and this model has sampler.blocks_from_prompt_end (save it without)": (
+                self.sampler.blocks_from_prompt_end
+            ),
         }
         return [cause for cause, holds in obstacles.items() if holds]
 
@@ -104,6 +101,8 @@ class Exporter:
             f"This model's mask id is {mask}. SGLang and LMDeploy assume {SERVERS_MASK_ID} whatever "
             "config.json says, and would decode it wrongly."
         )
+        in_blocks = "SGLang and LMDeploy read a prompt in blocks, and this model has whole_prompt: their tokens differ."
+        warnings = (other_mask,) * (mask != SERVERS_MASK_ID) + (in_blocks,) * self.sampler.whole_prompt
         return Export(
             summary="A masked block diffusion model in the SDAR layout: Qwen3's weight names, with an untied head.",
             usage=f"{self._usage('modeling_sdar.py')}\n\n{SERVERS.format(block_size=self._decoded_size)}",
@@ -122,7 +121,7 @@ class Exporter:
                 **self._settings(),
             },
             files={"configuration_sdar.py": SDAR_CONFIG, "modeling_sdar.py": code},
-            warnings=self._warnings() + (() if mask == SERVERS_MASK_ID else (other_mask,)),
+            warnings=self._warnings() + warnings,
         )
 
     def transformers(self) -> Export:

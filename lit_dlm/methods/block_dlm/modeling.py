@@ -16,6 +16,9 @@ from transformers.modeling_outputs import CausalLMOutput
 MASK = -1  # The mask's own id will not do: it can occur in a prompt.
 STANDARD = ("max_new_tokens", "do_sample", "temperature", "top_k", "top_p", "eos_token_id", "pad_token_id")
 OWN = ("threshold", "tokens_per_step", "block_size", "blocks_from_prompt_end", "whole_prompt", "seed")
+#: What a generation config may hold besides, with the value at which it does nothing.
+NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0}
+NEUTRAL |= dict.fromkeys(("min_length", "min_new_tokens", "min_p", "bad_words_ids", "suppress_tokens"), 0)
 
 
 class BlockDiffusionConfig(Qwen3Config):
@@ -94,11 +97,14 @@ class BlockDiffusionLM(Qwen3ForCausalLM):
 
     def decoding_settings(self, given: dict[str, Any]) -> SimpleNamespace:
         """Those of config.json, then of the generation config, then of the call."""
-        given.pop("token_type_ids", None)  # Some tokenizers give them, and the layers have no use for them.
-        standard = (given.pop("generation_config", None) or self.generation_config).to_diff_dict()
-        known = (*STANDARD, *OWN, "stop_strings", "tokenizer")
-        given = {name: value for name, value in given.items() if value is not None}
-        if unknown := sorted(given.keys() - known):
+        configs = self.generation_config, given.pop("generation_config", None) or self.generation_config
+        own, passed = ({key: x for key, x in one.to_diff_dict().items() if x is not None} for one in configs)
+        known, harmless = (*STANDARD, *OWN, "stop_strings", "tokenizer"), ("token_type_ids", "use_cache")
+        given = {name: value for name, value in given.items() if value is not None and name not in harmless}
+        active = {name for name, value in NEUTRAL.items() if passed.get(name) and passed[name] != value}
+        if "max_length" in passed and "max_new_tokens" not in passed | given:
+            active.add("max_length")
+        if unknown := sorted(given.keys() - known | active):
             raise ValueError(f"Block diffusion has no setting {unknown[0]!r}. It has: {', '.join(known)}.")
         if given.keys() & {"threshold", "tokens_per_step"}:
             given = {"threshold": None, "tokens_per_step": None} | given
@@ -106,8 +112,7 @@ class BlockDiffusionLM(Qwen3ForCausalLM):
             given = {"do_sample": True} | given
         stored = {"block_size": self.config.block_size} | self.config.block_diffusion["sampler"]
         stored["temperature"] = stored["temperature"] or 1.0  # for `do_sample` to switch on
-        standard = {name: value for name, value in standard.items() if value is not None}
-        how = SimpleNamespace(**dict.fromkeys(known) | stored | standard | given)
+        how = SimpleNamespace(**dict.fromkeys(known) | stored | own | passed | given)
         if (how.threshold is None) == (how.tokens_per_step is None):
             raise ValueError("Give either a threshold or tokens_per_step.")
         if min(how.block_size, how.max_new_tokens) < 1 or how.temperature < 0 or how.top_p <= 0:
@@ -116,7 +121,7 @@ class BlockDiffusionLM(Qwen3ForCausalLM):
             raise ValueError("stop_strings need a tokenizer.")
         how.temperature = how.temperature if how.do_sample else 0
         how.stop_strings = [how.stop_strings] if isinstance(how.stop_strings, str) else how.stop_strings or []
-        how.eos_token_id = [how.eos_token_id] if isinstance(how.eos_token_id, int) else how.eos_token_id or []
+        how.eos_token_id = [] if how.eos_token_id is None else torch.as_tensor(how.eos_token_id).flatten().tolist()
         how.seed = int(torch.randint(2**62, ())) if how.seed is None else how.seed
         return how
 

@@ -92,6 +92,8 @@ class BlockDLM(Method):
             mask_token_id not in self.codec.stop_token_ids,
             "mask_token_id is a stop token, so no answer could end.",
         )
+        if self.stored_settings.get("token_shift") and not token_shift:
+            log.warning(f"{self.backbone_name} was trained with token_shift, and is now used without.")
         self.block_size = block_size
         self.attention = attention
         self.token_shift = token_shift

@@ -43,6 +43,8 @@ class ForeignLayout:
     size_keys: tuple[str, ...] = ("block_size",)
     #: The first part of a weight's name, and what the family calls it.
     other_names: Mapping[str, str] = field(default_factory=dict)
+    #: The variant that we know, by keys of config.json.
+    variant: Mapping[str, str] = field(default_factory=dict)
 
 
 LAYOUTS = (
@@ -54,6 +56,7 @@ LAYOUTS = (
         block_size=32,
         sampler={"whole_prompt": True},
         other_names={"encoder": "model", "diffusion_head": "lm_head"},
+        variant={"dlm_paradigm": "bidirectional", "dlm_arch": "encoder", "dlm_type": "llada"},
     ),
     ForeignLayout(
         "Fast_dLLM_QwenForCausalLM",
@@ -111,6 +114,12 @@ class BlockModel(ForeignModel):
         return self._checked(self.stated.get(OWN_KEY, {}), OWN_SETTINGS)
 
     def warn_of_assumptions(self) -> None:
+        for key, known in self.layout.variant.items():
+            if self.stated.get(key) not in (None, known):
+                log.warning(
+                    f"{self.name} has {key} {self.stated[key]!r}, but is read as if that were {known!r}. It will "
+                    "decode wrongly unless you give the token_shift, attention and sampler that it was trained for."
+                )
         if self.stated_block_size is None:
             log.warning(
                 f"{self.name} does not state its block size. It is {self.layout.block_size} by default for "

@@ -127,7 +127,11 @@ class SigmaModel(ForeignModel):
         """By the weights' names: a config may lack `schedule_parameterization`."""
         if INCREMENTS not in left and not left.keys().isdisjoint(TANH_WEIGHTS.values()):
             return {ours: self._take(left, theirs, -1) for ours, theirs in TANH_WEIGHTS.items()}
-        increments = self._take(left, INCREMENTS, -1)
+        increments, kind = self._take(left, INCREMENTS, -1), self.stated.get("schedule_parameterization")
+        require(
+            kind in (None, "projected_bernstein") or "bernstein" not in str(kind),
+            f"{self.name} has schedule_parameterization {kind!r}, and lit-dlm knows only projected_bernstein.",
+        )
         require(
             (increments >= 0).all() and 0 < increments.sum() < math.inf,
             f"{self.name} has {INCREMENTS} that are negative, not finite or all 0, so its schedule does not rise.",
@@ -166,7 +170,7 @@ class SigmaModel(ForeignModel):
 
     def _distilled_steps(self) -> int:
         family = self.stated.get("native_family")
-        if family is None:
+        if family is None and self.stated.get("native_nfe") is None:
             return 0
         require(
             family == "phased_dmd",

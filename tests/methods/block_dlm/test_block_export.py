@@ -13,7 +13,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3ForCausalLM, dynamic_module_utils, pipeline
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    Qwen3ForCausalLM,
+    dynamic_module_utils,
+    pipeline,
+)
 
 import lit_dlm
 from lit_dlm import Autoregressive, BlockDLM, LoRA, UserError
@@ -152,7 +159,7 @@ def test_transformers_and_load_give_the_tokens_of_the_model_that_was_exported(ca
     model = model_of(**MODELS[case])
     out = exported(model)
     assert json.loads((out / "config.json").read_text())["model_type"] == (
-        "sdar" if case == "qwen3" else "block_diffusion"
+        "sdar" if case in ("qwen3", "whole prompt") else "block_diffusion"
     )
     remote = opened(out)
     pad = remote.generation_config.pad_token_id
@@ -188,6 +195,8 @@ def test_generate_takes_settings_and_refuses_those_that_it_would_ignore():
     )
     for settings, cause in [
         ({"repetition_penalty": 1.2}, "no setting 'repetition_penalty'"),
+        ({"generation_config": GenerationConfig(num_beams=2)}, "no setting 'num_beams'"),
+        ({"generation_config": GenerationConfig(max_length=30)}, "no setting 'max_length'"),
         ({"threshold": 0.5, "tokens_per_step": 2}, "either a threshold"),
         ({"max_new_tokens": 0}, "above 0"),
         ({"stop_strings": "x"}, "need a tokenizer"),
@@ -210,6 +219,8 @@ def test_a_row_ends_at_its_stop_token_and_forward_is_causal_only_between_blocks(
     remote = opened(out)
     answers = theirs(remote, pad_token_id=-9, token_type_ids=torch.zeros(5, 13))
     assert answers == ours(model, pad=-9)
+    assert theirs(remote, generation_config=GenerationConfig(pad_token_id=0), pad_token_id=-9) == answers
+    assert theirs(remote, eos_token_id=torch.tensor([stop, stop]), pad_token_id=-9, use_cache=True) == answers
     assert (answers[0][-1], answers[2][-1] >= 0) == (-9, True)
     expected = masked_logits(stock(model), PROMPTS[1], block_causal(8, 4))
     assert_close(remote(**padded(PROMPTS)).logits[1, -8:], expected, atol=1e-4, rtol=0)
@@ -246,7 +257,6 @@ INEXPRESSIBLE = {
     "token_shift (train without": {"token_shift": True},
     "Bidirectional (train with CleanPrefix": {"attention": Bidirectional()},
     "blocks_from_prompt_end": {"sampler": ThresholdSampler(blocks_from_prompt_end=True)},
-    "whole_prompt": {"sampler": ThresholdSampler(whole_prompt=True)},
 }
 
 

@@ -282,6 +282,8 @@ FAULTS = [
     ({"replaid_novelty": 1}, {}, "replaid_novelty in its config.json, which lit-dlm does not know"),
     ({"replaid_selfcond": "no"}, {}, "replaid_selfcond 'no'"),
     ({"native_family": "pdd", "native_nfe": 4}, {}, "native_family 'pdd'"),
+    ({"native_nfe": 2}, {}, "native_family None"),
+    ({"schedule_parameterization": "other_bernstein"}, {}, "knows only projected_bernstein"),
     ({"native_family": "phased_dmd"}, {}, "positive integer as native_nfe"),
     ({"max_position_embeddings": None}, {}, "positive integer as max_position_embeddings"),
     ({"rope_parameters": {"rope_type": "linear"}}, {}, "rope_type 'linear'"),
