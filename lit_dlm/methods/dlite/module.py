@@ -32,7 +32,7 @@ from lit_dlm.methods.dlite.layouts.weights import check_target, from_foreign, is
 from lit_dlm.methods.dlite.network import HISTORY_PARTS, Composition, DraftNetwork, History, TargetLayers
 from lit_dlm.methods.dlite.objectives import OUTSIDE, Predictions
 from lit_dlm.methods.dlite.recipes import Distillation, Recipe, Stage
-from lit_dlm.methods.dlite.rounds import Examples, Rounds, draw_rounds, possible_anchors
+from lit_dlm.methods.dlite.rounds import Examples, Rounds, Totals, draw_rounds, possible_anchors
 from lit_dlm.methods.dlite.target_states import TargetReader, TargetStates
 from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.frozen import AroundFrozenModel
@@ -51,6 +51,7 @@ NEWER_SETTINGS = (
     "anchor_position",
     "anchor_predicts",
     "layer_config",
+    "position_weights",
 )
 HISTORY_WEIGHTS = tuple(f"drafter.{part}" for part in HISTORY_PARTS)
 
@@ -87,6 +88,7 @@ class DLiteDrafter(AroundFrozenModel):
         head: Head = SequentialHead(),
         vocabulary_size: int | None = None,
         recipe: Recipe = Distillation(),
+        position_weights: Literal["decay", "dpace"] = "decay",
         anchors: int = 512,
         feature_cache_gb: float = 0.0,
         optimizer: Optimizer = AdamW(learning_rate=4e-4, min_lr_ratio=0.0, warmup_ratio=0.04, weight_decay=0.0),
@@ -113,6 +115,8 @@ class DLiteDrafter(AroundFrozenModel):
             head: SequentialHead, RefiningHead, ParallelHead or MarkovHead.
             vocabulary_size: Draft only this many of the training data's most frequent tokens.
             recipe: Distillation or SingleStage.
+            position_weights: Of a round's labels: `decay` is exp(−(i − 1)/4), and `dpace` weighs each by what it adds
+                to the expected length of the accepted draft.
             anchors: The most rounds to train on in a document.
             feature_cache_gb: Memory in which to keep the target's states, so that later epochs need not run it.
             optimizer: Its schedule starts again when the drafter takes over from a teacher.
@@ -146,6 +150,8 @@ class DLiteDrafter(AroundFrozenModel):
         self.head = head
         self.vocabulary_size = vocabulary_size
         self.recipe = recipe
+        require(position_weights in ("decay", "dpace"), f"position_weights is decay or dpace, not {position_weights}.")
+        self.position_weights = position_weights
         self.anchors = anchors
         self.feature_cache_gb = feature_cache_gb
         self.sampler = sampler
@@ -255,14 +261,14 @@ class DLiteDrafter(AroundFrozenModel):
         return "stable" if self.teacher_is_done else self.recipe.stage(*self.schedule_position())
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Each term is a mean over the step's labels, weighted by exp(−(i − 1)/4)."""
-        (rounds, total_weight), (documents, states) = self._rounds(batch), self._read(batch)
+        """Each term is a mean over the step's labels, weighted by exp(−(i − 1)/4). D-PACE's loss is one over rounds."""
+        (rounds, totals), (documents, states) = self._rounds(batch), self._read(batch)
         sums = self.launch(self._sums, Examples.of(documents, rounds), states, self.stage)
-        loss, outside = (total / total_weight for total in sums)
+        loss = sums[0] / (totals.rounds if self.position_weights == "dpace" else totals.weight)
         if has_trainer(self) and self.trainer.world_size > 1 and not is_sharded(self):
             # DDP waits for a gradient of every weight, whichever stage it belongs to.
             loss = loss + 0 * sum(parameter.sum() for parameter in self._idle())
-        return {"loss": loss, "outside_vocabulary": outside}
+        return {"loss": loss, "outside_vocabulary": sums[1] / totals.weight}
 
     def _sums(self, examples: Examples, states: TargetStates, stage: Stage) -> tuple[Tensor, Tensor]:
         """The weighted sums of the stage's loss, and of the labels outside the draft vocabulary."""
@@ -273,7 +279,8 @@ class DLiteDrafter(AroundFrozenModel):
             losses = ours.kl_from(taught)
         else:
             losses = ours.loss(self.recipe.loss_of(stage))
-        return (examples.weights * losses).sum(), (examples.weights * (ours.labels == OUTSIDE)).sum()
+        weights = ours.dpace_weights() if self.position_weights == "dpace" else examples.weights
+        return (weights * losses).sum(), (examples.weights * (ours.labels == OUTSIDE)).sum()
 
     def measures(self, batch: Batch) -> dict[str, Fraction]:
         """Of the teacher until it has handed over."""
@@ -401,12 +408,14 @@ class DLiteDrafter(AroundFrozenModel):
         weight = self.backbone.transformer.get_output_embeddings().weight
         return weight if len(self.vocabulary) == len(weight) else weight[self.vocabulary]
 
-    def _rounds(self, batch: Batch) -> tuple[Rounds, float]:
-        """This share's rounds, as they lie in `batch.local`, and the weight of the whole step's."""
+    def _rounds(self, batch: Batch) -> tuple[Rounds, Totals]:
+        """This share's rounds, as they lie in `batch.local`, and the whole step's totals."""
         anchors, weights = draw_rounds(batch.whole, self.draft_length, self.anchors, batch.generator("anchors"))
         mine = batch.owns(batch.whole.document_index[anchors])
         skipped = int(batch.whole.lengths[: batch.share.start].sum())
-        return Rounds(anchors[mine] - skipped, weights[mine]), max(1.0, float(weights.sum()))
+        return Rounds(anchors[mine] - skipped, weights[mine]), Totals(
+            max(1.0, float(weights.sum())), max(1, len(anchors))
+        )
 
     def _read(self, batch: Batch) -> tuple[Documents, TargetStates]:
         # A share with no documents still runs the drafter, on no rounds, so that it takes part in the reduction.

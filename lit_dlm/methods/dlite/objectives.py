@@ -43,6 +43,7 @@ class Predictions:
         self._examples, self._states, self._frozen_head = examples, states, frozen_head
         bias = target.transformer.get_output_embeddings().bias
         self._shape_logits, self._bias = target.shape_logits, None if bias is None else bias[vocabulary]
+        self._cross_entropy: Tensor | None = None
         self._rows = before.flatten()[cells]
         place = torch.full((target.vocab_size,), OUTSIDE, device=device)
         place[vocabulary] = torch.arange(self.size, device=device)
@@ -66,7 +67,16 @@ class Predictions:
 
     def cross_entropy(self) -> Tensor:
         """On the target's argmax, and 0 where that is outside the draft vocabulary."""
-        return cross_entropy(self.logits, self.features, self.labels, vocab_size=self.size)
+        if self._cross_entropy is None:
+            self._cross_entropy = cross_entropy(self.logits, self.features, self.labels, vocab_size=self.size)
+        return self._cross_entropy
+
+    def dpace_weights(self) -> Tensor:
+        """w_j = Σ_{m ≥ j} Π_{i ≤ m} (q_i + 1) / 2, where q_i is the probability of label i (arXiv 2605.18810)."""
+        smoothed = ((-self.cross_entropy().detach()).exp() * (self.labels != OUTSIDE) + 1) / 2
+        before, cells = self._examples.before, self._examples.cells
+        survival = smoothed.new_zeros(before.numel()).index_copy(0, cells, smoothed).view_as(before).cumprod(-1)
+        return survival.flip(-1).cumsum(-1).flip(-1).flatten()[cells]
 
     def l1_to_target(self) -> Tensor:
         """With the target's mass outside the draft vocabulary added."""

@@ -19,6 +19,13 @@ class Rounds(NamedTuple):
         return self.anchors[:, None] + torch.arange(self.weights.shape[1]) * (self.weights > 0)
 
 
+class Totals(NamedTuple):
+    """Of a whole step, and at least 1."""
+
+    weight: float
+    rounds: int
+
+
 class Examples(NamedTuple):
     """A batch's rounds, as the device needs them."""
 

@@ -42,6 +42,22 @@ def test_anchors_lie_in_answers_and_a_round_is_cut_at_its_first_unsupervised_lab
     assert {tuple(tokens) for tokens in drawn} == {(3, 10), (4, 10), (7, 10)}
 
 
+def test_dpace_weighs_a_label_by_the_prefixes_that_need_it_and_divides_by_the_rounds(tmp_path):
+    model = drafter_for(tmp_path, position_weights="dpace", vocabulary_size=200)[0]
+    batch = whole_batch(documents(chat([1, 2], random_tokens(7)), chat([3], random_tokens(3))))
+    rounds, _ = model._rounds(batch)
+    ours = model._predict(model.drafter, Examples.of(batch.whole, rounds), model._reader(batch.whole))
+    lengths, expected = rounds.weights.count_nonzero(-1).tolist(), 0
+    for losses, labels in zip(ours.cross_entropy().split(lengths), ours.labels.split(lengths), strict=True):
+        q = [
+            0.5 + 0.5 * math.exp(-loss.item()) * (label >= 0).item() for loss, label in zip(losses, labels, strict=True)
+        ]
+        expected += sum(math.prod(q[: m + 1]) * losses[j] for j in range(len(q)) for m in range(j, len(q)))
+    assert (len(lengths), 0 < (ours.labels < 0).sum() < len(ours.labels)) == (8, True)
+    found, expected, weight = model(batch)["loss"], expected / 8, model.drafter.placeholders
+    assert_close((found, torch.autograd.grad(found, weight)), (expected, torch.autograd.grad(expected, weight)))
+
+
 @pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
 @torch.no_grad()
 def test_the_targets_states_from_the_anchor_on_do_not_reach_its_round(tmp_path, settings):
