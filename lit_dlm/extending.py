@@ -19,6 +19,7 @@ from lit_dlm.engine.stepping.choosing import Chooser
 from lit_dlm.engine.stepping.lasting import LastingStepper, NextTokenStepper
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.engine.stepping.stopwatch import Stopwatch
+from lit_dlm.engine.stepping.tree import Tree
 from lit_dlm.engine.stepping.verify import NO_DRAFT, read_verified, verify
 from lit_dlm.errors import require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
@@ -68,6 +69,7 @@ __all__ = [
     "ShardPlan",
     "Stepper",
     "Stopwatch",
+    "Tree",
     "Weights",
     "Work",
     "causal_export",

@@ -130,7 +130,7 @@ def test_a_step_waits_for_the_device_once(name, padded, tmp_path, monkeypatch):
     stepper.step = watched
     with stand_ins.Waits() as mode:
         Session(loop).generate_all(PROMPTS[:3])
-    assert set(waits) == {("read",)}
+    assert set(waits) == {("read",) * (2 if getattr(sampler, "tree", 0) else 1)}  # the host lays a tree out
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

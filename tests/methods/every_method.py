@@ -43,6 +43,7 @@ DECODERS = {
     "pdd": ("pdd", {}, StudentSampler()),
     "dlite": ("dlite", {}, DraftSampler(temperature=1, prompt_match=1)),
     "dlite with history": ("dlite", {"history": 5, "head": MarkovHead(4)}, DraftSampler()),
+    "dlite with a tree": ("dlite", {"history": 5}, DraftSampler(temperature=1, tree=5, prompt_match=1)),
     "example": ("example", {}, Sampler(temperature=1)),
 }
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_dlm.backbone.compiling import may_vary
+from lit_dlm.backbone.transfer import upload
 
 PAGE = 64  # tokens
 # Two pages belong to no row. Padding reads the first, which stays zero, and writes to the second.
@@ -69,6 +70,13 @@ class PagePool:
         for whole, new in zip(stored, (k, v), strict=True):
             whole[:, places] = new.transpose(0, 1)
         return stored
+
+    def move(self, sources: Tensor, places: Tensor) -> None:
+        """Copy the keys and values of all layers from some places [n] to others."""
+        stored = list(self._tensors())
+        sources, places = (upload(index, stored[0].device) for index in (sources, places))
+        for whole in stored:
+            whole.index_copy_(1, places, whole.index_select(1, sources))
 
     def take(self, *, clear: bool = False) -> int:
         """A page for one row alone. Unless it is cleared, it has zeros or another row's keys."""

@@ -14,7 +14,7 @@ class SteeredChooser:
     """It serves one step, and each `choose` or `verify` in that step goes on from the tokens of the one before."""
 
     def __init__(self, plain: Chooser, rows: Sequence[Row]) -> None:
-        self._plain, self._rows = plain, rows
+        self._plain, self.rows = plain, rows
         self._answers = {index: row.tokens[row.prompt_length :] for index, row in enumerate(rows) if row.steering}
 
     @property
@@ -35,7 +35,7 @@ class SteeredChooser:
         """What `pick` makes of logits [R, n, V] once they are adjusted: tokens [R, n], negative where there is none."""
         adjusted = logits.clone()
         for index, answer in self._answers.items():
-            row, own = self._rows[index], drafts[index]
+            row, own = self.rows[index], drafts[index]
             assert row.steering is not None
             try:
                 row.steering.adjust(adjusted[index, : len(own) + 1], answer, own)
@@ -43,7 +43,7 @@ class SteeredChooser:
                 row.error, adjusted[index] = error, logits[index]
         picked = pick(self._on_device_of(logits), adjusted)
         for index, tokens in enumerate(picked.tolist()):
-            if steering := self._rows[index].steering:
+            if steering := self.rows[index].steering:
                 self._answers[index] += (tokens := [token for token in tokens if token >= 0])
                 steering.record(logits[index], tokens)
         return picked

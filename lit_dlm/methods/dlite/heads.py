@@ -169,8 +169,8 @@ class MarkovHead(Head):
 
     Args:
         rank: Of the bias.
-        confidence: What a confidence head reads. It learns each draft's chance to be accepted, by which other
-            engines shorten a round.
+        confidence: What a confidence head reads. It learns each draft's chance to be accepted, by which
+            `sampler.min_confidence` cuts a chain.
     """
 
     rank: int = 256

@@ -22,7 +22,9 @@ from lit_dlm.methods.dlite.building import (
     reading_of,
 )
 from lit_dlm.methods.dlite.costs import DrafterCosts
-from lit_dlm.methods.dlite.decoding import DraftSampler, DraftStepper
+from lit_dlm.methods.dlite.decoding.chains import DraftStepper
+from lit_dlm.methods.dlite.decoding.sampler import DraftSampler
+from lit_dlm.methods.dlite.decoding.trees import TreeStepper
 from lit_dlm.methods.dlite.heads import Head, SequentialHead
 from lit_dlm.methods.dlite.layer_config import LayerConfig
 from lit_dlm.methods.dlite.layers import DraftLayer
@@ -328,7 +330,8 @@ class DLiteDrafter(AroundFrozenModel):
         if not isinstance(sampler, DraftSampler):
             raise UserError(f"A drafter cannot decode with a {type(sampler).__name__}: use DraftSampler.")
         frozen_head = self._frozen_head() if self.drafter.head.logit_inputs[1] else torch.empty(0)
-        return DraftStepper(self.backbone, sampler, self.drafter, self.vocabulary, frozen_head)
+        kind = TreeStepper if sampler.tree or sampler.min_confidence else DraftStepper
+        return kind(self.backbone, sampler, self.drafter, self.vocabulary, frozen_head)
 
     def shard_plan(self) -> ShardPlan:
         """By default the target stays whole: it has no gradients, so gathering it would only cost time."""

@@ -10,8 +10,8 @@ from lit_dlm.data.batching.batch import Documents
 from lit_dlm.engine.scheduling import groups
 from lit_dlm.engine.session import Session
 from lit_dlm.methods.dlite import DraftSampler
-from lit_dlm.methods.dlite.draft_length import AdaptiveLength
-from lit_dlm.methods.dlite.prompt_match import MatchIndex
+from lit_dlm.methods.dlite.decoding.draft_length import AdaptiveLength
+from lit_dlm.methods.dlite.decoding.prompt_match import MatchIndex
 from lit_dlm.methods.dlite.rounds import Examples, Rounds
 from tests.methods.dlite.drafters import VARIANTS, K, drafter_for, greedy, script
 from tests.tiny import random_tokens, sequence_law

@@ -1,4 +1,4 @@
-"""One round of speculative decoding: draft, verify, commit."""
+"""One round of speculative decoding: draft a chain, verify, commit."""
 
 import time
 from collections.abc import Sequence
@@ -15,45 +15,19 @@ from lit_dlm.backbone.kv.paged import PagedCache
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.transfer import int_tensor
 from lit_dlm.engine.row import Row
-from lit_dlm.engine.sampler import Sampler, draw_tokens
+from lit_dlm.engine.sampler import draw_tokens
 from lit_dlm.engine.stepping.choosing import Chooser
 from lit_dlm.engine.stepping.lasting import LastingStepper
 from lit_dlm.engine.stepping.stopwatch import Stopwatch
 from lit_dlm.engine.stepping.verify import NO_DRAFT, read_verified, verify
 from lit_dlm.errors import require
-from lit_dlm.methods.dlite.draft_length import AdaptiveLength
+from lit_dlm.methods.dlite.decoding.draft_length import AdaptiveLength
+from lit_dlm.methods.dlite.decoding.prompt_match import MatchIndex
+from lit_dlm.methods.dlite.decoding.sampler import DraftSampler
 from lit_dlm.methods.dlite.history import HistoryPlan, PagedHistory
-from lit_dlm.methods.dlite.network import DraftNetwork, History
-from lit_dlm.methods.dlite.prompt_match import MatchIndex
+from lit_dlm.methods.dlite.network import DraftNetwork
 
 TO_DRAFT = -2  # a token that the drafter has yet to give
-
-
-@dataclass(frozen=True)
-class DraftSampler(Sampler):
-    """Speculative decoding. Greedy output is the target's own, and samples have the target's distribution.
-
-    Args:
-        draft_length: The most tokens to draft in a round. By default all that the drafter was trained for.
-        adaptive: Choose each round's length from measured times and recent acceptance, down to none.
-            While a row samples with `seed`, rounds have the full length, so that the seed fixes its answer.
-        prompt_match: When the last so many tokens have occurred before, draft what followed them. 0 is off.
-        history: W, the positions before the anchor that the drafter sees, or `all`. By default as in training.
-    """
-
-    draft_length: int | None = None
-    adaptive: bool = False
-    prompt_match: int = 0
-    history: History | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.draft_length is None or self.draft_length >= 1, "sampler.draft_length must be at least 1.")
-        require(self.prompt_match >= 0, f"prompt_match must be 0 (off) or more, not {self.prompt_match}.")
-        require(
-            self.history in (None, "all") or (isinstance(self.history, int) and self.history >= 0),
-            f"sampler.history must be 0 or more, or all, not {self.history}.",
-        )
 
 
 @dataclass
@@ -74,6 +48,7 @@ class DraftStepper(LastingStepper):
 
     sampler: DraftSampler
     counts_drafts = is_left_to_right = True
+    row_state = RowState
 
     def __init__(
         self, target: Backbone, sampler: DraftSampler, network: DraftNetwork, vocabulary: Tensor, frozen_head: Tensor
@@ -119,7 +94,7 @@ class DraftStepper(LastingStepper):
             row.count_pass("prefill", forward=row.cached == row.prompt_length)
             if row.cached == row.prompt_length:
                 matches = MatchIndex(self.sampler.prompt_match) if self.sampler.prompt_match else None
-                row.state = RowState(features[end - 1 if self.history else index].clone(), matches)
+                row.state = self.row_state(features[end - 1 if self.history else index].clone(), matches)
                 ready.append(row)
         if ready:
             self.extend_by_one(ready, torch.stack([row.state.features[-1] for row in ready]))
@@ -152,9 +127,26 @@ class DraftStepper(LastingStepper):
 
     def draft(self, rows: Sequence[Row], uniform: Tensor) -> tuple[Tensor, Tensor | None]:
         """Tokens in the shape of `uniform` and, when sampling, what they were drawn from, over the draft vocabulary."""
+        return self.launch(self._draft, *self.draft_inputs(rows), self.chooser(rows), uniform)
+
+    def draft_inputs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor, HistoryPlan | None]:
         features, anchors = torch.stack([row.state.features for row in rows]), [row.tokens[-1] for row in rows]
         history = self.history and self.history.plan(self.cache, rows, static=self.launch.static)
-        return self.launch(self._draft, features, int_tensor(anchors), history, self.chooser(rows), uniform)
+        return features, int_tensor(anchors), history
+
+    def draft_states(self, features: Tensor, anchor: Tensor, history: HistoryPlan | None) -> Tensor:
+        """[R, K, width]"""
+        if self.history is None or history is None:
+            return self.network(features, self.backbone.embed(anchor))
+        attends = self.history.attends(self.cache, history)
+        return self.network(features, self.backbone.embed(anchor), history.anchors, attends)
+
+    def read(self, inputs: Pass, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The target's features [R, n, layers, H] and logits [R, n, V] at the places `outputs` [R, n] of a pass."""
+        features = self.backbone(*inputs, outputs.flatten(), layers=self.network.taps.layers)
+        if self.history:  # of all the drafts: the next round writes over those that are rejected
+            self.history.store(self.cache, inputs.layout, outputs.flatten(), features)
+        return features.unflatten(0, outputs.shape), self.backbone.logits(features[:, -1]).unflatten(0, outputs.shape)
 
     def _plan(self, rows: Sequence[Row]) -> tuple[list[Plan], dict[str, int]]:
         """Each row's draft, and the length that each source in use was given."""
@@ -170,12 +162,7 @@ class DraftStepper(LastingStepper):
     def _draft(
         self, features: Tensor, token: Tensor, history: HistoryPlan | None, chooser: Chooser, uniform: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        network, head = self.network, self.network.head
-        if self.history is None or history is None:
-            hidden = network(features, self.backbone.embed(token))
-        else:
-            attends = self.history.attends(self.cache, history)
-            hidden = network(features, self.backbone.embed(token), history.anchors, attends)
+        hidden, head = self.draft_states(features, token, history), self.network.head
         state, tokens, proposals = hidden.new_zeros(len(token), head.rank), [], []
         for index in range(uniform.shape[1]):
             state, found = head.step(state, hidden[:, index], head.embed(token))
@@ -199,15 +186,12 @@ class DraftStepper(LastingStepper):
         """What `verify` gives, and the target's features [R, K + 1, layers, H]."""
         target, drafts, proposal = self.backbone, drafted.where(given == TO_DRAFT, given), None
         token_ids = inputs.fill(inputs.token_ids, drafts.flatten()) if drafts.numel() else inputs.token_ids
-        features = target(token_ids, inputs.layout, outputs.flatten(), layers=self.network.taps.layers)
-        if self.history:  # of all the drafts: the next round writes over those that are rejected
-            self.history.store(self.cache, inputs.layout, outputs.flatten(), features)
-        logits = target.logits(features[:, -1]).unflatten(0, outputs.shape)
+        features, logits = self.read(Pass(token_ids, inputs.layout), outputs)
         if proposals is not None:
             nothing = proposals.new_zeros(*drafts.shape, target.vocab_size)
             copied = nothing.scatter(-1, drafts.clamp(min=0)[..., None], 1)
             proposal = nothing.index_copy(2, self.vocabulary, proposals).where((given == TO_DRAFT)[..., None], copied)
-        return verify(chooser, logits, drafts, uniform, proposal), features.unflatten(0, outputs.shape)
+        return verify(chooser, logits, drafts, uniform, proposal), features
 
     def _commit(
         self,
