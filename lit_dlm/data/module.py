@@ -61,8 +61,8 @@ class DataModule(LightningDataModule):
     """Training data and prompts.
 
     A source is a file, folder or pattern (JSON Lines, JSON, CSV, TSV, .txt, Parquet, each also as .gz),
-    `-` or `stdin:csv` and the like for standard input, `hub:repo[:config]:split`, or
-    `builtin:word_problems:train|val|test`.
+    `-` or `stdin:csv` and the like for standard input, `hub:repo[:config]:split`,
+    `builtin:word_problems:train|val|test`, or `calculations:train|val|test[:source]`.
 
     Args:
         train: The source to train on, or a mixture: a list of `source`, `weight` and perhaps `text_field`,

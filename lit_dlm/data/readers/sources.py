@@ -1,4 +1,4 @@
-"""The kinds of source: local files, standard input, a Hub data set, the built-in task or rows in memory."""
+"""The kinds of source: local files, standard input, a Hub data set, a task or rows in memory."""
 
 import glob
 import hashlib
@@ -19,6 +19,7 @@ from typing import Any, TextIO
 
 from lit_dlm.data import word_problems
 from lit_dlm.data.chat.values import preview
+from lit_dlm.data.readers import calculations
 from lit_dlm.data.readers.files import FORMATS, extension, file_format, read_file, reading
 from lit_dlm.data.readers.inputs import InMemory, SourceLike, as_source, weighted_sources
 from lit_dlm.data.readers.options import ReadOptions
@@ -68,6 +69,8 @@ def open_source(given: SourceLike, options: ReadOptions = ReadOptions()) -> Sour
         return HubSource(name)
     if name.startswith("builtin:"):
         return BuiltinSource(name)
+    if name.startswith("calculations:"):
+        return CalculationsSource(name, options)
     is_stdin = name in ("-", "/dev/stdin") or name.startswith("stdin:")
     return StdinSource(name, options) if is_stdin else LocalSource(name, options)
 
@@ -226,6 +229,26 @@ class BuiltinSource(Source):
 
 
 _generated = cache(word_problems.generate)  # A run and each run that it starts from ask for the same rows.
+
+
+class CalculationsSource(Source):
+    """`calculations:split[:source]`, where the source has GSM8K's rows."""
+
+    def __init__(self, name: str, options: ReadOptions) -> None:
+        self.name, (_, self._split, *origin) = name, name.split(":", 2)
+        require(
+            self._split in calculations.SPLITS,
+            f"{name}: write calculations:train, :val or :test, and for a local copy calculations:train:FILE",
+        )
+        self._origin = open_source(origin[0] if origin else calculations.GSM8K, options)
+
+    def read(self, *, as_prompts: bool) -> Rows:
+        rows = calculations.make(self._origin.rows(as_prompts=False), self._split)
+        require(rows, f"{self.name} has no rows; it needs more short solutions with two to four <<…>> annotations")
+        return iter(rows)
+
+    def digest(self) -> str:
+        return f"calculations {calculations.VERSION}:{self._split}:{self._origin.digest()}"
 
 
 class MemorySource(Source):
