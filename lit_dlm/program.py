@@ -16,6 +16,7 @@ COMMANDS = {
     "validate": "Measure a model's loss or bound on validation data",
     "test": "Answer questions, and report accuracy and speed",
     "predict": "Answer prompts into a JSON Lines file",
+    "answer": "Answer every turn of recorded conversations, as training data for a drafter",
     "generate": "Stream an answer, or chat, and watch how it is decoded",
     "serve": "Serve a model over the OpenAI API",
     "compare": "Set two results of `test` side by side, with paired bootstrap intervals",

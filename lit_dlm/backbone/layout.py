@@ -36,6 +36,13 @@ class Layout:
         return cls.one_range(positions, index - positions, index + 1)
 
     @classmethod
+    def branching(cls, positions: Tensor, trunks: Tensor, shared: Tensor) -> "Layout":
+        """As `causal`, but a token's first `shared` positions are those of the document that starts at `trunks`."""
+        index = torch.arange(len(positions))
+        ranges = torch.stack([trunks, trunks + shared, index - positions + shared, index + 1], dim=-1)
+        return Layout(positions, ranges, shared)
+
+    @classmethod
     def bidirectional(cls, positions: Tensor, lengths: Tensor) -> "Layout":
         """Documents laid end to end, each token seeing all of its document. `lengths` is [D]."""
         starts = torch.arange(len(positions)) - positions

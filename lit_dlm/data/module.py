@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import date
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple, get_args
@@ -35,6 +36,7 @@ from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.sources import Source, check_names, open_source
 from lit_dlm.data.token_cache.cache import cached_corpus
 from lit_dlm.data.token_cache.corpus import Corpus
+from lit_dlm.data.token_cache.replays import REPLAY, TURN_COUNTS
 from lit_dlm.data.token_cache.tokenising import Lengths, Overlong
 from lit_dlm.data.token_cache.writing import Recipe
 from lit_dlm.digests import digest
@@ -51,6 +53,7 @@ class _Attachment(NamedTuple):
     codec: Codec
     context_length: int
     given_seed: int | None
+    branches: bool
 
     @property
     def seed(self) -> int:
@@ -159,11 +162,12 @@ class DataModule(LightningDataModule):
         """The `data` section of a config, as the command line writes it. A source that is in memory is None."""
         return {name: _setting(name, getattr(self, name)) for name in inspect.signature(DataModule).parameters}
 
-    def attach(self, codec: Codec, context_length: int, seed: int | None) -> None:
-        """Say which model the data is for. A trainer's model takes the place of any other."""
-        if self._attachment is None or self._attachment[:2] != (codec, context_length):
+    def attach(self, codec: Codec, context_length: int, seed: int | None, *, branches: bool = False) -> None:
+        """Say which model the data is for, and if it `reads_branches`. A trainer's model takes any other's place."""
+        attachment = _Attachment(codec, context_length, seed, branches)
+        if self._attachment is None or self._attachment._replace(given_seed=seed) != attachment:
             self._training, self._validation, self._prompts = None, None, {}
-        self._attachment = _Attachment(codec, context_length, seed)
+        self._attachment = attachment
 
     def read_as_first_released(self, wanted: bool) -> bool:
         """For a run of the first release: use its token cache and its end of plain text. Returns if that is new."""
@@ -179,8 +183,10 @@ class DataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         self._restored_step = 0
         model: Any = getattr(self.trainer, "lightning_module", None)
-        if self._attachment and hasattr(model, "codec") and model.codec is not self._attachment.codec:
-            self.attach(model.codec, model.context_length, self._attachment.given_seed)
+        if self._attachment and hasattr(model, "codec"):
+            branches = getattr(model, "reads_branches", False)
+            if model.codec is not self._attachment.codec or branches != self._attachment.branches:
+                self.attach(model.codec, model.context_length, self._attachment.given_seed, branches=branches)
         if self.trainer is not None and self.trainer.world_size > 1:
             splits = {"fit": ("train", "val"), "validate": ("val" if self.val else "train",)}.get(stage, (stage,))
             for split in splits:
@@ -243,7 +249,7 @@ class DataModule(LightningDataModule):
 
     def val_documents(self) -> Documents:
         examples = self._val()
-        return examples.gather(np.arange(len(examples)))[0]
+        return examples.gather(np.arange(len(examples)))[0].apart()
 
     def prompts(self, split: Literal["val", "test", "predict"]) -> list[Question]:
         """The questions of `test` or `predict`, or a few from the validation data to show samples with."""
@@ -263,7 +269,7 @@ class DataModule(LightningDataModule):
 
     def read_questions(self, split: str, limit: int | None, *, replay: bool = False) -> list[Question]:
         """The leading rows of a split's source. A bad row stops only `test`. Elsewhere it has an `error`."""
-        (codec, context_length, _), fields = self._attached(), self._options.fields
+        (codec, context_length, *_), fields = self._attached(), self._options.fields
         return read_questions(
             self._source(split),
             codec.on(self.prompt_date),
@@ -317,7 +323,9 @@ class DataModule(LightningDataModule):
             if self.trainer is None:
                 raise RuntimeError("Call attach(codec, context_length, seed) first, or use a Trainer.")
             model: Any = self.trainer.lightning_module
-            self._attachment = _Attachment(model.codec, model.context_length, None)
+            self._attachment = _Attachment(
+                model.codec, model.context_length, None, getattr(model, "reads_branches", False)
+            )
         return self._attachment
 
     def _source(self, split: str) -> Source:
@@ -364,6 +372,10 @@ class DataModule(LightningDataModule):
         codec = codec.ending_texts_with_eos() if self._as_first_released else codec.on(TRAINING_DATE)
         recipe = Recipe(source, source.digest(), options, codec, lengths, hold_out, self._as_first_released)
         corpus = cached_corpus(recipe, tokens, self.cache_dir, workers)
+        # Only now is it known that the source has replays. Any other has one cache for all methods.
+        if REPLAY in corpus.report.shapes and not self._attached().branches:
+            recipe = replace(recipe, lengths=replace(lengths, turns_apart=True))
+            corpus = cached_corpus(recipe, tokens, self.cache_dir, workers)
         report = corpus.report
         if report.plain_text and lengths.window < self.max_length:
             log.warning(f"{source.name}: windows hold {lengths.window:,} tokens, which is the model's context.")
@@ -375,6 +387,7 @@ class DataModule(LightningDataModule):
             (report.unwanted, "row(s) left out for a `label` that is false or a `weight` of 0"),
             (report.truncated, f"example(s) truncated to data.max_length={self.max_length}"),
             (report.skipped, f"example(s) skipped for being longer than data.max_length={self.max_length}"),
+            *((report.turns.get(kind, 0), text) for kind, text in TURN_COUNTS.items()),
         ):
             if count:
                 log.warning(f"{source.name}: {count:,} {what}.")

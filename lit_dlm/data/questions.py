@@ -6,14 +6,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.data.chat.codec import Codec
 from lit_dlm.data.chat.content import Content, Conversation, Exchange, Prediction, Text, characters_of
-from lit_dlm.data.chat.messages import Message, is_answer
+from lit_dlm.data.chat.messages import is_answer
 from lit_dlm.data.chat.schemas import describe_unread, is_failed_prediction, named_field, recognise, with_unread
-from lit_dlm.data.chat.tools import Tools
+from lit_dlm.data.chat.turns import Turn, is_replay, turns_of
 from lit_dlm.data.chat.values import as_text
 from lit_dlm.data.readers.sources import Source
 from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, BadRow, located
@@ -23,14 +23,6 @@ from lit_dlm.errors import UserError, require
 log = logging.getLogger(__name__)
 
 PLAIN_TEXT_PROMPT_LENGTH = 8
-
-
-class Turn(NamedTuple):
-    """One answer of a conversation that is played back."""
-
-    messages: list[Message]  # since the last answer
-    recorded: Message | None  # what later turns see in place of the model's own answer
-    tools: Tools | None
 
 
 @dataclass(frozen=True)
@@ -69,8 +61,9 @@ def read_questions(
             with located(row.where):
                 if is_failed_prediction(row.record):
                     raise UserError("this line holds an `error` of predict, and no prompt; mend or remove it")
-                shape, content, others, choices, is_wanted = recognise(row.record, fields, as_prompts=True)
-                turns = _turns(content) if replay else []
+                asked = row.record["input"] if is_replay(row.record) else row.record
+                shape, content, others, choices, is_wanted = recognise(asked, fields, as_prompts=True)
+                turns = turns_of(content) if replay else []
                 if replay:
                     shape, content = "conversations", Conversation(turns[0].messages, turns[0].tools)
                 token_ids, reference = _prompt_and_reference(content, codec, context_length)
@@ -116,27 +109,6 @@ def question_from_document(index: int, document: Documents, codec: Codec) -> Que
     end = start + len(list(takewhile(bool, supervised[start:])))
     prompt = token_ids[:start]
     return Question(index, {"prompt": codec.decode(prompt)}, prompt, codec.decode(token_ids[start:end]))
-
-
-def _turns(content: Content) -> list[Turn]:
-    if isinstance(content, Exchange):
-        content = Conversation([{"role": "user", "content": content.prompt}], content.tools, content.follow_ups)
-    if not isinstance(content, Conversation):
-        raise UserError("data.replay needs conversations: rows with `messages`, `turns` or `prompt`")
-    turns: list[Turn] = []
-    pending: list[Message] = []
-    for message in content.messages:
-        # An assistant's opening, or the second of two of its messages, answers nothing.
-        if message["role"] == "assistant" and pending and pending[-1]["role"] != "assistant":
-            turns.append(Turn(pending, message, content.tools))
-            pending = []
-        else:
-            pending.append(message)
-    if pending and pending[-1]["role"] != "assistant":
-        turns.append(Turn(pending, None, content.tools))
-    turns += [Turn(messages, None, content.tools) for messages in content.follow_ups]
-    require(turns, "the conversation has no turn to answer")
-    return turns
 
 
 def _pattern(text: Any) -> re.Pattern[str] | None:

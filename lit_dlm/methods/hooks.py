@@ -65,6 +65,8 @@ class TrainerHooks(LightningModule, ABC):
     gradient_norm: Tensor | None = None  # of the last step, before clipping
     #: Whether a plain `Sampler` decodes the model, one token at a time.
     has_autoregressive_mode = True
+    #: Whether a batch's documents may branch off a shared history. If not, each turn of a replay is an example.
+    reads_branches = False
     #: Beside `forward`, the methods for which a sharded model gathers its root.
     entry_points = ("measures", "derived_measures")
 

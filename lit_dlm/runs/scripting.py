@@ -63,7 +63,7 @@ def fit(
     config["model"]["init_args"] |= dict.fromkeys(model.filled_in)
     if model.has_trained:
         model.start_fingerprint = fingerprint_weights(model.state_dict())
-    data.attach(model.codec, model.context_length, seed)
+    data.attach(model.codec, model.context_length, seed, branches=model.reads_branches)
     data.read_as_first_released(bool(RunFolder.first_released(folder, named=True)))
     prepare_training(model, data, trainers.plain)
     training = Training(model, data, trainers, config, folder)

@@ -100,7 +100,7 @@ def _build(parsed: Parsed) -> SetUp:
     ):
         built = parsed.instantiate()
     model, data, trainers = built.model, built.data, Trainers(dict(vars(built.trainer)))
-    data.attach(model.codec, model.context_length, int(built.seed_everything))
+    data.attach(model.codec, model.context_length, int(built.seed_everything), branches=model.reads_branches)
     limit = f"limit_{'val' if parsed.command == 'validate' else parsed.command}_batches"
     require(trainers.settings.get(limit) != 0, f"trainer.{limit} must not be 0.")
     data.read_as_first_released(is_of_first_release(parsed))

@@ -6,6 +6,7 @@ If it is stopped, the same command goes on from the last whole shard.
 
 import logging
 import os
+from typing import Any
 
 from lit_dlm.cli.flags import Flags
 from lit_dlm.config.parsed import Parsed
@@ -14,6 +15,7 @@ from lit_dlm.data.readers.sources import check_names
 from lit_dlm.errors import require
 from lit_dlm.runs.planning.fetching import earlier_configs, fetch_models
 from lit_dlm.runs.setting_up import is_of_first_release
+from lit_dlm.storage.settings import import_class
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ def _prepare(fit: Parsed, workers: int) -> None:
     for config in earlier_configs(fit):
         log.info(f"`fit` starts with the run of {config}: preparing that too.")
         _prepare(Parsed(["fit", "--config", str(config)]), workers)
-    data.attach(model.codec(), model.context_length, seed=0)
+    method: Any = import_class(fit.settings.model.class_path, trust_classes=True)
+    data.attach(model.codec(), model.context_length, seed=0, branches=method.reads_branches)
     data.read_as_first_released(is_of_first_release(fit))
     data.load_training_data(workers)

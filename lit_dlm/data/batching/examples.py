@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lit_dlm.data.batching.batch import Documents
+from lit_dlm.data.token_cache.branches import with_branches_as_documents
 from lit_dlm.data.token_cache.shards import Shard
 
 
@@ -28,8 +29,10 @@ class Examples:
         spans = pairwise([0, *edges, len(examples)])
         runs = [self.shards[shard_of[first]].read(places[first], places[stop - 1] + 1) for first, stop in spans]
         token_ids, supervised, lengths, counts = map(np.concatenate, zip(*runs, strict=True))
-        documents = Documents(*map(torch.from_numpy, (token_ids.astype(np.int64), supervised, lengths)))
-        return documents, [0, *counts.cumsum().tolist()]
+        parts, offsets = [token_ids.astype(np.int64), supervised, lengths], np.r_[0, counts.cumsum()]
+        if token_ids.min() < 0:
+            *parts, offsets = with_branches_as_documents(parts[0], supervised, lengths, offsets)
+        return Documents(*map(torch.from_numpy, parts)), offsets.tolist()
 
     def digest(self) -> bytes:
         return bytes.fromhex("".join(shard.digest for shard in self.shards))

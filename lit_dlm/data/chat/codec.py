@@ -208,6 +208,16 @@ class Codec:
                 raise UserError(f"{token!r} is not a token id of this tokenizer, whose ids are 0 to {size - 1}")
         return [int(token) for token in token_ids]
 
+    def check_spelling(self, token_ids: Sequence[Any], text: str) -> list[int]:
+        """A stored answer's ids, once it is clear that this tokenizer wrote them."""
+        answer = self.check_token_ids(token_ids)
+        # Not equality: a stop string cuts the text inside a token.
+        require(
+            text.strip() in self.decode(answer),
+            "`token_ids` do not spell `text` with this tokenizer; run predict again with a model that shares it",
+        )
+        return answer
+
     def render_conversation(self, messages: Sequence[Mapping[str, Any]], tools: Tools | None = None) -> list[Turn]:
         """A turn for each answer, except one that opens the conversation and so has no prompt."""
         template, standard, tools = self._require_template(), standard_messages(messages), self._tools(tools)

@@ -45,7 +45,7 @@ def cached_corpus(recipe: Recipe, tokens: float, cache_dir: str | None, workers:
 def _folder(root: Path, recipe: Recipe) -> Path:
     lengths = recipe.lengths
     key = [CACHE_VERSION, recipe.content, asdict(recipe.options), recipe.codec.fingerprint, recipe.hold_out]
-    key += [lengths.max_length, lengths.window]
+    key += [lengths.max_length, lengths.window, *["turns apart"] * lengths.turns_apart]
     if recipe.codec.stop_token_ids and recipe.codec.end_of_text_id != recipe.codec.eos_token_id:
         key.append(recipe.codec.end_of_text_id)
     # `overlong` is for chat. Setting it for one source of a mixture must not tokenise the plain text again.

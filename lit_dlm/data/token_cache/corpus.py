@@ -43,6 +43,8 @@ class Corpus:
     def write_manifest(self) -> None:
         with written_whole(self.folder / MANIFEST) as file:
             stored = asdict(self, dict_factory=lambda items: {key: value for key, value in items if key != "folder"})
+            if not self.report.turns:  # The first release may share this cache, and would call the key damage.
+                del stored["report"]["turns"]
             file.write(json.dumps(stored).encode())
 
     @property

@@ -1,4 +1,4 @@
-"""One file of examples. An example is a chat document, or a window of plain text.
+"""One file of examples. An example is a chat document, perhaps with `branches`, or a window of plain text.
 
 For N tokens in D documents and E examples, the file holds these little-endian arrays end to end:
 

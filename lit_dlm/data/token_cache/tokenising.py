@@ -1,9 +1,10 @@
 """From the rows of a source to pieces of tokens, with an account of all that was cut or left out."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,13 @@ from lit_dlm.data.chat.codec import Codec, Document, Turn, valid_unicode
 from lit_dlm.data.chat.content import Content, Conversation, Exchange, Prediction, Text, characters_of
 from lit_dlm.data.chat.messages import is_answer, says_something
 from lit_dlm.data.chat.schemas import is_failed_prediction, recognise, with_unread
+from lit_dlm.data.chat.turns import is_replay
 from lit_dlm.data.rows import MAX_CHARACTERS_PER_TOKEN, located
 from lit_dlm.data.token_cache import long_text
+from lit_dlm.data.token_cache.branches import branched
 from lit_dlm.data.token_cache.chunks import Chunk, Position
 from lit_dlm.data.token_cache.pieces import Piece, TokenRow
+from lit_dlm.data.token_cache.replays import REPLAY, replayed_documents
 from lit_dlm.errors import UserError, require
 
 Overlong = Literal["error", "truncate", "skip"]
@@ -25,6 +29,7 @@ class Lengths:
     max_length: int
     context_length: int
     overlong: Overlong
+    turns_apart: bool = False  # each turn of a replay is an example, in place of a branch
 
     @property
     def window(self) -> int:
@@ -46,6 +51,7 @@ class Report:
     too_long: int = 0
     first_too_long: str = ""
     longest: int = 0
+    turns: dict[str, int] = field(default_factory=dict)  # of replays, by the keys of `TURN_COUNTS`
 
     @property
     def plain_text(self) -> bool:
@@ -61,6 +67,7 @@ class Report:
             )
         for count in ("rows", "failed", "empty_rows", "unwanted", "pieces", "truncated", "skipped", "too_long"):
             setattr(self, count, getattr(self, count) + getattr(later, count))
+        self.turns = dict(Counter(self.turns) + Counter(later.turns))
         self.unread = with_unread(self.unread, later.unread)
         self.first_too_long = self.first_too_long or later.first_too_long
         self.longest = max(self.longest, later.longest)
@@ -87,8 +94,12 @@ class Tokenised(NamedTuple):
     end: Position
 
 
-# A checked row: plain text, turns to learn (none if it is empty), or the ids that `predict` wrote.
-_Rendered = str | list[Turn] | Document
+class _Replayed(NamedTuple):
+    examples: TokenRow
+
+
+# A checked row: plain text, turns to learn (none if it is empty), the ids that `predict` wrote, or a replay.
+_Rendered = str | list[Turn] | Document | _Replayed
 
 
 def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths, fields: Mapping[str, str] | None) -> Tokenised:
@@ -98,6 +109,10 @@ def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths, fields: Mapping[str, 
             report.failed += 1
             continue
         with located(where):
+            if is_replay(record):
+                places.append(where)
+                rendered.append(_replay(record, where, codec, lengths, fields, report))
+                continue
             shape, content, unread, _, is_wanted = recognise(record, fields, as_prompts=False)
             report.unread = with_unread(report.unread, unread)
             report.shapes.setdefault(shape, where)
@@ -112,6 +127,8 @@ def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths, fields: Mapping[str, 
     for where, encoded in zip(places, _encode(rendered, codec), strict=True):
         if isinstance(encoded, np.ndarray):
             rows.append(_cut_evenly(encoded, lengths.window))
+        elif isinstance(encoded, _Replayed):
+            rows.append(encoded.examples)
         else:
             report.empty_rows += not encoded
             rows.append([piece for document in encoded if (piece := _fit(document, where, lengths, report))])
@@ -121,14 +138,23 @@ def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths, fields: Mapping[str, 
 
 def prediction_ids(prediction: Prediction, codec: Codec) -> tuple[list[int], list[int]]:
     """The prompt and the answer, once it is clear that this tokenizer wrote them."""
-    prompt = codec.encode_prompt(prediction.prompt_token_ids)
-    answer = codec.check_token_ids(prediction.token_ids)
-    # Not equality: a stop string cuts the text inside a token.
-    require(
-        prediction.text.strip() in codec.decode(answer),
-        "`token_ids` do not spell `text` with this tokenizer; run predict again with a model that shares it",
-    )
-    return prompt, answer
+    return codec.encode_prompt(prediction.prompt_token_ids), codec.check_spelling(prediction.token_ids, prediction.text)
+
+
+def _replay(
+    record: Mapping[str, Any],
+    where: str,
+    codec: Codec,
+    lengths: Lengths,
+    fields: Mapping[str, str] | None,
+    report: Report,
+) -> _Replayed:
+    counts = Counter[str]()
+    documents = (one for one in replayed_documents(record, codec, fields, counts) if any(one.supervised))
+    # The last turn has the longest history.
+    turns = [piece for document in documents if (piece := _fit(document, where, lengths, report))][::-1]
+    report.add(Report(shapes={REPLAY: where}, turns=counts))
+    return _Replayed(turns if lengths.turns_apart else branched(turns, lengths.max_length))
 
 
 def _is_worth_tokenising(content: Content, lengths: Lengths) -> bool:
@@ -165,7 +191,7 @@ def _render(content: Content, codec: Codec) -> _Rendered:
     return []
 
 
-def _encode(rows: list[_Rendered], codec: Codec) -> Iterator[np.ndarray | list[Document]]:
+def _encode(rows: list[_Rendered], codec: Codec) -> Iterator[np.ndarray | list[Document] | _Replayed]:
     """The ids of a plain text, with its end, or the documents of a chat."""
     short = [row for row in rows if isinstance(row, str) and len(row) <= long_text.STRETCH]
     texts = iter(codec.encode_texts(short, special_tokens=True))
@@ -175,6 +201,8 @@ def _encode(rows: list[_Rendered], codec: Codec) -> Iterator[np.ndarray | list[D
             ids = long_text.encode_long_text(row, codec) if len(row) > long_text.STRETCH else np.array(next(texts))
             is_ended = ids[-1:].tolist() == [codec.end_of_text_id]
             yield ids if is_ended else np.append(ids, np.int32(codec.end_of_text_id))
+        elif isinstance(row, _Replayed):
+            yield row
         else:
             yield next(chats) if isinstance(row, list) else [row]
 

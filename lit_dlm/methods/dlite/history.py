@@ -13,13 +13,17 @@ from lit_dlm.backbone.transfer import int_tensor, upload
 from lit_dlm.engine.row import Row
 from lit_dlm.methods.dlite.layers import Attend
 from lit_dlm.methods.dlite.network import DraftNetwork
+from lit_dlm.methods.dlite.rounds import Examples
 from lit_dlm_kernels import Backend, Spans, span_attention
 
 
-def history_in_batch(
-    network: DraftNetwork, features: Tensor, positions: Tensor, anchors: Tensor, backend: Backend
-) -> list[Attend]:
-    """The keys are the batch's N positions, and then each round's own. `anchors` [A] are indices among the N."""
+def history_in_batch(network: DraftNetwork, features: Tensor, examples: Examples, backend: Backend) -> list[Attend]:
+    """The keys are the batch's positions, and then each round's own."""
+    positions, anchors = examples.positions, examples.anchors
+    pasts = network.history(features, positions)
+    if examples.history is not None:
+        indices, anchors = examples.history
+        positions, pasts = positions[indices], [(k[indices], v[indices]) for k, v in pasts]
     own = network.slot_count + network.query_count
     start, end = network.visible_history(positions[anchors], network.window)
     origin = anchors - positions[anchors]
@@ -33,7 +37,7 @@ def history_in_batch(
         q_row, k_row, v_row = (x.transpose(0, 1)[None] for x in flat)
         return span_attention(q_row, k_row, v_row, spans, backend=backend)[0].transpose(0, 1).reshape_as(q)
 
-    return [partial(attend, *layer) for layer in zip(network.history(features, positions), layers, strict=True)]
+    return [partial(attend, *layer) for layer in zip(pasts, layers, strict=True)]
 
 
 def _spans_by_layer(network: DraftNetwork, ranges: Tensor, make: Callable[[Tensor], Spans]) -> list[Spans]:

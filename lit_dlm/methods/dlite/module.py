@@ -66,6 +66,7 @@ class DLiteDrafter(AroundFrozenModel):
     handed_over_at: Tensor  # the step at which the drafter took over from its teacher, or −1
     teacher_is_done: Tensor
     costs = DrafterCosts
+    reads_branches = True
     free_settings = (*AroundFrozenModel.free_settings, "feature_cache_gb")
     changeable = (*AroundFrozenModel.changeable, "history", "anchors", "recipe.loss")
     saved_if_changed = (*AroundFrozenModel.saved_if_changed, *NEWER_SETTINGS)
@@ -131,6 +132,8 @@ class DLiteDrafter(AroundFrozenModel):
         super().__init__(target, optimizer=optimizer, **kwargs)
         if is_foreign(self.stored_weights):
             check_target(str(self.backbone_name), self.stored_weights, self.backbone)
+        if self.backbone.obstacle:  # No mask holds back a recurrent state.
+            self.reads_branches = False
         self.draft_length = draft_length
         self.feature_count = feature_count
         self.target_layers = target_layers
@@ -265,7 +268,7 @@ class DLiteDrafter(AroundFrozenModel):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Each term is a mean over the step's labels, weighted by exp(−(i − 1)/4). D-PACE's loss is one over rounds."""
         (rounds, totals), (documents, states) = self._rounds(batch), self._read(batch)
-        sums = self.launch(self._sums, Examples.of(documents, rounds), states, self.stage)
+        sums = self.launch(self._sums, self._examples(documents, rounds), states, self.stage)
         loss = sums[0] / (totals.rounds if self.position_weights == "dpace" else totals.weight)
         if has_trainer(self) and self.trainer.world_size > 1 and not is_sharded(self):
             # DDP waits for a gradient of every weight, whichever stage it belongs to.
@@ -288,7 +291,7 @@ class DLiteDrafter(AroundFrozenModel):
         """Of the teacher until it has handed over."""
         (rounds, _), (documents, states) = self._rounds(batch), self._read(batch)
         network = self.drafter if self.teacher is None or self.handed_over_at >= 0 else self.teacher
-        return self.launch(self._measures, network, Examples.of(documents, rounds), states)
+        return self.launch(self._measures, network, self._examples(documents, rounds), states)
 
     def _measures(self, network: DraftNetwork, examples: Examples, states: TargetStates) -> dict[str, Fraction]:
         ours, weights = self._predict(network, examples, states), examples.weights
@@ -419,6 +422,9 @@ class DLiteDrafter(AroundFrozenModel):
         return Rounds(anchors[mine] - skipped, weights[mine]), Totals(
             max(1.0, float(weights.sum())), max(1, len(anchors))
         )
+
+    def _examples(self, documents: Documents, rounds: Rounds) -> Examples:
+        return Examples.of(documents, rounds, max(self.drafter.window, self.teacher.window if self.teacher else 0))
 
     def _read(self, batch: Batch) -> tuple[Documents, TargetStates]:
         # A share with no documents still runs the drafter, on no rounds, so that it takes part in the reduction.

@@ -30,10 +30,10 @@ class Predictions:
         vocabulary: Tensor,
         frozen_head: Tensor,
     ) -> None:
-        (token_ids, positions, anchors, before, cells, _), device = examples, target.device
+        (token_ids, positions, anchors, before, cells, *_), device = examples, target.device
         inputs = states.features[anchors - 1], target.embed(token_ids[anchors])
         if network.window:
-            attends = history_in_batch(network, states.features, positions, anchors, target.attention_backend)
+            attends = history_in_batch(network, states.features, examples, target.attention_backend)
             hidden = network(*inputs, positions[anchors], attends)
         else:
             hidden = network(*inputs)

@@ -35,12 +35,20 @@ class Examples(NamedTuple):
     before: Tensor  # [A, K] the index of the token before each label
     cells: Tensor  # [n] where there is a label, among the A · K
     weights: Tensor  # [n]
+    history: tuple[Tensor, Tensor] | None  # with branches: the indices [M] of the keys, and the anchors' [A] among them
 
     @classmethod
-    def of(cls, documents: Documents, rounds: Rounds) -> "Examples":
+    def of(cls, documents: Documents, rounds: Rounds, window: int = 0) -> "Examples":
+        """`window` is the longest history of the networks that will read them."""
+        history = None
+        if window and documents.shared is not None:
+            # A query has one range for its history, so each branch gets a copy of the keys that it can reach.
+            indices, lengths = documents.with_history(window)
+            copied = (lengths - documents.lengths).cumsum(0)
+            history = indices, rounds.anchors + copied[documents.document_index[rounds.anchors]]
         weights = rounds.weights.flatten()
         cells, before = weights.nonzero()[:, 0], rounds.before_each_label()
-        return cls(documents.token_ids, documents.positions, rounds.anchors, before, cells, weights[cells])
+        return cls(documents.token_ids, documents.positions, rounds.anchors, before, cells, weights[cells], history)
 
 
 def possible_anchors(documents: Documents) -> Tensor:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.losses import map_chunks
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.data.batching.batch import Documents
@@ -23,20 +22,19 @@ class TargetReader:
 
     def __init__(self, target: Backbone, layers: Sequence[int], cache_bytes: float) -> None:
         self._target, self._layers, self._room = target, layers, cache_bytes
-        self._cache: dict[bytes, TargetStates] = {}
+        self._cache: dict[tuple[bytes, ...], TargetStates] = {}
 
     def __call__(self, documents: Documents) -> TargetStates:
-        lengths = documents.lengths.tolist()
-        texts = list(zip(documents.token_ids.split(lengths), documents.supervised.split(lengths), strict=True))
-        keys = [token_ids.numpy().tobytes() + supervised.numpy().tobytes() for token_ids, supervised in texts]
+        texts = _trunks_with_branches(documents)
+        keys = [tuple(part.numpy().tobytes() for part in text) for text in texts]
         found = {key: self._cache[key] for key in keys if key in self._cache}
         new = {key: text for key, text in zip(keys, texts, strict=True) if key not in found}
         if self._target.must_run(bool(new)) and not new:
             self._read(Documents.from_lists([[0]], [[False]]))  # so that the other ranks get this one's shards
         if new:
-            token_ids, supervised = zip(*new.values(), strict=True)
-            sizes = [len(part) for part in token_ids]
-            states = self._read(Documents(torch.cat(token_ids), torch.cat(supervised), torch.tensor(sizes)))
+            token_ids, supervised, lengths, shared = map(torch.cat, zip(*new.values(), strict=True))
+            sizes = [len(text[0]) for text in new.values()]
+            states = self._read(Documents(token_ids, supervised, lengths, shared if shared.any() else None))
             for key, *parts in zip(new, *(tensor.split(sizes) for tensor in states), strict=True):
                 found[key] = TargetStates(*parts)
                 if (size := sum(part.nbytes for part in parts)) <= self._room:
@@ -54,7 +52,15 @@ class TargetReader:
             return torch.stack([logits.argmax(-1).float(), logits.logsumexp(-1)], dim=-1)
 
         with target.inference():
-            features = target(documents.token_ids, Layout.causal(documents.positions), layers=self._layers)
+            features = target(documents.token_ids, documents.causal_layout(), layers=self._layers)
             summary, wanted = features.new_zeros(len(features), 2, dtype=torch.float32), documents.supervised
             summary[wanted] = map_chunks(of_chunk, features[wanted, -1], width=target.vocab_size)
             return TargetStates(features, summary[:, 0].long(), summary[:, 1])
+
+
+def _trunks_with_branches(documents: Documents) -> list[tuple[Tensor, ...]]:
+    """The token ids, flags, lengths and shared tokens of each. A branch's states depend on its trunk."""
+    shared = torch.zeros_like(documents.lengths) if documents.shared is None else documents.shared
+    trunks = (shared == 0).nonzero()[1:, 0]
+    by_token = (x.tensor_split(documents.starts[trunks]) for x in (documents.token_ids, documents.supervised))
+    return list(zip(*by_token, *(x.tensor_split(trunks) for x in (documents.lengths, shared)), strict=True))
