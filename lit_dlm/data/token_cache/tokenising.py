@@ -103,7 +103,7 @@ _Rendered = str | list[Turn] | Document | _Replayed
 
 
 def tokenise(chunk: Chunk, codec: Codec, lengths: Lengths, fields: Mapping[str, str] | None) -> Tokenised:
-    report, places, rendered = Report(rows=len(chunk.rows)), [], []
+    report, places, rendered = Report(rows=len(chunk.rows)), [], list[_Rendered]()
     for record, where in chunk.rows:
         if is_failed_prediction(record):
             report.failed += 1

@@ -68,6 +68,17 @@ def test_a_teacher_sees_its_longer_window_of_the_trunk(stage, tmp_path, monkeypa
     torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_branches_compile_as_one_graph(tmp_path):
+    model, _ = drafter_for(tmp_path, history=5, layers=1)
+    shared, apart = shared_and_apart(model, tmp_path)
+    expected = loss_and_gradients(model, [whole_batch(apart)])
+    model.torch_compile = True
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        torch.testing.assert_close(loss_and_gradients(model, [whole_batch(shared)]), expected, rtol=1e-3, atol=1e-4)
+
+
 def test_the_feature_cache_keeps_a_branch_with_its_own_history(tmp_path, monkeypatch):
     """The branches of all conversations have the same tokens here."""
     model, _ = drafter_for(tmp_path, feature_cache_gb=1)
