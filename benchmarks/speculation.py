@@ -26,6 +26,8 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=30)
     parser.add_argument("--max_new_tokens", type=int, default=128)
     parser.add_argument("--prompt_match", type=int, default=0, help="Adds a contender with this setting.")
+    parser.add_argument("--trees", type=int, nargs="*", default=[], help="Adds trees of these sizes.")
+    parser.add_argument("--min_confidence", type=float, default=0, help="Adds a chain and the last tree with this cut.")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
     model, length = lit_dlm.load(arguments.run, dtype=getattr(torch, arguments.dtype)), arguments.max_new_tokens
@@ -71,6 +73,14 @@ def main() -> None:
         contenders["DLite, adaptive, prompt match"] = ours(
             DraftSampler(adaptive=True, prompt_match=arguments.prompt_match)
         )
+    for size in arguments.trees:
+        contenders[f"tree of {size}"] = ours(DraftSampler(tree=size))
+    tree = {"tree": arguments.trees[-1], "prompt_match": arguments.prompt_match} if arguments.trees else {}
+    if tree:
+        contenders["tree, adaptive"] = ours(DraftSampler(adaptive=True, **tree))
+    if cut := arguments.min_confidence:
+        contenders["chain, cut"] = ours(DraftSampler(min_confidence=cut))
+        contenders |= {"tree, cut": ours(DraftSampler(min_confidence=cut, **tree))} if tree else {}
     for contender in contenders.values():
         contender(prompts[0][-8:])
     for prompt in prompts:
@@ -83,9 +93,9 @@ def main() -> None:
             same[name] += answers[name] == answers[STOCK]
             if answers[name] != answers[STOCK]:
                 print(f"{name} differs, at a logit margin of {margin(prompt, answers[STOCK], answers[name]):.4f}")
-            if result is not None and (record := result.stats.speculation.get("drafter")):
-                drafted[name] += record.tokens
-                rounds[name] += record.rounds
+            for source, record in result.stats.speculation.items() if result else ():
+                drafted[name] += record.tokens * (source != "none")
+                rounds[name] += record.rounds * (source != "none")
 
     speed = {name: tokens[name] / seconds[name] for name in contenders}
     print(f"{len(prompts)} prompts, {model.device}, {torch.get_num_threads()} threads, torch {torch.__version__}")

@@ -131,7 +131,7 @@ class DraftStepper(LastingStepper):
 
     def draft_inputs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor, HistoryPlan | None]:
         features, anchors = torch.stack([row.state.features for row in rows]), [row.tokens[-1] for row in rows]
-        history = self.history and self.history.plan(self.cache, rows, static=self.launch.static)
+        history = self.history.plan(self.cache, rows, static=self.launch.static) if self.history else None
         return features, int_tensor(anchors), history
 
     def draft_states(self, features: Tensor, anchor: Tensor, history: HistoryPlan | None) -> Tensor:

@@ -48,7 +48,9 @@ class TreeStepper(DraftStepper):
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
         started, stopwatch = time.perf_counter(), Stopwatch(self.backbone.device)
         most = self.most if self.sizes is None else self.sizes.choose_size(len(rows))
-        matches = [row.state.matches.continuation(row.tokens, most) if row.state.matches else [] for row in rows]
+        matches: list[list[int]] = [
+            row.state.matches.continuation(row.tokens, most) if row.state.matches else [] for row in rows
+        ]
         grown = self.grow(rows) if most else [{} for _ in rows]
         trees = [self._tree(*found, most) for found in zip(rows, grown, matches, strict=True)]
         stopwatch.mark()
