@@ -55,13 +55,13 @@ def read_questions(
         if isinstance(row, BadRow):
             questions.append(Question(index, {"unparsed": row.start}, [], None, error=row.error))
             continue
+        asked = row.record["input"] if is_replay(row.record) else row.record
         # Parquet can hold dates and bytes, which JSON cannot.
-        record = json.loads(json.dumps(row.record, default=str))
+        record = json.loads(json.dumps(asked, default=str))
         try:
             with located(row.where):
                 if is_failed_prediction(row.record):
                     raise UserError("this line holds an `error` of predict, and no prompt; mend or remove it")
-                asked = row.record["input"] if is_replay(row.record) else row.record
                 shape, content, others, choices, is_wanted = recognise(asked, fields, as_prompts=True)
                 turns = turns_of(content) if replay else []
                 if replay:

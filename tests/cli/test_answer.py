@@ -121,12 +121,25 @@ def test_a_file_of_other_settings_or_conversations_is_left_alone_but_a_failed_on
     assert contents() == [["A", "B", "C"], ["F", "G"], ["H"]]
 
 
+def test_conversations_that_failed_may_be_taken_out_and_an_output_may_be_answered_anew(server, capsys):
+    write_rows(Path("talks.jsonl"), [talk(name) for name in "abcd"])
+    server.faults = {"b": 400, "d": 400}
+    refused(server.command, capsys)
+    write_rows(Path("talks.jsonl"), [talk(name) for name in "ac"])
+    run(server.command)
+    assert (contents(), server.asked) == ([["A"], ["C"]], [*"abcd"])
+    run(server.command.replace("talks", "answers") + " --output again.jsonl --body '{day: 2025-01-31}'")
+    assert [(row["index"], row["input"]) for row in read_rows("again.jsonl")] == [(0, talk("a")), (1, talk("c"))]
+    assert server.bodies[-1]["day"] == "2025-01-31"
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         ("--top_p 0.5", "settings go in --body"),
         ("--body '{stream: true}'", "cannot set `stream`"),
         ("--body 3", "must be like"),
+        ("--output .", "is a folder"),
         ("--batch_size 0", "at least 1"),
         ("--url 127.0.0.1", "--url must be like"),
         ("--fields '{text: turns}'", "line 1: there is no field"),

@@ -104,6 +104,12 @@ def test_a_servers_message_is_written_by_the_template_and_what_is_missing_is_cou
         assert said in caplog.text
 
 
+def test_an_answer_that_was_cut_off_while_it_reasoned_gets_no_closing_marker(read):
+    turns = [{"message": assistant("", reasoning_content="let me th"), "finish_reason": "length"}]
+    [text] = learnt(read([{"input": {"turns": ["1"]}, "turns": turns, "turns_left_out": 0}], make_codec(THINKING)))
+    assert text.endswith("let me th»")
+
+
 def test_without_a_recorded_answer_later_turns_follow_the_models_own(read):
     turns = [{"message": assistant(text)} for text in "ab"]
     last, _ = learnt(read([{"input": {"turns": ["1", "2"]}, "turns": turns, "turns_left_out": 0}]))

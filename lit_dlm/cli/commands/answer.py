@@ -4,6 +4,7 @@ The same command again goes on where it stopped, and asks again for the turns th
 Without --url, other flags are the model's, as in `generate`.
 """
 
+import json
 import logging
 import os
 from argparse import ArgumentTypeError, Namespace
@@ -32,8 +33,8 @@ KEY_VARIABLE = "LIT_DLM_API_KEY"
 def _mapping(text: str) -> dict[str, Any]:
     try:
         if isinstance(value := yaml.safe_load(text), dict):
-            return value
-    except yaml.YAMLError:
+            return json.loads(json.dumps(value, default=str))  # YAML has dates, and keys that are no strings
+    except (yaml.YAMLError, TypeError):
         pass
     raise ArgumentTypeError("must be like '{name: value}'")
 
@@ -59,7 +60,9 @@ def main(args: list[str]) -> None:
         held.enter_context(sole_writer(options.output))
         answerer, identity = _server(options, held) if options.url else _model(options, model_arguments)
         rows = [(trace.record, len(trace.turns)) for trace in traces]
-        file = AnswerFile(options.output, digest(["answer", identity, options.fields]), rows)
+        file = AnswerFile(
+            options.output, digest(["answer", identity, options.fields]), rows, is_whole=not options.limit
+        )
         if done := sum("error" not in turn for line in file.lines.values() for turn in line["turns"]):
             log.info(f"{done:,} turns are answered already.")
         try:
@@ -115,6 +118,7 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
     for name in ("max_new_tokens", "batch_size", "limit"):
         require((value := getattr(options, name)) is None or value >= 1, f"--{name} must be at least 1, not {value}.")
     require(0 <= options.temperature < float("inf"), f"--temperature must be 0 or more, not {options.temperature}.")
+    require(not options.output.is_dir(), f"--output must name a file, and {options.output} is a folder.")
     require(options.url or options.body is None, "--body is for a server: give --url too.")
     for argument in (other.replace("model.sampler.", "", 1) for other in others):
         flag = argument.partition("=")[0]

@@ -125,7 +125,9 @@ def _is_name(item: Any) -> bool:
         return isinstance(item, os.PathLike)
     # Path.exists raises for a text that is too long for a name.
     is_there = bool(item.strip("./")) and os.path.exists(item)  # noqa: PTH110
-    return is_there or (" " not in item and (item.startswith(("hub:", "builtin:")) or extension(Path(item)) in FORMATS))
+    return is_there or (
+        " " not in item and (item.startswith(("hub:", "builtin:", "calculations:")) or extension(Path(item)) in FORMATS)
+    )
 
 
 def _is_entry(item: Any, fields: Collection[str]) -> bool:

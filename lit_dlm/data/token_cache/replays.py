@@ -15,6 +15,7 @@ from lit_dlm.data.rows import located
 from lit_dlm.errors import UserError, require
 
 REPLAY = "replays"
+MOST_CLOSING_TOKENS = 32
 #: What is counted of the turns, and how the log says it.
 TURN_COUNTS = {
     "failed": "turn(s) left out for holding an `error` in place of an answer",
@@ -73,6 +74,11 @@ def _from_server(
     codec.check_characters(sum(map(len, rendered)), "the turn")
     [[(token_ids, supervised)]] = codec.encode_turns([[rendered]])
     counts["other_prompt"] += answer.get("prompt_tokens") not in (None, supervised.index(True))
-    # An answer that was cut off did not end its turn.
-    end = len(token_ids) - (answer.get("finish_reason") == "length" and sum(supervised) > 1)
+    end = len(token_ids)
+    if answer.get("finish_reason") == "length" and sum(supervised) > 1:
+        # An answer that was cut off did not end its turn, nor perhaps its reasoning: the template wrote those ends.
+        said = "" if message.get("tool_calls") else (message["content"] or message.get("reasoning_content") or "")
+        first = supervised.index(True)
+        ends = range(end - 1, max(first, end - MOST_CLOSING_TOKENS), -1)
+        end = next((n for n in ends if codec.decode(token_ids[first:n]).endswith(said.strip()[-20:])), end - 1)
     yield Document(token_ids[:end], supervised[:end])

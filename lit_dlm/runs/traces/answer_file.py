@@ -1,7 +1,9 @@
 """The file that `answer` writes, a line for each conversation, and the journal that holds each turn until then."""
 
 import json
+import logging
 import threading
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,16 +12,19 @@ from lit_dlm.data.chat.turns import is_replay
 from lit_dlm.errors import UserError, require
 from lit_dlm.storage.atomic import replacing, writing
 
+log = logging.getLogger(__name__)
+
 Json = dict[str, Any]
 
 
 class AnswerFile:
-    """`fingerprint` stands for who answers, and how. `rows` are the conversations, each with its number of turns.
+    """`fingerprint` stands for who answers, and how. `rows` are the conversations, each with its number of turns:
+    all of them if `is_whole`, and otherwise the leading ones.
 
     The journal has a conversation's line without its answers, and then those, in the order in which they came.
     """
 
-    def __init__(self, path: Path, fingerprint: str, rows: Sequence[tuple[Json, int]]) -> None:
+    def __init__(self, path: Path, fingerprint: str, rows: Sequence[tuple[Json, int]], *, is_whole: bool) -> None:
         self.path, self.journal = path, path.with_name(f"{path.name}.journal")
         self._fingerprint, self._rows, self._lock = fingerprint, rows, threading.Lock()
         self.lines: dict[int, Json] = {}
@@ -28,10 +33,12 @@ class AnswerFile:
             for where, entry in self._entries(file):
                 self._restore(where, entry, file)
         self._mended = set[int]()
+        if is_whole:
+            self._follow_removals()
         for index, line in self.lines.items():
             if index < len(rows) and json.dumps(line["input"]) != json.dumps(rows[index][0]):
                 refusal = f"Conversation {index + 1} is not the one that was answered for {path}. {self._remedy()}"
-                require(any("error" in turn for turn in line["turns"]), refusal)
+                require(_has_failed(line), refusal)
                 self._mended.add(index)
 
     def answer(self, index: int, number: int) -> Json | None:
@@ -54,9 +61,24 @@ class AnswerFile:
         for index in range(len(self._rows)):
             if index not in self.lines or index in self._mended:  # Not even its first turn fits the context.
                 self.lines[index] = self._new_line(index)
+        self._write()
+
+    def _follow_removals(self) -> None:
+        """If the user has taken out conversations that failed, so are their lines, and the later ones move up."""
+        inputs = [json.dumps(record) for record, _ in self._rows]
+        known, stored = set(inputs), {index: json.dumps(line["input"]) for index, line in self.lines.items()}
+        gone = sorted(index for index, line in self.lines.items() if _has_failed(line) and stored[index] not in known)
+        places = {index: index - bisect(gone, index) for index in stored.keys() - gone}
+        if gone and all(inputs[new : new + 1] == [stored[old]] for old, new in places.items()):
+            log.info(f"{len(gone):,} failed conversation(s) are no longer among the traces, and leave {self.path}.")
+            self.lines = {new: self.lines[old] | {"index": new} for old, new in places.items()}
+            self._write()
+
+    def _write(self) -> None:
         with replacing(self.path) as partial, partial.open("wb") as file:
             file.writelines(_encoded(self.lines[index]) for index in sorted(self.lines))
         self.journal.unlink(missing_ok=True)
+        self._journal_bytes = 0
 
     def _new_line(self, index: int) -> Json:
         record, turns = self._rows[index]
@@ -100,6 +122,10 @@ class AnswerFile:
     def _remedy(self) -> str:
         files = " and ".join(str(file) for file in (self.path, self.journal) if file.exists())
         return f"Name another --output, or delete {files}."
+
+
+def _has_failed(line: Json) -> bool:
+    return any("error" in turn for turn in line["turns"])
 
 
 def _encoded(entry: Json) -> bytes:

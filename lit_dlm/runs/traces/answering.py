@@ -1,6 +1,7 @@
 """Several conversations at once, and the turns of each in order, so that a prefix cache reads its history once."""
 
 import json
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -14,7 +15,7 @@ from lit_dlm.data.chat.messages import Message
 from lit_dlm.data.chat.padding import without_padding
 from lit_dlm.data.chat.schemas import recognise
 from lit_dlm.data.chat.tools import Tools
-from lit_dlm.data.chat.turns import Turn, turns_of
+from lit_dlm.data.chat.turns import Turn, is_replay, turns_of
 from lit_dlm.data.module import TRAINING_DATE
 from lit_dlm.data.readers.options import ReadOptions
 from lit_dlm.data.readers.sources import open_source
@@ -24,6 +25,8 @@ from lit_dlm.errors import UserError
 from lit_dlm.methods.base import Method
 from lit_dlm.runs.traces.answer_file import AnswerFile
 from lit_dlm.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 #: A conversation's number, its history and its tools → the answer to store, or None if it has outgrown the context.
 Answerer = Callable[[int, list[Message], Tools | None], dict[str, Any] | None]
@@ -41,7 +44,8 @@ class Trace(NamedTuple):
 def read_traces(name: str, options: ReadOptions, limit: int | None) -> Iterator[Trace]:
     for row in islice(open_source(name, options).rows(as_prompts=True), limit):
         # As it will be stored, since training renders the history from that.
-        record = json.loads(json.dumps(without_padding(row.record), default=str))
+        asked = row.record["input"] if is_replay(row.record) else row.record
+        record = json.loads(json.dumps(without_padding(asked), default=str))
         with located(row.where):
             turns = turns_of(recognise(record, options.fields, as_prompts=True).content)
         yield Trace(record, turns)
@@ -90,5 +94,8 @@ def answer_all(traces: Sequence[Trace], answerer: Answerer, file: AnswerFile, ba
         try:
             for future in as_completed([pool.submit(play, index) for index in range(len(traces))]):
                 future.result()
+        except KeyboardInterrupt:
+            log.info("Waiting for the answers that are under way. Another Ctrl-C drops them.")
+            raise
         finally:
             stopped.set()

@@ -120,13 +120,17 @@ def test_the_confidence_head_cuts_a_chain_where_its_product_falls_below_the_thre
     assert list(model.generate(PROMPTS[:1], max_new_tokens=9, min_confidence=0.9)[0].stats.speculation) == ["none"]
 
 
-def test_a_match_may_be_longer_than_the_drafters_chain(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("drafted", "source"), [((1,), "prompt"), ((0,), "drafter")])
+def test_a_match_may_be_longer_than_k_and_is_credited_with_what_the_drafter_lacked(
+    tmp_path, monkeypatch, drafted, source
+):
+    """The target says only 0. The match is 0 and then 2s."""
     model = small_drafter(tmp_path)[0]
-    monkeypatch.setattr(TreeStepper, "grow", lambda _, rows: [{(0,): -9.0} for _ in rows])
-    [result] = model.generate(
-        [[1, 2, 3, 4] + [0] * 12 + [1, 2, 3]], max_new_tokens=2, tree=10, prompt_match=3, logit_bias={4: 99}
-    )
-    assert len(result.stats.speculation["prompt"].proposed) == 10 > K
+    monkeypatch.setattr(TreeStepper, "grow", lambda _, rows: [{drafted: -9.0} for _ in rows])
+    prompt = [1, 3, 0, 0, *[2] * 12, 1, 3]
+    [result] = model.generate([prompt], max_new_tokens=3, tree=10, prompt_match=3, logit_bias={0: 99})
+    [(name, record)] = result.stats.speculation.items()
+    assert (name, record.accepted) == (source, [1] + [0] * 9)
 
 
 @pytest.mark.parametrize(("per_node", "best"), [(0.001, 31), (0.05, 7), (0.9, 0)])

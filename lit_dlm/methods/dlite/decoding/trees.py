@@ -22,6 +22,7 @@ from lit_dlm.methods.dlite.decoding.draft_length import AdaptiveSize
 from lit_dlm.methods.dlite.decoding.prompt_match import MatchOdds
 from lit_dlm.methods.dlite.history import HistoryPlan
 
+LEAST_BEAM = 4
 Scores = dict[tuple[int, ...], float]  # the log of each path's chance to be accepted
 
 
@@ -40,7 +41,8 @@ class TreeStepper(DraftStepper):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.most = self.sampler.tree or self.longest
-        self.width = min(len(self.vocabulary), max(1, math.ceil(self.sampler.tree / 2)))
+        # A tree seldom has more than half of its nodes at one depth, and each place of the beam costs logits.
+        self.width = min(len(self.vocabulary), self.sampler.tree or 1, max(LEAST_BEAM, self.sampler.tree // 2))
         self.floor = math.log(self.sampler.min_confidence) if self.sampler.min_confidence else -math.inf
         self.scratch = max(self.scratch, self.most)
         self.sizes = AdaptiveSize(self.most) if self.sampler.adaptive else None
@@ -59,14 +61,15 @@ class TreeStepper(DraftStepper):
         committed, paths = zip(*map(Tree.follow, trees, chosen.tolist()), strict=True)
         Tree.keep(self.cache, trees, paths)
         draft_time, verify_time = stopwatch.laps()
-        for row, tree, tokens, path, match, own in zip(rows, trees, committed, paths, matches, features, strict=True):
+        for index, (row, tree, tokens) in enumerate(zip(rows, trees, committed, strict=True)):
             row.count_pass("verify")
             if most:
                 row.count_pass("draft", forward=False)
-            row.state.features = own[path[-1]]
-            row.state.odds.observe(match, tokens)
+            row.state.features = features[index, paths[index][-1]]
+            row.state.odds.observe(matches[index], tokens)
             del row.state.uniform[: len(tokens)]
-            source = "none" if not tree.ranks else "prompt" if match else "drafter"
+            is_copied = len(tokens) > 1 and tuple(tokens[:-1]) not in grown[index]
+            source = "prompt" if is_copied else "drafter" if tree.ranks else "none"
             row.commit_round(source, max(tree.depths), tokens, draft_time=draft_time, verify_time=verify_time)
         if self.sizes is not None:
             ranks = [
@@ -112,7 +115,8 @@ class TreeStepper(DraftStepper):
             levels.append(torch.stack([parents.float(), tokens.float(), scores.float()], dim=1))
         return torch.stack(levels, dim=1)
 
-    def _tree(self, row: Row, scores: Scores, match: list[int], most: int) -> Tree:
+    def _tree(self, row: Row, grown: Scores, match: list[int], most: int) -> Tree:
+        scores = dict(grown)
         for depth, score in enumerate(row.state.odds.scores(len(match)), 1):
             path = tuple(match[:depth])
             scores[path] = max(score, scores.get(path, score))
