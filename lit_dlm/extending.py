@@ -30,6 +30,7 @@ from lit_dlm.methods.next_token import next_token_log_likelihoods
 from lit_dlm.methods.shared.blocks import Answers, Blocks
 from lit_dlm.methods.shared.clean_stream import CachedCleanStream, clean_stream
 from lit_dlm.methods.shared.noise import stratified_uniform
+from lit_dlm.methods.shared.speculation import SelfSpeculativeStepper
 from lit_dlm.seeds import seeded_generator
 from lit_dlm.storage.settings import SAVED_IF_CHANGED, to_json
 from lit_dlm.storage.sources import ModelName
@@ -66,6 +67,7 @@ __all__ = [
     "Pass",
     "Row",
     "Segment",
+    "SelfSpeculativeStepper",
     "ShardPlan",
     "Stepper",
     "Stopwatch",

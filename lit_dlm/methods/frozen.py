@@ -48,13 +48,14 @@ class AroundFrozenModel(Method):
             if isinstance(target, str) and target == (saved.method or {})["init_args"]["target"]:
                 target = _find(target, saved.name)
         source = open_source(target)
-        method = (source.method or {}).get("class_path", "")
+        method, settings = (source.method or {}).get("class_path", ""), (source.method or {}).get("init_args", {})
         require(
-            not method.startswith("lit_dlm.") or import_class(method, trust_classes=False).has_autoregressive_mode,  # type: ignore[attr-defined]
+            not method.startswith("lit_dlm.")
+            or _is_autoregressive(import_class(method, trust_classes=False), settings),
             f"{source} is a {method}, which cannot be a target: it does not decode token by token.",
         )
         require(
-            (source.method or {}).get("init_args", {}).get("has_autoregressive_mode") is not False,
+            settings.get("has_autoregressive_mode") is not False,
             f"{source} cannot be a target: it has no autoregressive head.",
         )
         with as_target():
@@ -109,6 +110,12 @@ class AroundFrozenModel(Method):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         checkpoint["state_dict"] |= self.backbone.state_dict(prefix="backbone.")
+
+
+def _is_autoregressive(method: Any, settings: dict[str, Any]) -> bool:
+    """A class with which that depends on its settings can tell from the stored ones."""
+    depends = hasattr(method, "is_autoregressive_with")
+    return method.is_autoregressive_with(settings) if depends else method.has_autoregressive_mode
 
 
 def require_target(target: object, saved: object) -> None:

@@ -28,6 +28,14 @@ MODELS = {
     "LoRA": ("Autoregressive", {"backbone": "ar", "lora": {"rank": 4}}),
     "adapters only": ("BlockDLM", {"backbone": "ar", "lora": {"rank": 4, "adapters_only": True}}),
     "BlockDLM": ("BlockDLM", {"backbone": "ar", "activation_checkpointing": True}),
+    "joint": (
+        "BlockDLM",
+        {"backbone": "ar", "attention": {"class_path": "CausalPrefix", "init_args": {"fully_masked": 0.5}}},
+    ),
+    "draft adapters": (
+        "BlockDLM",
+        {"backbone": "ar", "attention": "CausalPrefix", "draft_rank": 8, "sampler": "Sampler"},
+    ),
     "Sigma": (
         "SigmaContinuous",
         {"backbone": "ar", "self_conditioning": 1.0, "prefix_dropout": 0.0, "susreg": {"directions": 16}},
@@ -94,6 +102,7 @@ def counted_flops(model, whole, monkeypatch):
 
 
 @pytest.mark.slow_if(lambda name: name in ("adapters only", "Sigma's SFT", "narrow drafter", "DSpark-like"))
+@pytest.mark.slow_if(lambda name: name in ("joint", "draft adapters"))
 @pytest.mark.parametrize("name", MODELS)
 def test_parameters_and_flops_are_those_of_the_real_module(name, monkeypatch):
     plan, model = Plan.of(arguments(name)), set_up(Parsed(["fit", *arguments(name)])).model

@@ -1,5 +1,6 @@
-"""The paper's three attention patterns. Each cuts answers into noisy blocks, and decodes to match."""
+"""The attention patterns. Each cuts answers into noisy blocks, and decodes to match."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,13 @@ import torch
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.errors import require
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
-from lit_dlm.methods.block_dlm.decoding import BlockStepper, CanvasStepper, DenoiserSettings, WholePromptStepper
+from lit_dlm.methods.block_dlm.decoding import (
+    BlockStepper,
+    CanvasStepper,
+    CausalBlockStepper,
+    DenoiserSettings,
+    WholePromptStepper,
+)
 from lit_dlm.methods.block_dlm.samplers import BlockSampler
 from lit_dlm.methods.shared.blocks import Answers
 
@@ -30,6 +37,45 @@ class CleanPrefix(Attention):
 
     def cut(self, answers: Answers, block_size: int) -> MaskedBlocks:
         return MaskedBlocks.after_clean_prefix(answers.blocks(block_size))
+
+
+@dataclass(frozen=True)
+class CausalPrefix(Attention):
+    """Clean tokens attend causally and learn the next token, so the model stays an autoregressive one too.
+
+    After Nemotron-Labs-Diffusion (arXiv 2607.05722). Blocks are counted from the start of their answer.
+
+    Args:
+        diffusion_weight: The weight of the masked loss beside the next-token loss.
+        random_offset: In training, start an answer's second block anywhere in its first, as drafts start anywhere.
+        fully_masked: The share of blocks that are all masks in training, as a block that drafts is.
+    """
+
+    diffusion_weight: float = 0.3
+    random_offset: bool = True
+    fully_masked: float = 0.0
+
+    def __post_init__(self) -> None:
+        weight, share = self.diffusion_weight, self.fully_masked
+        require(0 <= weight < math.inf, f"attention.diffusion_weight must be finite and 0 or more, not {weight}.")
+        require(0 <= share <= 1, f"attention.fully_masked must be between 0 and 1, not {share}.")
+
+    def cut(self, answers: Answers, block_size: int) -> MaskedBlocks:
+        return MaskedBlocks.after_clean_prefix(answers.blocks(block_size, from_answer_start=True))
+
+    def cut_for_training(self, answers: Answers, block_size: int, generator: torch.Generator) -> MaskedBlocks:
+        """`cut`, with the random offset."""
+        if not self.random_offset:
+            return self.cut(answers, block_size)
+        early = answers.start - torch.randint(block_size, answers.start.shape, generator=generator)
+        # Numbered in place of their documents, to find each block's answer again.
+        blocks = self.cut(answers._replace(document=torch.arange(len(early)), start=early), block_size)
+        first, document = answers.start[blocks.document], answers.document[blocks.document]
+        return replace(blocks, document=document, start=blocks.start.maximum(first), answer_start=first)
+
+    def stepper(self, backbone: Backbone, sampler: BlockSampler, denoiser: DenoiserSettings) -> BlockStepper:
+        require(not sampler.whole_prompt, "CausalPrefix reads a prompt causally: set sampler.whole_prompt to false.")
+        return CausalBlockStepper(backbone, sampler, denoiser)
 
 
 @dataclass(frozen=True)

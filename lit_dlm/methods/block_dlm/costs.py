@@ -1,20 +1,37 @@
 """What BlockDLM's training costs."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
 from lit_dlm.costs.method import Costs
-from lit_dlm.costs.work import Work
+from lit_dlm.costs.work import Weights, Work
 from lit_dlm.data.batching.batch import Documents
+from lit_dlm.methods.block_dlm.attention import CausalPrefix
 from lit_dlm.methods.shared.blocks import Answers
+from lit_dlm.seeds import seeded_generator
 
 MASKED_SHARE = 0.5  # the mean of t
 
 
 class BlockCosts(Costs):
-    counts = ("block_size",)
+    counts = ("block_size", "draft_rank")
+
+    def __init__(
+        self, settings: Mapping[str, Any], backbone: Any, stored: Mapping[str, Any], precision: str, device_type: str
+    ) -> None:
+        self.freezes_backbone = bool(settings.get("draft_rank"))
+        super().__init__({"draft_rank": None, **settings}, backbone, stored, precision, device_type)
+
+    def weights(self) -> list[Weights]:
+        size = self._draft_adapters
+        return super().weights() + [Weights(size + self.backbone.width, "trained", cast=size)] * bool(size)
 
     def work(self, documents: Documents, stage: str) -> Work:
         """One pass over both streams, and logits for the masked positions."""
+        if isinstance(self.settings.attention, CausalPrefix):
+            return self._causal_work(documents)
         size = self.settings.block_size
         blocks = self.settings.attention.cut(Answers.find(documents, stop_token_ids=()), size)
         seen = blocks.start - blocks.noisy_prefix
@@ -22,3 +39,23 @@ class BlockCosts(Costs):
         pairs = int((clean * (clean + size)).sum()) / 2 + int((blocks.width * (blocks.start + blocks.width)).sum())
         masked = MASKED_SHARE * int(blocks.scored_count.sum())
         return self.backbone_pass(int(clean.sum() + blocks.width.sum()), masked, pairs) + self.head(masked)
+
+    def _causal_work(self, documents: Documents) -> Work:
+        """With logits for the next tokens too, unless only adapters train. One draw of offsets stands for all."""
+        attention, adapters = self.settings.attention, self._draft_adapters
+        answers = Answers.find(documents, stop_token_ids=())
+        blocks = attention.cut_for_training(answers, self.settings.block_size, seeded_generator("offsets"))
+        clean = torch.zeros_like(documents.lengths).scatter_reduce(0, blocks.document, blocks.answer_end - 1, "amax")
+        pairs = int((clean * (clean + 1)).sum()) / 2 + int((blocks.width * (blocks.start + blocks.width)).sum())
+        share = 1 if adapters else MASKED_SHARE + (1 - MASKED_SHARE) * attention.fully_masked
+        outputs = share * int(blocks.scored_count.sum()) + (0 if adapters else len(documents.next_token_targets))
+        rows = int(clean.sum() + blocks.width.sum())
+        work = self.backbone_pass(rows, outputs, pairs) + self.head(outputs)
+        if not adapters:
+            return work
+        weight_gradients = self.backbone_pass(rows, outputs, 0, gradient=False).flops
+        return work + Work(6 * adapters * rows - weight_gradients)
+
+    @property
+    def _draft_adapters(self) -> int:
+        return 2 * self.backbone.depth * self.backbone.layer.queries * (self.settings.draft_rank or 0)

@@ -163,6 +163,24 @@ class BlockStepper(LastingStepper):
         return [self.mask_token_id if token is None else token for token in tokens]
 
 
+class CausalBlockStepper(BlockStepper):
+    """Final tokens attend causally, so their keys are an autoregressive model's, and blocks follow the prompt."""
+
+    def __init__(self, backbone: Backbone, sampler: BlockSampler, denoiser: DenoiserSettings) -> None:
+        super().__init__(backbone, sampler, denoiser)
+        self.granularity = 1
+
+    def reusable_length(self, row: Row) -> int:
+        return row.cached
+
+    def _first_block_start(self, row: Row) -> int:
+        return row.prompt_length
+
+    def _segment(self, row: Row, block: OpenBlock) -> Segment:
+        segment = super()._segment(row, block)
+        return segment._replace(ends=[*range(segment.start + 1, block.start + 1), *segment.ends[-self.block_size :]])
+
+
 class WholePromptStepper(BlockStepper):
     """The prompt's tokens all see each other, so none of its keys is of use to a prompt that merely begins alike."""
 

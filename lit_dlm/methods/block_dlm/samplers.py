@@ -1,4 +1,4 @@
-"""The acceptance rules: which of a block's masked positions a step fills in."""
+"""The rules for which of a block's masked positions a step fills in, and the settings of self-speculation."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -80,3 +80,23 @@ class FixedCountSampler(BlockSampler):
     def accept(self, confidence: Tensor) -> Tensor:
         best = confidence.argsort(dim=-1, descending=True, stable=True)[:, : self.tokens_per_step]
         return torch.zeros_like(confidence, dtype=torch.bool).scatter(-1, best, True)
+
+
+@dataclass(frozen=True)
+class SelfSpeculativeSampler(Sampler):
+    """For `CausalPrefix`: masks draft a block and the causal stream verifies it, so the output is a plain `Sampler`'s.
+
+    Args:
+        block_size: The masks in a block. By default as in training.
+        one_pass: Draft the next round in the pass that verifies this one, which then has B (B + 1) tokens a row.
+    """
+
+    block_size: int | None = None
+    one_pass: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.block_size is None or self.block_size >= 1,
+            f"block_size must be at least 1, not {self.block_size}.",
+        )

@@ -15,6 +15,7 @@ class Streams(NamedTuple):
     token_ids: Tensor  # [N]
     layout: Layout
     clean_length: int
+    clean_starts: Tensor  # [D] where each document begins
     outputs: Tensor  # [K] the row that predicts each masked position
     targets: Tensor  # [K]
     block: Tensor  # [K] the block of each masked position
@@ -28,10 +29,12 @@ def lay_out_streams(
     block_size: int,
     mask_token_id: int,
     token_shift: bool,
+    causal: bool,
 ) -> Streams:
-    """`masked` is [M, W]."""
+    """`masked` is [M, W]. A `causal` clean stream goes on until it has predicted all of its answers."""
     seen = blocks.start - blocks.noisy_prefix
-    clean_ids, clean, clean_starts = clean_stream(documents, blocks.document, seen, block_size)
+    extent = (blocks.answer_end - 1, 1) if causal else (seen, block_size)
+    clean_ids, clean, clean_starts = clean_stream(documents, blocks.document, *extent)
 
     block, column = (torch.arange(masked.shape[1]) < blocks.width[:, None]).nonzero(as_tuple=True)
     positions = blocks.start[block] + column
@@ -52,6 +55,7 @@ def lay_out_streams(
         token_ids=torch.cat([clean_ids, noisy_ids]),
         layout=Layout.concatenate(clean, noisy),
         clean_length=len(clean_ids),
+        clean_starts=clean_starts,
         outputs=outputs[is_masked],
         targets=truth[is_masked],
         block=block[is_masked],

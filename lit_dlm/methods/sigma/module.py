@@ -23,7 +23,7 @@ from lit_dlm.methods.sigma.diagnostics import describe_geometry
 from lit_dlm.methods.sigma.inherited import given_or_stored, inherit, is_sigma
 from lit_dlm.methods.sigma.samplers import DiffusionSampler, SpeculativeSampler
 from lit_dlm.methods.sigma.solvers import Renoise
-from lit_dlm.methods.sigma.steppers.blocks import DiffusionStepper, SpeculativeStepper
+from lit_dlm.methods.sigma.steppers.blocks import DiffusionStepper, OnePassStepper, SpeculativeStepper
 from lit_dlm.methods.sigma.susreg import SUSReg
 from lit_dlm.seeds import seeded_generator
 from lit_dlm.storage.sources import ModelName
@@ -266,7 +266,7 @@ class SigmaContinuous(ContinuousModel):
             return NextTokenStepper(self.backbone, sampler)
         stepper = DiffusionStepper
         if isinstance(sampler, SpeculativeSampler):
-            stepper, sampler = SpeculativeStepper, sampler.as_diffusion()
+            stepper, sampler = OnePassStepper if sampler.one_pass else SpeculativeStepper, sampler.as_diffusion()
             sampler = replace(sampler, solver=Renoise()) if self.distilled_steps else sampler
         if not isinstance(sampler, DiffusionSampler):
             raise UserError(f"Sigma cannot decode with a {type(sampler).__name__}.")

@@ -1,12 +1,13 @@
 """The settings of Sigma's diffusion and self-speculation. A plain `Sampler` decodes it autoregressively."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.errors import require
 from lit_dlm.methods.sigma.solvers import DDIM, Solver
+from lit_dlm.storage.settings import SAVED_IF_CHANGED
 
 
 @dataclass(frozen=True)
@@ -80,15 +81,18 @@ class SpeculativeSampler(Sampler):
         draft_steps: Denoising passes in a round. The last one drafts, and there is no readout.
         draft_guidance: w, for all but the last.
         draft_score_temperature: τ, likewise.
+        one_pass: Draft the next round in the pass that verifies this one, which then has B (B + 1) tokens a row.
     """
 
     draft_steps: int = 1
     draft_guidance: float = 1.0
     draft_score_temperature: float = 1.0
+    one_pass: bool = field(default=False, metadata=SAVED_IF_CHANGED)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.as_diffusion()
+        require(not self.one_pass or self.draft_steps == 1, f"one_pass needs draft_steps 1, not {self.draft_steps}.")
 
     def as_diffusion(self) -> DiffusionSampler:
         return DiffusionSampler(

@@ -45,6 +45,10 @@ class ForeignLayout:
     other_names: Mapping[str, str] = field(default_factory=dict)
     #: The variant that we know, by keys of config.json.
     variant: Mapping[str, str] = field(default_factory=dict)
+    #: Whether clean tokens attend causally.
+    is_causal: bool = False
+    #: What its readers take where config.json is silent, and the family does not.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 LAYOUTS = (
@@ -65,6 +69,15 @@ LAYOUTS = (
         family="qwen2",
         token_shift=True,
         size_keys=("bd_size", "block_size"),
+    ),
+    ForeignLayout(
+        "NemotronLabsDiffusionModel",
+        mask_token_id=100,
+        block_size=32,
+        family="llama",
+        other_names={"encoder": "model", "diffusion_head": "lm_head"},
+        is_causal=True,
+        defaults={"rope_theta": 1e6, "rms_norm_eps": 1e-5, "head_dim": 128, "max_position_embeddings": 262144},
     ),
 )
 
@@ -101,6 +114,8 @@ class BlockModel(ForeignModel):
         own = self.own_settings()
         if own.get("token_shift", self.layout.token_shift):
             init_args["token_shift"] = True
+        if self.layout.is_causal:
+            init_args["attention"] = {"class_path": f"{PACKAGE}.CausalPrefix", "init_args": {"random_offset": True}}
         if own.get("canvas") is not None:
             init_args["attention"] = {"class_path": f"{PACKAGE}.Bidirectional", "init_args": {"canvas": own["canvas"]}}
         if sampler := self._checked(own.get("sampler", dict(self.layout.sampler)), SAMPLER_SETTINGS):
@@ -128,6 +143,11 @@ class BlockModel(ForeignModel):
 
     def config(self) -> PreTrainedConfig:
         family = self.layout.family or self.own_settings().get("family")
+        if family == "llama" and self.layout.family:
+            require(not self.stated.get("sliding_window"), f"{self.name} has a sliding_window, which its layout lacks.")
+            # Llama's layers with this scaling of the queries are Ministral 3's.
+            rope = self.stated.get("rope_parameters") or self.stated.get("rope_scaling") or {}
+            family = family if rope.get("llama_4_scaling_beta") is None else "ministral3"
         require(
             family in TESTED_FAMILIES,
             f"{self.name} has {OWN_KEY}.family {family!r} in its config.json: it must be one of "
@@ -135,7 +155,7 @@ class BlockModel(ForeignModel):
         )
         cls = CONFIG_MAPPING[family]
         kept = {*(one.name for one in fields(cls)), *UNDECLARED_KEYS} - {"architectures"}
-        return cls(**{key: value for key, value in self.stated.items() if key in kept})
+        return cls(**{key: value for key, value in {**self.layout.defaults, **self.stated}.items() if key in kept})
 
     def transformer(self, config_overrides: Mapping[str, Any]) -> PreTrainedModel:
         self.warn_of_assumptions()

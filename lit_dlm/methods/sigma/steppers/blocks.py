@@ -7,13 +7,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from lit_dlm.backbone.kv.cache import KVCache, Pass, Segment, lay_out_segments
+from lit_dlm.backbone.kv.cache import KVCache
 from lit_dlm.backbone.losses import map_chunks
 from lit_dlm.backbone.model import Backbone
-from lit_dlm.engine.row import Row, unless_not_finite
-from lit_dlm.engine.stepping.choosing import Chooser
+from lit_dlm.engine.row import Row
 from lit_dlm.engine.stepping.stopwatch import Stopwatch
-from lit_dlm.engine.stepping.verify import read_verified, verify
+from lit_dlm.methods.shared.speculation import SelfSpeculativeStepper
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence, expected_embedding
 from lit_dlm.methods.sigma.samplers import DiffusionSampler
 from lit_dlm.methods.sigma.schedule import alpha
@@ -85,47 +84,34 @@ class DiffusionStepper(WindowStepper):
         return map_chunks(of_chunk, *rows, width=hidden.shape[1] * len(table)).to(z.dtype).unflatten(0, z.shape[:2])
 
 
-class SpeculativeStepper(DiffusionStepper):
-    """A round is `steps` passes to draft and one to verify. The first also reads the last final token, so the
-    block's first token comes from the causal stream, and the draft is the rest."""
+class SpeculativeStepper(DiffusionStepper, SelfSpeculativeStepper):
+    """A round is `steps` passes to draft and one to verify."""
 
-    skips_readout = is_left_to_right = True
-
-    def prefill(self, cache: KVCache, rows: Sequence[Row], stops: Sequence[int]) -> None:
-        # The prompt's last token too, so that its state has the very bits that plain decoding gives it.
-        for row, state in zip(*self.prefill_prompts(cache, rows, stops, yields_token=False), strict=True):
-            row.state = state
+    skips_readout = True
 
     def round(self, cache: KVCache, rows: Sequence[Row], *, at_once: bool) -> Walk[None]:
-        stopwatch, size, prefilled = Stopwatch(self.backbone.device), self.commit, [row.state for row in rows]
+        stopwatch, prefilled = Stopwatch(self.backbone.device), [row.state for row in rows]
         drafts, last_clean = yield from self.block(cache, rows, "decode", lambda: (self._drafts,), at_once=at_once)
-        for index, (row, state) in enumerate(zip(rows, prefilled, strict=True)):
-            if state is not None:
-                last_clean[index], row.state = state, None
-        stopwatch.mark()
-        segments = [
-            Segment.block_causal(row.slot, row.cached, Pass.places(i * size, size)) for i, row in enumerate(rows)
-        ]
-        inputs, outputs = lay_out_segments(cache, segments), torch.arange(drafts.numel()).view_as(drafts)
-        chooser = self.chooser(rows)
-        uniform = self.uniform(chooser, rows, 1 + size)
-        verified = self.launch(self._verify, inputs, outputs, drafts, last_clean, chooser, uniform)
-        stopwatch.mark()
-        committed, (draft_time, verify_time) = read_verified(verified), stopwatch.laps()
-        for row, tokens in zip(rows, committed, strict=True):
-            row.count_pass("verify")
-            row.cached += len(tokens) - 1
-            row.commit_round("self", size - 1, tokens, draft_time=draft_time, verify_time=verify_time, given=1)
+        self.verify_blocks(cache, rows, drafts, last_clean, prefilled, stopwatch)
+
+    def block_noise(self, rows: Sequence[Row]) -> Tensor:
+        return self._noise(rows)
+
+    def block_inputs(self, noise: Tensor) -> Tensor:
+        return self.denoiser.inputs(noise, self.grid[0])
+
+    def block_drafts(self, hidden: Tensor, noise: Tensor) -> Tensor:
+        return self._drafts(hidden[:, None], noise, self.grid[0])
 
     def _drafts(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
         return self.readout_logits(hidden, z, gamma).argmax(-1).view(len(z), -1)
 
-    def _verify(
-        self, inputs: Pass, outputs: Tensor, drafts: Tensor, last_clean: Tensor, chooser: Chooser, uniform: Tensor
-    ) -> Tensor:
-        backbone = self.backbone
-        first = chooser.choose(first_logits := backbone.logits(last_clean), uniform[:, 0])[:, None]
-        token_ids = inputs.fill(inputs.token_ids, torch.cat([first, drafts[:, 1:]], dim=1).flatten())
-        logits = backbone.logits(backbone(token_ids, inputs.layout, outputs.flatten())).unflatten(0, outputs.shape)
-        first = unless_not_finite(first, first_logits[:, None])
-        return torch.cat([first, verify(chooser, logits, drafts[:, 1:], uniform[:, 1:])], dim=1)
+
+class OnePassStepper(SpeculativeStepper):
+    """Drafts are read out of pure noise, in the pass that verifies those before them."""
+
+    step, ahead = SelfSpeculativeStepper.step, SelfSpeculativeStepper.ahead
+
+    def __init__(self, backbone: Backbone, sampler: DiffusionSampler, denoiser: Denoiser, block_size: int) -> None:
+        super().__init__(backbone, sampler, denoiser, block_size)
+        self.set_blocks(block_size, one_pass=True)
