@@ -75,6 +75,7 @@ class BlockDLM(Method):
         "transformers": "as_transformers_export",
     }
     saved_if_changed = (*Method.saved_if_changed, "draft_rank")
+    has_autoregressive_mode, folder_notice = False, NOTICE
     changeable = (*Method.changeable, "block_size", "attention", "token_shift", "masking")
 
     def __init__(
@@ -119,6 +120,8 @@ class BlockDLM(Method):
             log.warning(f"{self.backbone_name} was trained with token_shift, and is now used without.")
         self.block_size = block_size
         self.attention = attention
+        if isinstance(attention, CausalPrefix):
+            self._follow_attention()
         self.token_shift = token_shift
         self.masking = masking
         self.mask_token_id = mask_token_id
@@ -127,11 +130,22 @@ class BlockDLM(Method):
         self.adapters = DraftAdapters(self.backbone, draft_rank, mask_token_id) if draft_rank else None
         self._start_from_stored()
 
+    def change(self, name: str, value: Any) -> None:
+        super().change(name, value)
+        if name == "attention":
+            self._follow_attention()
+
+    def _follow_attention(self) -> None:
+        self.has_autoregressive_mode = isinstance(self.attention, CausalPrefix)
+        self.folder_notice = CAUSAL_NOTICE if self.has_autoregressive_mode else NOTICE
+
     def _start_from_stored(self) -> None:
         stored, name = self.stored_settings, self.backbone_name
         if self.draft_rank:
             require(
-                "token_shift" not in stored or self.is_autoregressive_with(stored),
+                self.is_autoregressive_with(stored)
+                if "token_shift" in stored
+                else stored.get("has_autoregressive_mode") is not False,
                 f"{name} does not decode token by token, so there is nothing to draft for: leave draft_rank out.",
             )
             self.backbone.requires_grad_(False)
@@ -158,18 +172,13 @@ class BlockDLM(Method):
         if sampler is not None:
             _check_sampler(sampler, is_causal=is_causal, only_drafts=bool(rank))
 
-    @property
-    def has_autoregressive_mode(self) -> bool:  # type: ignore[override]
-        return isinstance(self.attention, CausalPrefix)
-
     @staticmethod
     def is_autoregressive_with(stored: Mapping[str, Any]) -> bool:
         """`has_autoregressive_mode` of a model that was saved with these settings."""
-        return "random_offset" in stored.get("attention", {}).get("init_args", {})
-
-    @property
-    def folder_notice(self) -> str:  # type: ignore[override]
-        return CAUSAL_NOTICE if self.has_autoregressive_mode else NOTICE
+        # By its fields, so that a subclass counts without being imported.
+        return {"diffusion_weight", "random_offset"} <= stored.get("attention", {}).get("init_args", {}).keys() or (
+            stored.get("attention", {}).get("class_path", "").endswith(".CausalPrefix")
+        )
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Σ over masked positions of CE / t, over the number of supervised tokens."""
@@ -188,8 +197,10 @@ class BlockDLM(Method):
         level = torch.where(uniform < partly, uniform / partly, 1.0)
         masks = training_masks(self.masking, blocks[mine], MIN_NOISE + (1 - MIN_NOISE) * level, noise)
         scored = max(1, int(blocks.scored_count.sum()))
-        if self.draft_rank:
-            return {"loss": self._weighted_loss(batch.whole, blocks[mine], masks) / scored}
+        if self.adapters is not None:
+            # An empty share meets no adapter, and the other ranks wait for a gradient of each.
+            idle = 0 * sum(weight.sum() for weight in self.adapters.parameters()) if not len(batch.share) else 0
+            return {"loss": self._weighted_loss(batch.whole, blocks[mine], masks) / scored + idle}
         masked, next_token = self._both_losses(batch, blocks[mine], masks)
         terms = {"ar": next_token.sum() / max(1, len(batch.whole.next_token_targets)), "diffusion": masked / scored}
         return {"loss": terms["ar"] + attention.diffusion_weight * terms["diffusion"], **terms}
@@ -354,6 +365,10 @@ class BlockDLM(Method):
 
 
 def _check_sampler(sampler: Sampler, *, is_causal: bool, only_drafts: bool) -> None:
+    require(
+        not (is_causal and getattr(sampler, "whole_prompt", False)),
+        "CausalPrefix reads a prompt causally: set sampler.whole_prompt to false.",
+    )
     name, is_lossless = type(sampler).__name__, type(sampler) is Sampler or isinstance(sampler, SelfSpeculativeSampler)
     if only_drafts:
         require(is_lossless, f"With draft_rank, masks only draft: set sampler to SelfSpeculativeSampler, not {name}.")

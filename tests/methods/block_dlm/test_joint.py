@@ -75,6 +75,8 @@ def test_the_shares_of_a_step_add_up_to_it(settings):
     model, whole = joint(attention=CausalPrefix(fully_masked=0.3), **settings), documents(*CHATS)
     parts = [model(Batch(whole, share, 0)) for share in (range(1), range(1, 2), range(2, 2))]
     assert_close({name: sum(part[name] for part in parts) for name in parts[0]}, model(whole_batch(whole)), **CLOSE)
+    parts[-1]["loss"].backward()
+    assert [name for name, weight in model.named_parameters() if weight.requires_grad and weight.grad is None] == []
 
 
 def test_an_answers_first_block_starts_with_it_and_the_second_anywhere_in_the_first():

@@ -18,6 +18,8 @@ LEAST_GAIN = 1.15  # of drafting over not drafting. A smaller one is as likely t
 class AdaptiveLength:
     """Picks the k with the most expected tokens per second: (1 + Σ_{i ≤ k} Π_{j ≤ i} a_j) / seconds(k)."""
 
+    least_gain = LEAST_GAIN
+
     def __init__(self, longest: int) -> None:
         self.longest = longest
         # By position: how often it was reached with all before it accepted, and how often it was accepted too.
@@ -34,15 +36,14 @@ class AdaptiveLength:
             seconds.append(known)
         if len(self._seconds[0].get(rows, ())) < 2:  # the first may have included setting up
             return 0
-        best = max(range(self.longest + 1), key=lambda length: tokens[length] / seconds[length])
-        if tokens[best] / seconds[best] < LEAST_GAIN / seconds[0]:
-            best = 0
+        drafting = max(range(1, self.longest + 1), key=lambda length: tokens[length] / seconds[length])
+        best = 0 if tokens[drafting] / seconds[drafting] < self.least_gain / seconds[0] else drafting
         self._rounds += 1
         if self._rounds % (PROBE_EVERY if best else PROBE_IDLE_EVERY):
             return best
         # Costs drift with the context, and acceptance with the text. A neighbour, or no draft, is tried now and then.
         probes = [min(best + 1, self.longest), max(best - 1, 0), min(best + 1, self.longest), 0]
-        return probes[self._rounds // PROBE_EVERY % len(probes)] if best else 1
+        return probes[self._rounds // PROBE_EVERY % len(probes)] if best else self._idle_probe(drafting)
 
     def observe(self, rows: int, length: int, accepted: list[int], seconds: float) -> None:
         """A round of `rows` in which some each drafted `length` tokens, and had so many of them accepted."""
@@ -55,6 +56,10 @@ class AdaptiveLength:
     def _gains(self) -> Iterable[float]:
         """The tokens that each further draft is expected to add."""
         return accumulate(map(truediv, self._accepted, self._reached), mul)
+
+    def _idle_probe(self, drafting: int) -> int:
+        """The length to try while none pays. A first draft's acceptance bears on all later ones."""
+        return 1
 
     def _time(self, rows: int, length: int, seconds: float) -> None:
         latest = self._seconds[length].setdefault(rows, [])
@@ -72,6 +77,9 @@ class AdaptiveLength:
 class AdaptiveSize(AdaptiveLength):
     """The same for a tree's nodes. A smaller tree is the start of a larger, so a round tells of all smaller sizes."""
 
+    # Its estimates are of many more rounds, and so have less noise to allow for.
+    memory, least_gain = 0.995, 1.05
+
     def __init__(self, most: int) -> None:
         self._sizes = [*(size for size in TREE_SIZES if size < most), most]
         super().__init__(len(self._sizes) - 1)
@@ -85,8 +93,11 @@ class AdaptiveSize(AdaptiveLength):
         for accepted in ranks:
             counts = Counter(bisect_left(self._sizes, rank) - 1 for rank in accepted)
             for step in range(steps):
-                self._reached[step] = MEMORY * self._reached[step] + 1
-                self._accepted[step] = MEMORY * self._accepted[step] + counts[step]
+                self._reached[step] = self.memory * self._reached[step] + 1
+                self._accepted[step] = self.memory * self._accepted[step] + counts[step]
 
     def _gains(self) -> Iterable[float]:
         return map(truediv, self._accepted, self._reached)
+
+    def _idle_probe(self, drafting: int) -> int:
+        return drafting
