@@ -85,6 +85,11 @@ class Backbone(nn.Module):
         return self.transformer.get_input_embeddings().weight
 
     @property
+    def embedding_scale(self) -> float:
+        """What `embed` multiplies a row of `token_embeddings` by."""
+        return float(getattr(self.transformer.get_input_embeddings(), "embed_scale", 1.0))
+
+    @property
     def device(self) -> torch.device:
         return self.token_embeddings.device
 

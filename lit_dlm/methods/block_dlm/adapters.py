@@ -21,8 +21,10 @@ class DraftAdapters(nn.Module):
 
     def __init__(self, backbone: Backbone, rank: int, mask_token_id: int | None) -> None:
         super().__init__()
-        config, table = backbone.transformer.config, backbone.token_embeddings.detach().float()
-        table = table * float(getattr(backbone.transformer.get_input_embeddings(), "embed_scale", 1))
+        config, table = (
+            backbone.transformer.config,
+            backbone.token_embeddings.detach().float() * backbone.embedding_scale,
+        )
         heads, depth = config.num_attention_heads, config.num_hidden_layers
         width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
         self.mask = nn.Parameter(table.mean(0) if mask_token_id is None else table[mask_token_id].clone())

@@ -74,7 +74,6 @@ class CausalPrefix(Attention):
         return replace(blocks, document=document, start=blocks.start.maximum(first), answer_start=first)
 
     def stepper(self, backbone: Backbone, sampler: BlockSampler, denoiser: DenoiserSettings) -> BlockStepper:
-        require(not sampler.whole_prompt, "CausalPrefix reads a prompt causally: set sampler.whole_prompt to false.")
         return CausalBlockStepper(backbone, sampler, denoiser)
 
 

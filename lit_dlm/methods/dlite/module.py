@@ -144,8 +144,10 @@ class DLiteDrafter(AroundFrozenModel):
         self.layer_config = layer_config
         self.normalise_inputs = normalise_inputs
         rows = self.backbone.vocab_size
-        usual_mask = self.saved_settings.get("mask_token_id", choose_mask_token(self.tokenizer, rows))
-        self.mask_token_id: int | None = usual_mask if mask_token_id == "auto" else mask_token_id
+        if mask_token_id == "auto":
+            self.mask_token_id = self.saved_settings.get("mask_token_id", choose_mask_token(self.tokenizer, rows))
+        else:
+            self.mask_token_id = mask_token_id
         require(
             self.mask_token_id is None or self.mask_token_id in range(rows),
             f"mask_token_id must be auto, or from 0 to {rows - 1}, not {mask_token_id}.",
@@ -406,8 +408,7 @@ class DLiteDrafter(AroundFrozenModel):
         if network.mask_embedding is not None:
             network.mask_embedding.copy_(self.backbone.token_embeddings[self.mask_token_id])
         if not self.normalise_inputs:
-            embeddings = self.backbone.transformer.get_input_embeddings()
-            network.embedding_scale = float(getattr(embeddings, "embed_scale", 1.0))
+            network.embedding_scale = self.backbone.embedding_scale
         return network
 
     def _frozen_head(self) -> Tensor:

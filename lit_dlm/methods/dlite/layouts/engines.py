@@ -47,7 +47,7 @@ class Served(NamedTuple):
         )
 
     def commands(self, folder: str) -> str:
-        folder, target, length = served_name(folder), self.target, self.draft_length
+        target, length = self.target, self.draft_length
         config = json.dumps({"method": self.kind, "model": folder, "num_speculative_tokens": length})
         draft, named = shlex.quote(folder), shlex.quote(target)
         local = named if Path(target).exists() else f'"$(hf download --quiet {named})"'
