@@ -15,5 +15,5 @@ data:
   test: calculations:test
   batch_size: 8
 trainer:
-  max_steps: 300
-  val_check_interval: 100
+  max_steps: 150
+  val_check_interval: 150

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 from lightning import Trainer
 
@@ -61,6 +61,7 @@ class BlockPositions(_ByPosition):
         require(isinstance(module, HasLossesByPosition), f"{own_class(module).__name__} has no masked blocks.")
         stepper = module.stepper(module.sampler)
         require(isinstance(stepper, CountsStepsByPosition), f"{type(stepper).__name__} has no `steps_by_position`.")
+        cast(CountsStepsByPosition, stepper).steps_by_position()  # which may refuse its settings
 
     def measure(self, trainer: Trainer, module: Method) -> None:
         assert isinstance(module, HasLossesByPosition)

@@ -21,7 +21,7 @@ AT_A_TIME = 16
 def reference_losses(model: Any, questions: Sequence[Question], seed: int) -> Iterator[Sums]:
     """For each question, the nats and tokens of its reference after its prompt, as `loss` or, if the model
     estimates by draws, as `bound`. Nothing for a question that has no reference, or no room for it."""
-    is_bound = "draws" in inspect.signature(model.log_likelihoods).parameters
+    is_bound = "draws" in inspect.signature(model.log_likelihoods).parameters and not model.scores_exactly
     references = [encode_any_text(q.reference or "", model.codec, special_tokens=False) for q in questions]
     fits = [len(q.token_ids) + len(r) <= model.context_length for q, r in zip(questions, references, strict=True)]
     if not all(fits):

@@ -70,6 +70,8 @@ class Method(TrainerHooks):
     export_layouts: ClassVar[Mapping[str, str]] = {}
     #: The `README.md` of a saved model, for a backbone that transformers would open and then run wrongly.
     folder_notice: str | None = None
+    #: Whether `score` is the likelihood itself, although `log_likelihoods` takes `draws`.
+    scores_exactly = False
     #: The settings that every step reads anew, so that an ablation may change them. A name covers those below it.
     changeable: tuple[str, ...] = ("optimizer.min_lr_ratio", "optimizer.warmup_ratio")
 
@@ -149,6 +151,11 @@ class Method(TrainerHooks):
 
     def embedding_layout(self, documents: Documents) -> Layout:
         return Layout.causal(documents.positions)
+
+    @classmethod
+    def is_autoregressive_with(cls, stored: Mapping[str, Any]) -> bool:
+        """`has_autoregressive_mode` of a model that was saved with these settings."""
+        return cls.has_autoregressive_mode
 
     def decoding_obstacle(self) -> str | None:
         """Why it cannot decode as it is now, if so."""

@@ -51,7 +51,7 @@ class AroundFrozenModel(Method):
         method, settings = (source.method or {}).get("class_path", ""), (source.method or {}).get("init_args", {})
         require(
             not method.startswith("lit_dlm.")
-            or _is_autoregressive(import_class(method, trust_classes=False), settings),
+            or import_class(method, trust_classes=False).is_autoregressive_with(settings),
             f"{source} is a {method}, which cannot be a target: it does not decode token by token.",
         )
         require(
@@ -110,12 +110,6 @@ class AroundFrozenModel(Method):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         checkpoint["state_dict"] |= self.backbone.state_dict(prefix="backbone.")
-
-
-def _is_autoregressive(method: Any, settings: dict[str, Any]) -> bool:
-    """A class with which that depends on its settings can tell from the stored ones."""
-    depends = hasattr(method, "is_autoregressive_with")
-    return method.is_autoregressive_with(settings) if depends else method.has_autoregressive_mode
 
 
 def require_target(target: object, saved: object) -> None:

@@ -32,6 +32,10 @@ MODELS = {
         "BlockDLM",
         {"backbone": "ar", "attention": {"class_path": "CausalPrefix", "init_args": {"fully_masked": 0.5}}},
     ),
+    "distilling": (
+        "BlockDLM",
+        {"backbone": "ar", "masking": "DecodeOrderMasking", "distilling": {"masked_share": 0.3, "complement": True}},
+    ),
     "draft adapters": (
         "BlockDLM",
         {"backbone": "ar", "attention": "CausalPrefix", "draft_rank": 8, "sampler": "Sampler"},
@@ -102,7 +106,7 @@ def counted_flops(model, whole, monkeypatch):
 
 
 @pytest.mark.slow_if(lambda name: name in ("adapters only", "Sigma's SFT", "narrow drafter", "DSpark-like"))
-@pytest.mark.slow_if(lambda name: name in ("joint", "draft adapters"))
+@pytest.mark.slow_if(lambda name: name in ("joint", "distilling", "draft adapters"))
 @pytest.mark.parametrize("name", MODELS)
 def test_parameters_and_flops_are_those_of_the_real_module(name, monkeypatch):
     plan, model = Plan.of(arguments(name)), set_up(Parsed(["fit", *arguments(name)])).model

@@ -4,7 +4,7 @@ import torch
 
 from examples.two_ahead import TwoAhead
 from lit_dlm import Autoregressive, BlockDLM, LoRA, PDDStudent, Sampler
-from lit_dlm.methods.block_dlm import CausalPrefix, SelfSpeculativeSampler, ThresholdSampler
+from lit_dlm.methods.block_dlm import CausalPrefix, EntropySampler, SelfSpeculativeSampler, ThresholdSampler
 from lit_dlm.methods.dlite import DraftSampler, MarkovHead
 from lit_dlm.methods.pdd import StudentSampler
 from lit_dlm.methods.sigma import DiffusionSampler, SpeculativeSampler
@@ -50,6 +50,7 @@ CAUSAL = {"attention": CausalPrefix()}
 #: The quick suite has no time for these. In the slow one, they meet the engine's main tests of `DECODERS`.
 SLOW_DECODERS = {
     "causal blocks": ("block_dlm", CAUSAL, ThresholdSampler(threshold=0.12)),
+    "sliding blocks": ("block_dlm", CAUSAL, EntropySampler(max_entropy=4, sliding=True)),
     "two passes": ("block_dlm", CAUSAL, SelfSpeculativeSampler(temperature=1)),
     "one pass": ("block_dlm", CAUSAL, SelfSpeculativeSampler(temperature=1, one_pass=True)),
     "one pass with adapters": ("block_dlm", CAUSAL | {"draft_rank": 2}, SelfSpeculativeSampler(one_pass=True)),

@@ -27,6 +27,13 @@ VARIANTS = {
     "tied": ("ar", "--model.config_overrides.tie_word_embeddings true"),
     "lora": ("dlm", "--model.lora.rank 2"),
 }
+CAUSAL = "--model.attention CausalPrefix"
+BEYOND_THE_PAPERS = {
+    "joint": ("dlm", f"{CAUSAL} --model.attention.fully_masked 0.3"),
+    "adapters": ("dlm", f"{CAUSAL} --model.draft_rank 2 --model.sampler SelfSpeculativeSampler"),
+    "distilling": ("dlm", f"{CAUSAL} --model.distilling.complement true --model.masking DecodeOrderMasking"),
+    "dpace": ("dlite", "--model.position_weights dpace"),
+}
 IN_BF16 = "--trainer.precision bf16-mixed"
 
 
@@ -80,6 +87,23 @@ def test_tied_embeddings_and_adapters_are_sharded_and_saved_alike(trained, varia
     name = f"{VARIANTS[variant][0]}-5-{variant}"
     assert_same(name, f"{name}-one")
     assert ("lm_head.weight" in weights(name)) == (variant != "tied")
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_the_settings_beyond_the_papers_train_as_in_one_process(lab, batch):
+    runs = [(method, batch, name, flags) for name, (method, flags) in BEYOND_THE_PAPERS.items()]
+    on_two = {
+        fit(method, batch, name, flags)[0]: dict(
+            fit(method, batch, f"{name}-{way}", f"{flags} {ON_TWO[way]}") for way in ON_TWO
+        )
+        for method, batch, name, flags in runs
+    }
+    reports = job(lab, {name: entry for entries in on_two.values() for name, entry in entries.items()})
+    assert not any(rank["status"] for report in reports.values() for rank in report), reports
+    for alone, entry in (fit(*run) for run in runs):
+        execute(alone, *entry)
+        for name in on_two[alone]:
+            assert_same(name, alone)
 
 
 def test_two_copies_of_two_shards_train_as_one_process_and_store_one_copy(trained, lab):

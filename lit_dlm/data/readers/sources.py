@@ -59,13 +59,14 @@ class Source(ABC):
 
 
 def is_on_hub(name: object) -> bool:
-    return isinstance(name, str) and name.startswith("hub:")
+    """Whether reading it asks the Hub."""
+    return isinstance(name, str) and bool(re.match(r"hub:|calculations:\w+($|:hub:)", name))
 
 
 def open_source(given: SourceLike, options: ReadOptions = ReadOptions()) -> Source:
     if isinstance(name := as_source(given, "the data"), InMemory):
         return MemorySource(name)
-    if is_on_hub(name):
+    if name.startswith("hub:"):
         return HubSource(name)
     if name.startswith("builtin:"):
         return BuiltinSource(name)

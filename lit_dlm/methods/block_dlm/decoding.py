@@ -15,6 +15,7 @@ from lit_dlm.engine.row import NOT_FINITE, Row
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.choosing import Chooser
 from lit_dlm.engine.stepping.lasting import LastingStepper
+from lit_dlm.errors import require
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, ThresholdSampler
 
 
@@ -121,12 +122,13 @@ class BlockStepper(LastingStepper):
         cells = masked if self.launch.may_read_values and isinstance(chooser, Sampler) else ...
         wanted = outputs[cells]
         logits = self.backbone.logits(self.backbone(*inputs, wanted.flatten()))
-        if self.mixes_settings and chooser.is_greedy:
+        by_probability = type(self.sampler).confidence_of is BlockSampler.confidence_of
+        if self.mixes_settings and chooser.is_greedy and by_probability:
             chosen, probability = self.decoder.most_likely(logits, banned=self.mask_token_id)
         else:
             logits[:, self.mask_token_id] = -torch.inf
             chosen = chooser.choose(logits, uniform[cells].flatten())
-            probability = logits.softmax(-1).gather(-1, chosen[:, None])
+            probability = self.sampler.confidence_of(logits, chosen)
         tokens, confidence = torch.zeros_like(outputs), torch.zeros_like(uniform)
         tokens[cells], confidence[cells] = chosen.view_as(wanted), probability.view_as(wanted)
         confidence = confidence.where(masked, -1)
@@ -175,6 +177,16 @@ class CausalBlockStepper(BlockStepper):
 
     def _first_block_start(self, row: Row) -> int:
         return row.prompt_length
+
+    def _open_block(self, row: Row) -> OpenBlock:
+        block = super()._open_block(row)
+        if self.sampler.sliding and (final := len(row.tokens) - block.start):
+            row.state = OpenBlock(len(row.tokens), [*block.tokens[final:], *[None] * final])
+        return row.state
+
+    def steps_by_position(self) -> dict[int, tuple[int, int]]:
+        require(not self.sampler.sliding, "With sampler.sliding, a token has no one position in its block.")
+        return super().steps_by_position()
 
     def _segment(self, row: Row, block: OpenBlock) -> Segment:
         segment = super()._segment(row, block)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from lit_dlm.errors import require
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 
 MIN_NOISE = 0.001
+#: From which positions are masked [M, W] to the probability [n] of the model's best token at each.
+Confidence = Callable[[Tensor], Tensor]
 
 
 class Masks(NamedTuple):
@@ -26,6 +29,10 @@ class Masking(ABC):
     @abstractmethod
     def priority(self, t: Tensor, place: Tensor, gumbel: Tensor) -> Tensor:
         """[M, W], highest masked first, from noise levels t [M, 1], places i / B [M, W] and Gumbel noise [M, W]."""
+
+    def noise_for(self, gumbel: Tensor, scored: Tensor, confidence: Confidence) -> Tensor:
+        """What `priority` gets as its noise. A rule that depends on the model asks it here."""
+        return gumbel
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,30 @@ class RightmostMasking(Masking):
 
     def priority(self, t: Tensor, place: Tensor, gumbel: Tensor) -> Tensor:
         return place
+
+
+@dataclass(frozen=True)
+class DecodeOrderMasking(UniformMasking):
+    """The positions that the model would fill in last, so that it trains on what decoding meets (arXiv 2601.07568).
+
+    Args:
+        passes: Without gradients, in each step, to find that order. Each fills in an equal share of a block.
+    """
+
+    passes: int = 2
+
+    def __post_init__(self) -> None:
+        require(self.passes >= 1, f"masking.passes must be at least 1, not {self.passes}.")
+
+    def noise_for(self, gumbel: Tensor, scored: Tensor, confidence: Confidence) -> Tensor:
+        """Each position's turn, when the most confident are filled in first, with their true tokens."""
+        masked, turn, count = scored, torch.zeros_like(gumbel), scored.sum(-1, keepdim=True)
+        for step in range(1, self.passes + 1):
+            sureness = torch.full_like(gumbel, 2).masked_fill(~scored, -1).masked_scatter(masked, confidence(masked))
+            rank = sureness.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1)
+            turn = torch.where(masked, rank, turn)
+            masked = masked & (rank * self.passes >= count * step)
+        return turn
 
 
 def training_masks(masking: Masking, blocks: MaskedBlocks, t: Tensor, gumbel: Tensor) -> Masks:

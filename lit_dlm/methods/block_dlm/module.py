@@ -8,40 +8,30 @@ import torch
 from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
-from lit_dlm.backbone.transfer import upload
-from lit_dlm.data.batching.batch import Batch, Documents
+from lit_dlm.data.batching.batch import Documents
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.lasting import NextTokenStepper
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import UserError, require
-from lit_dlm.evaluation.metrics import Fraction, perplexity
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.block_dlm.adapters import DraftAdapters
 from lit_dlm.methods.block_dlm.attention import Attention, Bidirectional, CausalPrefix, CleanPrefix
-from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.costs import BlockCosts
-from lit_dlm.methods.block_dlm.decoding import DenoiserSettings
+from lit_dlm.methods.block_dlm.distilling import Distilling
 from lit_dlm.methods.block_dlm.exports import Exporter
 from lit_dlm.methods.block_dlm.likelihood import likelihood_draws
 from lit_dlm.methods.block_dlm.mask_token import ensure_mask_token
 from lit_dlm.methods.block_dlm.masking import (
-    MIN_NOISE,
     Masking,
-    Masks,
     TiltedMasking,
-    bound_masks,
-    gumbel_noise,
-    training_masks,
 )
 from lit_dlm.methods.block_dlm.nemotron import NemotronExporter
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, SelfSpeculativeSampler, ThresholdSampler
 from lit_dlm.methods.block_dlm.speculation import MaskDraftStepper
-from lit_dlm.methods.block_dlm.streams import Streams, lay_out_streams
+from lit_dlm.methods.block_dlm.training import MaskedTraining
 from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.next_token import next_token_log_likelihoods
-from lit_dlm.methods.shared.blocks import Answers
 from lit_dlm.methods.shared.clean_stream import CachedCleanStream
-from lit_dlm.methods.shared.noise import stratified_uniform
 from lit_dlm.storage.sources import ModelName
 
 log = logging.getLogger(__name__)
@@ -61,10 +51,9 @@ CAUSAL_NOTICE = """\
 transformers and servers open this folder as a causal model, and rightly: they give the tokens of a plain `Sampler`.
 For several tokens a pass, open it with `lit_dlm.load`.
 """
-MASK_PLACE = -1  # in a training pass, where the adapters' own input goes
 
 
-class BlockDLM(Method):
+class BlockDLM(MaskedTraining):
     """Masked block diffusion, after Efficient-DLM: each block is denoised from the clean blocks before it."""
 
     costs = BlockCosts
@@ -74,9 +63,9 @@ class BlockDLM(Method):
         "sdar": "as_sdar_export",
         "transformers": "as_transformers_export",
     }
-    saved_if_changed = (*Method.saved_if_changed, "draft_rank")
+    saved_if_changed = (*Method.saved_if_changed, "draft_rank", "distilling")
     has_autoregressive_mode, folder_notice = False, NOTICE
-    changeable = (*Method.changeable, "block_size", "attention", "token_shift", "masking")
+    changeable = (*Method.changeable, "block_size", "attention", "token_shift", "masking", "distilling")
 
     def __init__(
         self,
@@ -89,6 +78,7 @@ class BlockDLM(Method):
         mask_token_id: int | None = None,
         sampler: Sampler = ThresholdSampler(),
         draft_rank: int | None = None,
+        distilling: Distilling | None = None,
         **kwargs: Any,
     ) -> None:
         """
@@ -96,13 +86,16 @@ class BlockDLM(Method):
             block_size: Tokens in a block.
             attention: CleanPrefix, NoisyPrefix or Bidirectional, or CausalPrefix to stay an autoregressive model too.
             token_shift: Predict a masked token from the position before it, as an autoregressive model does.
-            masking: TiltedMasking, UniformMasking or RightmostMasking.
+            masking: TiltedMasking, UniformMasking, RightmostMasking or DecodeOrderMasking.
             mask_token_id: By default the backbone's, else the tokenizer's, which is added if there is none.
-            sampler: ThresholdSampler or FixedCountSampler. With CausalPrefix also SelfSpeculativeSampler, or a plain
-                Sampler for autoregressive decoding.
+            sampler: ThresholdSampler, EntropySampler or FixedCountSampler. With CausalPrefix also
+                SelfSpeculativeSampler, or a plain Sampler for autoregressive decoding.
             draft_rank: With CausalPrefix, freeze the backbone, and train adapters of this rank that only drafts use.
+            distilling: Train a converted model, on its own answers, to be sure of more tokens in a pass.
         """
-        self.check_settings(block_size=block_size, attention=attention, draft_rank=draft_rank, sampler=sampler)
+        self.check_settings(
+            block_size=block_size, attention=attention, draft_rank=draft_rank, sampler=sampler, distilling=distilling
+        )
         require(not (draft_rank and kwargs.get("lora")), "draft_rank freezes the backbone, so lora does not apply.")
         super().__init__(backbone, **kwargs)
         if mask_token_id is None:
@@ -127,6 +120,7 @@ class BlockDLM(Method):
         self.mask_token_id = mask_token_id
         self.sampler = sampler
         self.draft_rank = draft_rank
+        self.distilling = distilling
         self.adapters = DraftAdapters(self.backbone, draft_rank, mask_token_id) if draft_rank else None
         self._start_from_stored()
 
@@ -136,7 +130,7 @@ class BlockDLM(Method):
             self._follow_attention()
 
     def _follow_attention(self) -> None:
-        self.has_autoregressive_mode = isinstance(self.attention, CausalPrefix)
+        self.has_autoregressive_mode = self.scores_exactly = isinstance(self.attention, CausalPrefix)
         self.folder_notice = CAUSAL_NOTICE if self.has_autoregressive_mode else NOTICE
 
     def _start_from_stored(self) -> None:
@@ -163,79 +157,23 @@ class BlockDLM(Method):
         attention: Attention | None = None,
         draft_rank: int | None = None,
         sampler: Sampler | None = None,
+        distilling: Distilling | None = None,
         **_: Any,
     ) -> None:
         require(block_size >= 1, f"block_size must be at least 1, not {block_size}.")
         rank, is_causal = draft_rank, isinstance(attention, CausalPrefix)
         require(rank is None or rank >= 1, f"draft_rank must be at least 1, not {rank}.")
         require(is_causal or not rank, "draft_rank needs a causal clean stream: set attention to CausalPrefix.")
+        require(not (rank and distilling), "Drafts are verified whatever their confidence: leave distilling out.")
         if sampler is not None:
             _check_sampler(sampler, is_causal=is_causal, only_drafts=bool(rank))
 
-    @staticmethod
-    def is_autoregressive_with(stored: Mapping[str, Any]) -> bool:
-        """`has_autoregressive_mode` of a model that was saved with these settings."""
+    @classmethod
+    def is_autoregressive_with(cls, stored: Mapping[str, Any]) -> bool:
         # By its fields, so that a subclass counts without being imported.
         return {"diffusion_weight", "random_offset"} <= stored.get("attention", {}).get("init_args", {}).keys() or (
             stored.get("attention", {}).get("class_path", "").endswith(".CausalPrefix")
         )
-
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Σ over masked positions of CE / t, over the number of supervised tokens."""
-        if isinstance(self.attention, CausalPrefix):
-            return self._joint_loss(batch, self.attention)
-        blocks = self._cut(batch.whole)
-        mine, uniform, noise = self._draw(batch, blocks)
-        masks = training_masks(self.masking, blocks[mine], MIN_NOISE + (1 - MIN_NOISE) * uniform, noise)
-        return {"loss": self._weighted_loss(batch.whole, blocks[mine], masks) / max(1, int(blocks.scored_count.sum()))}
-
-    def _joint_loss(self, batch: Batch, attention: CausalPrefix) -> dict[str, Tensor]:
-        """L_ar + w L_diffusion. Adapters cannot move the first, and only ever meet blocks that are all masks."""
-        blocks = attention.cut_for_training(self._answers(batch.whole), self.block_size, batch.generator("offsets"))
-        mine, uniform, noise = self._draw(batch, blocks)
-        partly = 0.0 if self.draft_rank else 1 - attention.fully_masked
-        level = torch.where(uniform < partly, uniform / partly, 1.0)
-        masks = training_masks(self.masking, blocks[mine], MIN_NOISE + (1 - MIN_NOISE) * level, noise)
-        scored = max(1, int(blocks.scored_count.sum()))
-        if self.adapters is not None:
-            # An empty share meets no adapter, and the other ranks wait for a gradient of each.
-            idle = 0 * sum(weight.sum() for weight in self.adapters.parameters()) if not len(batch.share) else 0
-            return {"loss": self._weighted_loss(batch.whole, blocks[mine], masks) / scored + idle}
-        masked, next_token = self._both_losses(batch, blocks[mine], masks)
-        terms = {"ar": next_token.sum() / max(1, len(batch.whole.next_token_targets)), "diffusion": masked / scored}
-        return {"loss": terms["ar"] + attention.diffusion_weight * terms["diffusion"], **terms}
-
-    def measures(self, batch: Batch) -> dict[str, Fraction]:
-        """With tilted masks the loss bounds nothing, so validation has the uniform estimator."""
-        blocks = self._cut(batch.whole).for_likelihood()
-        mine, uniform, noise = self._draw(batch, blocks)
-        masks, count = self._validation_masks(blocks[mine], uniform, noise), blocks[mine].scored_count.sum()
-        if not self.has_autoregressive_mode:
-            return {"bound": (self._weighted_loss(batch.whole, blocks[mine], masks), count)}
-        total, next_token = self._both_losses(batch, blocks[mine], masks)
-        return {
-            "draft_loss" if self.draft_rank else "bound": (total, count),
-            "ar_loss": (next_token.sum(), len(next_token)),
-        }
-
-    def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
-        names = {"bound": "perplexity_bound", "ar_loss": "ar_perplexity"}
-        return {name: perplexity(measures[loss]) for loss, name in names.items() if loss in measures}
-
-    def losses_by_position(self, batch: Batch) -> dict[int, Fraction]:
-        """The `bound` or `draft_loss` of `measures`, apart for each position in the block."""
-        blocks = self._cut(batch.whole).for_likelihood()
-        mine, uniform, noise = self._draw(batch, blocks)
-        own = blocks[mine]
-        masks = self._validation_masks(own, uniform, noise)
-        streams = self._streams(batch.whole, own, masks.masked)
-        losses = self.launch(self._losses, streams.token_ids, streams.layout, streams.outputs, streams.targets)
-        weighted = losses.cpu() * masks.weight[streams.block]
-        # A canvas comes after a copy of its prompt, and is decoded in blocks from there.
-        position = (torch.arange(blocks.max_width) - (own.width - own.size)[:, None]) % self.block_size
-        totals = weighted.new_zeros(self.block_size).index_add(0, position[masks.masked], weighted)
-        counts = position[own.scored(blocks.max_width)].bincount(minlength=self.block_size)
-        return dict(enumerate(zip(totals.tolist(), counts.tolist(), strict=True)))
 
     def stepper(self, sampler: Sampler) -> Stepper:
         _check_sampler(sampler, is_causal=self.has_autoregressive_mode, only_drafts=bool(self.draft_rank))
@@ -312,62 +250,15 @@ class BlockDLM(Method):
         is_chat = bool(self.tokenizer.chat_template)
         return Exporter(self.backbone.transformer.config, self._denoiser(), self.attention, self.sampler, is_chat)
 
-    def _denoiser(self) -> DenoiserSettings:
-        mask = MASK_PLACE if self.draft_rank or self.mask_token_id is None else self.mask_token_id
-        return DenoiserSettings(self.block_size, mask, self.token_shift)
-
-    def _answers(self, documents: Documents) -> Answers:
-        return Answers.find(documents, self.codec.stop_token_ids, skip_first_token=self.token_shift)
-
-    def _cut(self, documents: Documents) -> MaskedBlocks:
-        return self.attention.cut(self._answers(documents), self.block_size)
-
-    def _validation_masks(self, blocks: MaskedBlocks, uniform: Tensor, noise: Tensor) -> Masks:
-        if self.draft_rank:
-            return Masks(blocks.scored(noise.shape[1]), torch.ones_like(uniform))
-        return bound_masks(blocks, uniform, noise)
-
-    def _draw(self, batch: Batch, blocks: MaskedBlocks) -> tuple[Tensor, Tensor, Tensor]:
-        """Which blocks are this share's, and their draws: a level, stratified over the step, and Gumbel noise."""
-        generator, mine = batch.generator("masks"), batch.owns(blocks.document)
-        uniform = stratified_uniform(len(blocks), generator)
-        return mine, uniform[mine], gumbel_noise((len(blocks), blocks.max_width), generator)[mine]
-
-    def _streams(self, documents: Documents, blocks: MaskedBlocks, masked: Tensor) -> Streams:
-        settings = self._denoiser()._asdict()
-        return lay_out_streams(documents, blocks, masked, causal=self.has_autoregressive_mode, **settings)
-
-    def _both_losses(self, batch: Batch, blocks: MaskedBlocks, masks: Masks) -> tuple[Tensor, Tensor]:
-        """From one pass: `_weighted_loss`, and the cross-entropy of each of this share's next tokens."""
-        whole, streams = batch.whole, self._streams(batch.whole, blocks, masks.masked)
-        following = whole.next_token_targets[batch.owns(whole.document_index[whole.next_token_targets])]
-        before = streams.clean_starts[whole.document_index[following]] + whole.positions[following] - 1
-        scored = torch.cat([streams.outputs, before]), torch.cat([streams.targets, whole.token_ids[following]])
-        losses = self.launch(self._losses, streams.token_ids, streams.layout, *scored)
-        masked, next_token = losses.split([len(streams.outputs), len(before)])
-        return (masked * upload(masks.weight[streams.block].float(), losses.device)).sum(), next_token
-
-    def _weighted_loss(self, documents: Documents, blocks: MaskedBlocks, masks: Masks) -> Tensor:
-        streams = self._streams(documents, blocks, masks.masked)
-        weights = masks.weight[streams.block].float()
-        return self.launch(self._loss, streams.token_ids, streams.layout, streams.outputs, streams.targets, weights)
-
-    def _loss(self, token_ids: Tensor, layout: Layout, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        return (self._losses(token_ids, layout, outputs, targets) * weights).sum()
-
-    def _losses(self, token_ids: Tensor, layout: Layout, outputs: Tensor, targets: Tensor) -> Tensor:
-        inputs = token_ids
-        if self.adapters is not None:
-            is_mask, clean = token_ids == MASK_PLACE, self.backbone.embed(token_ids.clamp(min=0))
-            inputs = torch.where(is_mask[:, None], self.adapters.mask.to(clean.dtype), clean)
-            layout = self.adapters.at(is_mask, layout)
-        return self.backbone.cross_entropy(self.backbone(inputs, layout, outputs), targets)
-
 
 def _check_sampler(sampler: Sampler, *, is_causal: bool, only_drafts: bool) -> None:
     require(
         not (is_causal and getattr(sampler, "whole_prompt", False)),
         "CausalPrefix reads a prompt causally: set sampler.whole_prompt to false.",
+    )
+    require(
+        is_causal or not getattr(sampler, "sliding", False),
+        "sampler.sliding needs CausalPrefix: with another attention, blocks have fixed places.",
     )
     name, is_lossless = type(sampler).__name__, type(sampler) is Sampler or isinstance(sampler, SelfSpeculativeSampler)
     if only_drafts:

@@ -73,6 +73,8 @@ class NemotronExporter:
             f"Only lit-dlm has this model's sampler, {type(self.sampler).__name__}. By blocks, the servers accept "
             "tokens by a threshold of 0.9, and may give others."
         )
+        slides = "The servers' blocks do not slide, as with sampler.sliding, so they may give other tokens."
+        warnings = (own_rule,) * (type(self.sampler) is not ThresholdSampler)
         attention = CausalPrefix(**{one.name: getattr(self.attention, one.name) for one in fields(CausalPrefix)})
         return Export(
             summary="An autoregressive model that also fills in blocks, in the layout of Nemotron-Labs-Diffusion.",
@@ -80,7 +82,7 @@ class NemotronExporter:
             class_path="lit_dlm.BlockDLM",
             sampler=self.sampler,
             init_args={**self.denoiser._asdict(), "attention": attention},
-            warnings=() if type(self.sampler) is ThresholdSampler else (own_rule,),
+            warnings=warnings + (slides,) * getattr(self.sampler, "sliding", False),
             write=self._write,
             commands=lambda folder: COMMANDS.format(folder=shlex.quote(folder)),
         )

@@ -1,5 +1,6 @@
 """The rules for which of a block's masked positions a step fills in, and the settings of self-speculation."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,11 +22,13 @@ class BlockSampler(Sampler, ABC):
         blocks_from_prompt_end: Count blocks from the prompt's end, for models that were trained so elsewhere.
         whole_prompt: Read the prompt in one bidirectional pass and count blocks from its end, as NVIDIA's routine for
             Efficient-DLM does. No request can then reuse the cache of another.
+        sliding: For `CausalPrefix`: after a step the block moves up to its first mask, and gets new ones at its end.
     """
 
     block_size: int | None = None
     blocks_from_prompt_end: bool = False
     whole_prompt: bool = field(default=False, kw_only=True, metadata=SAVED_IF_CHANGED)
+    sliding: bool = field(default=False, kw_only=True, metadata=SAVED_IF_CHANGED)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,9 +37,13 @@ class BlockSampler(Sampler, ABC):
             f"block_size must be at least 1, not {self.block_size}.",
         )
 
+    def confidence_of(self, logits: Tensor, chosen: Tensor) -> Tensor:
+        """[n] from 0 to 1, of the tokens [n] that were chosen from logits [n, V]. By default their probabilities."""
+        return logits.softmax(-1).gather(-1, chosen[:, None])[:, 0]
+
     @abstractmethod
     def accept(self, confidence: Tensor) -> Tensor:
-        """[rows, B] → [rows, B] bool. Confidence is the chosen token's probability, and −1 where there is no mask."""
+        """[rows, B] → [rows, B] bool. Confidence is −1 where there is no mask."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,30 @@ class ThresholdSampler(BlockSampler):
 
     def accept(self, confidence: Tensor) -> Tensor:
         return confidence >= self.threshold
+
+
+@dataclass(frozen=True)
+class EntropySampler(BlockSampler):
+    """Accept every position whose distribution is narrow enough, as dParallel does.
+
+    Args:
+        max_entropy: In nats, before temperature, top-k and top-p.
+    """
+
+    max_entropy: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.max_entropy >= 0, f"max_entropy must be 0 or more, not {self.max_entropy}.")
+
+    def trade_off(self) -> dict[str, list[Any]]:
+        return {"max_entropy": [0.05, 0.2, 0.5, 0.7, 1.0, 2.0]}
+
+    def confidence_of(self, logits: Tensor, chosen: Tensor) -> Tensor:
+        return (-torch.special.entr(logits.softmax(-1)).sum(-1)).exp()
+
+    def accept(self, confidence: Tensor) -> Tensor:
+        return confidence >= math.exp(-self.max_entropy)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from lit_dlm import BlockDLM
 from lit_dlm.backbone.kv.cache import KVCache
 from lit_dlm.engine.row import Request, Row
-from lit_dlm.methods.block_dlm import Bidirectional, CleanPrefix, NoisyPrefix, RightmostMasking, module
+from lit_dlm.methods.block_dlm import Bidirectional, CleanPrefix, NoisyPrefix, RightmostMasking, module, training
 from lit_dlm.methods.block_dlm.decoding import OpenBlock
 from tests.tiny import block_causal, chat, documents, masked_logits, random_tokens, stock, tiny, whole_batch
 
@@ -116,7 +116,7 @@ def test_with_a_shift_a_documents_first_token_is_not_scored():
 
 def fix_levels(monkeypatch, *levels):
     uniform = (torch.tensor(levels, dtype=torch.float64) - 0.001) / 0.999
-    monkeypatch.setattr(module, "stratified_uniform", lambda *_: uniform)
+    monkeypatch.setattr(training, "stratified_uniform", lambda *_: uniform)
 
 
 def test_the_loss_is_cross_entropy_over_t_per_supervised_token(monkeypatch):
