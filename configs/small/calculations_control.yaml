@@ -15,5 +15,5 @@ data:
   test: calculations:test
   batch_size: 8
 trainer:
-  max_steps: 150
-  val_check_interval: 150
+  max_steps: 120
+  val_check_interval: 120

@@ -12,7 +12,6 @@ from torch.testing import assert_close
 
 from lit_dlm import Sampler
 from lit_dlm.engine.stepping.tree import Tree
-from lit_dlm.methods.dlite.decoding.draft_length import AdaptiveSize
 from lit_dlm.methods.dlite.decoding.trees import TreeStepper
 from tests.methods.dlite.drafters import DSPARK, VARIANTS, K, draft_logits, drafter_for, greedy, predictions
 from tests.tiny import sequence_law
@@ -131,14 +130,3 @@ def test_a_match_may_be_longer_than_k_and_is_credited_with_what_the_drafter_lack
     [result] = model.generate([prompt], max_new_tokens=3, tree=10, prompt_match=3, logit_bias={0: 99})
     [(name, record)] = result.stats.speculation.items()
     assert (name, record.accepted) == (source, [1] + [0] * 9)
-
-
-@pytest.mark.parametrize(("per_node", "best"), [(0.001, 31), (0.05, 7), (0.9, 0)])
-def test_adaptive_finds_the_size_with_the_most_tokens_a_second(per_node, best):
-    """Of every four rounds, these ranks are accepted: 2, 2.5 and 2.75 tokens a round at sizes 3, 7 and 31."""
-    sizes, accepted, chosen = AdaptiveSize(31), [[1, 2], [1, 7], [3, 6], [30]], []
-    for index in range(600):
-        chosen.append(size := sizes.choose_size(1))
-        ranks = [rank for rank in accepted[index % 4] if rank <= size]
-        sizes.observe_ranks(1, size, [ranks], 1 + 0.1 * bool(size) + per_node * size)
-    assert Counter(chosen[300:]).most_common(1)[0][0] == best

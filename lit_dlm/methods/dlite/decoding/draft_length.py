@@ -1,8 +1,5 @@
 """Choosing how many tokens to draft, from what rounds have cost and how their drafts have fared."""
 
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable
 from itertools import accumulate
 from operator import mul, truediv
 from statistics import median_low
@@ -11,14 +8,11 @@ MEMORY = 0.97  # per observation of acceptance
 PROBE_EVERY = 16  # rounds
 PROBE_IDLE_EVERY = 48  # while no draft pays, when every probe is a loss
 COST_SAMPLES = 5
-TREE_SIZES = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63, 127)  # with the anchor, as passes are padded
 LEAST_GAIN = 1.15  # of drafting over not drafting. A smaller one is as likely to be noise
 
 
 class AdaptiveLength:
     """Picks the k with the most expected tokens per second: (1 + Σ_{i ≤ k} Π_{j ≤ i} a_j) / seconds(k)."""
-
-    least_gain = LEAST_GAIN
 
     def __init__(self, longest: int) -> None:
         self.longest = longest
@@ -28,7 +22,7 @@ class AdaptiveLength:
         self._rounds = 0
 
     def choose(self, rows: int) -> int:
-        tokens = list(accumulate(self._gains(), initial=1.0))
+        tokens = list(accumulate(accumulate(map(truediv, self._accepted, self._reached), mul), initial=1.0))
         seconds, known = [], 1e-9
         for length in range(self.longest + 1):
             # A longer draft never costs less: if it seems to, it was timed at a shorter context.
@@ -37,33 +31,22 @@ class AdaptiveLength:
         if len(self._seconds[0].get(rows, ())) < 2:  # the first may have included setting up
             return 0
         drafting = max(range(1, self.longest + 1), key=lambda length: tokens[length] / seconds[length])
-        best = 0 if tokens[drafting] / seconds[drafting] < self.least_gain / seconds[0] else drafting
+        best = 0 if tokens[drafting] / seconds[drafting] < LEAST_GAIN / seconds[0] else drafting
         self._rounds += 1
         if self._rounds % (PROBE_EVERY if best else PROBE_IDLE_EVERY):
             return best
         # Costs drift with the context, and acceptance with the text. A neighbour, or no draft, is tried now and then.
         probes = [min(best + 1, self.longest), max(best - 1, 0), min(best + 1, self.longest), 0]
-        return probes[self._rounds // PROBE_EVERY % len(probes)] if best else self._idle_probe(drafting)
+        return probes[self._rounds // PROBE_EVERY % len(probes)] if best else 1
 
     def observe(self, rows: int, length: int, accepted: list[int], seconds: float) -> None:
         """A round of `rows` in which some each drafted `length` tokens, and had so many of them accepted."""
-        self._time(rows, length, seconds)
+        latest = self._seconds[length].setdefault(rows, [])
+        latest[:] = [*latest, seconds][-COST_SAMPLES:]
         for count in accepted:
             for position in range(min(count + 1, length)):
                 self._reached[position] = MEMORY * self._reached[position] + 1
                 self._accepted[position] = MEMORY * self._accepted[position] + (position < count)
-
-    def _gains(self) -> Iterable[float]:
-        """The tokens that each further draft is expected to add."""
-        return accumulate(map(truediv, self._accepted, self._reached), mul)
-
-    def _idle_probe(self, drafting: int) -> int:
-        """The length to try while none pays. A first draft's acceptance bears on all later ones."""
-        return 1
-
-    def _time(self, rows: int, length: int, seconds: float) -> None:
-        latest = self._seconds[length].setdefault(rows, [])
-        latest[:] = [*latest, seconds][-COST_SAMPLES:]
 
     def _cost(self, rows: int, length: int) -> float:
         """Seconds for a round. For an untried one, the least that it can take, so that it gets its turn."""
@@ -72,32 +55,3 @@ class AdaptiveLength:
             return median_low(timed[rows])
         # Fewer rows cost no more in all, and more rows no more each.
         return max((min(times) * min(1, rows / count) for count, times in timed.items()), default=0)
-
-
-class AdaptiveSize(AdaptiveLength):
-    """The same for a tree's nodes. A smaller tree is the start of a larger, so a round tells of all smaller sizes."""
-
-    # Its estimates are of many more rounds, and so have less noise to allow for.
-    memory, least_gain = 0.995, 1.05
-
-    def __init__(self, most: int) -> None:
-        self._sizes = [*(size for size in TREE_SIZES if size < most), most]
-        super().__init__(len(self._sizes) - 1)
-
-    def choose_size(self, rows: int) -> int:
-        return self._sizes[self.choose(rows)]
-
-    def observe_ranks(self, rows: int, size: int, ranks: list[list[int]], seconds: float) -> None:
-        """For each row, the sizes from which its tree held the nodes that were accepted."""
-        self._time(rows, steps := self._sizes.index(size), seconds)
-        for accepted in ranks:
-            counts = Counter(bisect_left(self._sizes, rank) - 1 for rank in accepted)
-            for step in range(steps):
-                self._reached[step] = self.memory * self._reached[step] + 1
-                self._accepted[step] = self.memory * self._accepted[step] + counts[step]
-
-    def _gains(self) -> Iterable[float]:
-        return map(truediv, self._accepted, self._reached)
-
-    def _idle_probe(self, drafting: int) -> int:
-        return drafting

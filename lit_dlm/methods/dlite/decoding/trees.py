@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -18,12 +19,11 @@ from lit_dlm.engine.stepping.stopwatch import Stopwatch
 from lit_dlm.engine.stepping.tree import Tree
 from lit_dlm.engine.stepping.verify import NO_DRAFT
 from lit_dlm.methods.dlite.decoding.chains import DraftStepper, RowState
-from lit_dlm.methods.dlite.decoding.draft_length import AdaptiveSize
-from lit_dlm.methods.dlite.decoding.prompt_match import MatchOdds
+from lit_dlm.methods.dlite.decoding.prompt_match import NO_MATCH, Match, MatchOdds, Scores
+from lit_dlm.methods.dlite.decoding.tree_size import AdaptiveSize
 from lit_dlm.methods.dlite.history import HistoryPlan
 
 LEAST_BEAM = 4
-Scores = dict[tuple[int, ...], float]  # the log of each path's chance to be accepted
 
 
 @dataclass
@@ -49,12 +49,12 @@ class TreeStepper(DraftStepper):
 
     def step(self, cache: KVCache, rows: Sequence[Row]) -> None:
         started, stopwatch = time.perf_counter(), Stopwatch(self.backbone.device)
-        most = self.most if self.sizes is None else self.sizes.choose_size(len(rows))
-        matches: list[list[int]] = [
-            row.state.matches.continuation(row.tokens, most) if row.state.matches else [] for row in rows
-        ]
-        grown = self.grow(rows) if most else [{} for _ in rows]
-        trees = [self._tree(*found, most) for found in zip(rows, grown, matches, strict=True)]
+        matches = [row.state.matches.longest(row.tokens, self.most) if row.state.matches else NO_MATCH for row in rows]
+        match_chance = fmean(row.state.odds.chance(match.length) for row, match in zip(rows, matches, strict=True))
+        drafts, drafting_from = self.sizes is None or self.sizes.runs_drafter(match_chance), time.perf_counter()
+        grown = self.grow(rows) if drafts else [Scores() for _ in rows]
+        drafting = time.perf_counter() - drafting_from
+        most, trees = self._trees(rows, matches, grown)
         stopwatch.mark()
         chosen, features = self.launch(self._choose_after, Tree.lay_out(cache, trees), *self._nodes(trees, most))
         stopwatch.mark()
@@ -63,20 +63,16 @@ class TreeStepper(DraftStepper):
         draft_time, verify_time = stopwatch.laps()
         for index, (row, tree, tokens) in enumerate(zip(rows, trees, committed, strict=True)):
             row.count_pass("verify")
-            if most:
+            if drafts:
                 row.count_pass("draft", forward=False)
             row.state.features = features[index, paths[index][-1]]
             row.state.odds.observe(matches[index], tokens)
             del row.state.uniform[: len(tokens)]
-            is_copied = len(tokens) > 1 and tuple(tokens[:-1]) not in grown[index]
-            source = "prompt" if is_copied else "drafter" if tree.ranks else "none"
+            is_copied = not drafts or (len(tokens) > 1 and tuple(tokens[:-1]) not in grown[index])
+            source = "none" if not tree.ranks else "prompt" if is_copied else "drafter"
             row.commit_round(source, max(tree.depths), tokens, draft_time=draft_time, verify_time=verify_time)
         if self.sizes is not None:
-            ranks = [
-                [tree.ranks[tuple(tokens[:end])] for end in range(1, len(tokens))]
-                for tree, tokens in zip(trees, committed, strict=True)
-            ]
-            self.sizes.observe_ranks(len(rows), most, ranks, time.perf_counter() - started)
+            self.sizes.observe(grown, committed, drafting, time.perf_counter() - started - drafting)
 
     def grow(self, rows: Sequence[Row]) -> list[Scores]:
         """The drafter's paths: its greedy chain, and the best of those that leave it once."""
@@ -115,14 +111,25 @@ class TreeStepper(DraftStepper):
             levels.append(torch.stack([parents.float(), tokens.float(), scores.float()], dim=1))
         return torch.stack(levels, dim=1)
 
-    def _tree(self, row: Row, grown: Scores, match: list[int], most: int) -> Tree:
-        scores = dict(grown)
-        for depth, score in enumerate(row.state.odds.scores(len(match)), 1):
-            path = tuple(match[:depth])
-            scores[path] = max(score, scores.get(path, score))
+    def _trees(self, rows: Sequence[Row], matches: list[Match], grown: list[Scores]) -> tuple[int, list[Tree]]:
+        """The size to pad them to, and the trees."""
+        drafted = grown if self.sizes is None else map(self.sizes.trusted, grown)
+        offers = [self._offer(*found) for found in zip(rows, matches, drafted, strict=True)]
+        if self.sizes is None:
+            return self.most, [tree for tree, _ in offers]
+        alone = [self._offer(*found, {})[1] for found in zip(rows, matches, strict=True)] if any(grown) else None
+        most, sizes = self.sizes.choose([chances for _, chances in offers], alone)
+        return most, [Tree(tree.row, tree.ranks, size) for (tree, _), size in zip(offers, sizes, strict=True)]
+
+    def _offer(self, row: Row, match: Match, drafted: Scores) -> tuple[Tree, list[float]]:
+        """The row's largest tree, and what each node adds to its expected tokens."""
+        scores = row.state.odds.join(match, drafted)
         likely = [path for path, score in scores.items() if score >= self.floor]
         likely.sort(key=lambda path: (-scores[path], len(path)))
-        return Tree(row, likely, most, may_fork=bool(self.sampler.tree))
+        tree, chances = Tree(row, likely, self.most, may_fork=bool(self.sampler.tree)), list[float]()
+        for path, size in tree.ranks.items():
+            chances += [math.exp(scores[path]) / (size - len(chances))] * (size - len(chances))
+        return tree, chances
 
     def _nodes(self, trees: Sequence[Tree], most: int) -> tuple[Tensor, Tensor, Chooser, Tensor]:
         """Padded to equal rows: the nodes' places in the pass, the drafts to steer by, the chooser and its numbers."""
