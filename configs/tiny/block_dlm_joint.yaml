@@ -9,6 +9,7 @@ model:
       init_args:
         diffusion_weight: 1.0
         fully_masked: 0.3
+    masking: UniformMasking  # in blocks of 16, a tilt taught it to overlook an EOS that was filled in early
     optimizer:
       learning_rate: 3.0e-3
       min_lr_ratio: 0.02
@@ -22,5 +23,5 @@ data:
   batch_size: 16
 trainer:
   accelerator: cpu
-  max_steps: 4000
+  max_steps: 2000
   val_check_interval: 2000

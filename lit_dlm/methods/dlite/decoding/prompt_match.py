@@ -66,7 +66,6 @@ class MatchOdds:
         for depth in range(len(copied)):
             before, chance = drafted.get(copied[:depth], 0.0), self.chance(match.length + depth)
             theirs = math.exp(drafted[copied[: depth + 1]] - before) if copied[: depth + 1] in drafted else 0.0
-            chance *= COPYING if drafted else 1
             corrections.append(score + math.log1p(-chance) - before)
             scores[copied[: depth + 1]] = score = score + math.log(chance + (1 - chance) * theirs)
         corrections.append(score - drafted.get(copied, 0.0))
@@ -76,6 +75,3 @@ class MatchOdds:
                 shared[path] = shared[path[:-1]]
                 scores[path] = own + corrections[shared[path]]
         return scores
-
-
-COPYING = 1.0

@@ -19,6 +19,7 @@ class DraftSampler(Sampler):
         adaptive: Choose each round's length from measured times and recent acceptance, down to none.
             While a row samples with `seed`, rounds have the full length, so that the seed fixes its answer.
         prompt_match: When the last so many tokens have occurred before, draft what followed them. 0 is off.
+            With `tree` or `min_confidence` it is the least length, and the longest match is taken.
         history: W, the positions before the anchor that the drafter sees, or `all`. By default as in training.
         tree: Verify a tree of up to so many nodes, of the drafter's likeliest paths and a prompt match together.
             0 is a chain. With `adaptive`, each round's size is chosen, down to a chain and to none.
