@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import yaml
 from transformers import AutoModelForCausalLM
 
 import lit_dlm
@@ -26,8 +27,9 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=30)
     parser.add_argument("--max_new_tokens", type=int, default=128)
     parser.add_argument("--prompt_match", type=int, default=0, help="Adds a contender with this setting.")
-    parser.add_argument("--trees", type=int, nargs="*", default=[], help="Adds trees of these sizes.")
-    parser.add_argument("--min_confidence", type=float, default=0, help="Adds a chain and the last tree with this cut.")
+    parser.add_argument(
+        "--samplers", nargs="+", help="Contenders in place of the usual ones, such as '{tree: 15, adaptive: true}'."
+    )
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
     model, length = lit_dlm.load(arguments.run, dtype=getattr(torch, arguments.dtype)), arguments.max_new_tokens
@@ -73,14 +75,10 @@ def main() -> None:
         contenders["DLite, adaptive, prompt match"] = ours(
             DraftSampler(adaptive=True, prompt_match=arguments.prompt_match)
         )
-    for size in arguments.trees:
-        contenders[f"tree of {size}"] = ours(DraftSampler(tree=size))
-    tree = {"tree": arguments.trees[-1], "prompt_match": arguments.prompt_match} if arguments.trees else {}
-    if tree:
-        contenders["tree, adaptive"] = ours(DraftSampler(adaptive=True, **tree))
-    if cut := arguments.min_confidence:
-        contenders["chain, cut"] = ours(DraftSampler(min_confidence=cut))
-        contenders |= {"tree, cut": ours(DraftSampler(min_confidence=cut, **tree))} if tree else {}
+    if arguments.samplers:
+        chosen = {text: ours(DraftSampler(**yaml.safe_load(text))) for text in arguments.samplers}
+        contenders = {OURS: contenders[OURS], **chosen}
+    first = next(iter(contenders))
     for contender in contenders.values():
         contender(prompts[0][-8:])
     for prompt in prompts:
@@ -90,19 +88,21 @@ def main() -> None:
             answers[name], result = contender(prompt)
             seconds[name] += time.perf_counter() - started
             tokens[name] += len(answers[name])
-            same[name] += answers[name] == answers[STOCK]
-            if answers[name] != answers[STOCK]:
-                print(f"{name} differs, at a logit margin of {margin(prompt, answers[STOCK], answers[name]):.4f}")
+            same[name] += answers[name] == answers[first]
+            if answers[name] != answers[first]:
+                print(f"{name} differs, at a logit margin of {margin(prompt, answers[first], answers[name]):.4f}")
             for source, record in result.stats.speculation.items() if result else ():
                 drafted[name] += record.tokens * (source != "none")
                 rounds[name] += record.rounds * (source != "none")
 
     speed = {name: tokens[name] / seconds[name] for name in contenders}
     print(f"{len(prompts)} prompts, {model.device}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    print(f"{'':<32}{'tokens/s':>9}{'× stock':>9}{'× our AR':>10}{'τ':>6}{'identical':>11}")
+    width = max(map(len, speed)) + 1
+    print(f"{'':<{width}}{'tokens/s':>9}{'× stock':>9}{'× our AR':>10}{'τ':>6}{'identical':>11}")
     for name, rate in speed.items():
         tau = f"{drafted[name] / rounds[name]:.2f}" if rounds[name] else ""
-        print(f"{name:<32}{rate:>9.1f}{rate / speed[STOCK]:>9.2f}{rate / speed[OURS]:>10.2f}{tau:>6}{same[name]:>11}")
+        over_stock = f"{rate / speed[STOCK]:.2f}" if STOCK in speed else ""
+        print(f"{name:<{width}}{rate:>9.1f}{over_stock:>9}{rate / speed[OURS]:>10.2f}{tau:>6}{same[name]:>11}")
 
 
 if __name__ == "__main__":

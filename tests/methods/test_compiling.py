@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from lit_dlm.backbone import losses
+from lit_dlm.methods.block_dlm import DecodeOrderMasking, Distilling
 from lit_dlm.methods.dlite import Distillation
 from tests.methods.dlite.drafters import DSPARK, SLIDING, drafter_for
 from tests.methods.every_method import DECODERS, EXAMPLE, METHODS, ONE_LAYER, decoder
@@ -67,6 +68,16 @@ def test_a_training_step(name, graphs, tmp_path, monkeypatch):
         tmp_path, ONE_LAYER, **({"self_conditioning": 0.9} if name == "sigma" else {})
     ).to(DEVICE)
     for lengths in ((9, 14, 7), (30, 11), (6, 6, 50, 21)):
+        assert_compiled_training_is_plain_training(model, lengths)
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_distilling_on_a_schedule(graphs, tmp_path, monkeypatch):
+    monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)
+    model = METHODS["block_dlm"](tmp_path, ONE_LAYER, masking=DecodeOrderMasking()).to(DEVICE)
+    for value, lengths in ((0.5, (9, 14, 7)), (0.7, (30, 11))):
+        model.change("distilling", Distilling(entropy_weight=value, temperature=value))
         assert_compiled_training_is_plain_training(model, lengths)
     assert len(graphs) == 1
 

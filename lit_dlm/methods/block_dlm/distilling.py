@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,13 @@ from torch import Tensor
 from lit_dlm.errors import require
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.masking import Masks
+
+
+class Forcing(NamedTuple):
+    """[n] each. As numbers they would be constants of a compiled step, which a schedule would compile again."""
+
+    weight: Tensor
+    temperature: Tensor
 
 
 @dataclass(frozen=True)
@@ -41,9 +49,15 @@ class Distilling:
         masked = torch.cat([masks.masked, blocks.scored(masks.masked.shape[1]) & ~masks.masked])
         return blocks[torch.arange(len(blocks)).repeat(2)], Masks(masked, masks.weight.new_ones(len(masked)))
 
-    def losses(self, logits: Tensor, targets: Tensor, is_mask: Tensor) -> Tensor:
-        """[n] from logits [n, V]. Rows that are no mask's have only their cross-entropy."""
-        sharpened = (logits / self.temperature).log_softmax(-1)
-        entropy = -(sharpened.exp() * sharpened).sum(-1)
-        forced = is_mask & (logits.argmax(-1) == targets)
-        return F.cross_entropy(logits, targets, reduction="none") + self.entropy_weight * forced * entropy
+    def forcing(self, masks: int, rows: int) -> Forcing:
+        """For the scored rows of a pass, of which the first are the masks'."""
+        return Forcing(
+            self.entropy_weight * (torch.arange(rows) < masks).float(), torch.full((rows,), float(self.temperature))
+        )
+
+
+def forced_losses(logits: Tensor, targets: Tensor, weight: Tensor, temperature: Tensor) -> Tensor:
+    """[n] from logits [n, V]: the cross-entropy, and the weighted entropy of the rows that are right."""
+    sharpened = (logits / temperature[:, None]).log_softmax(-1)
+    entropy = -(sharpened.exp() * sharpened).sum(-1)
+    return F.cross_entropy(logits, targets, reduction="none") + weight * (logits.argmax(-1) == targets) * entropy

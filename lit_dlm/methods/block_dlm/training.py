@@ -13,7 +13,7 @@ from lit_dlm.methods.block_dlm.adapters import DraftAdapters
 from lit_dlm.methods.block_dlm.attention import Attention, CausalPrefix
 from lit_dlm.methods.block_dlm.blocks import MaskedBlocks
 from lit_dlm.methods.block_dlm.decoding import DenoiserSettings
-from lit_dlm.methods.block_dlm.distilling import Distilling
+from lit_dlm.methods.block_dlm.distilling import Distilling, Forcing, forced_losses
 from lit_dlm.methods.block_dlm.masking import (
     MIN_NOISE,
     Masking,
@@ -144,8 +144,8 @@ class MaskedTraining(Method):
         following = whole.next_token_targets[batch.owns(whole.document_index[whole.next_token_targets])]
         before = streams.clean_starts[whole.document_index[following]] + whole.positions[following] - 1
         scored = torch.cat([streams.outputs, before]), torch.cat([streams.targets, whole.token_ids[following]])
-        is_mask = torch.arange(len(scored[0])) < len(streams.outputs)
-        losses = self.launch(self._losses, streams.token_ids, streams.layout, *scored, distilling, is_mask)
+        forcing = distilling and distilling.forcing(len(streams.outputs), len(scored[0]))
+        losses = self.launch(self._losses, streams.token_ids, streams.layout, *scored, forcing)
         masked, next_token = losses.split([len(streams.outputs), len(before)])
         return (masked * upload(masks.weight[streams.block].float(), losses.device)).sum(), next_token
 
@@ -153,27 +153,21 @@ class MaskedTraining(Method):
         self, documents: Documents, blocks: MaskedBlocks, masks: Masks, distilling: Distilling | None = None
     ) -> Tensor:
         streams = self._streams(documents, blocks, masks.masked)
-        scored = streams.outputs, streams.targets, distilling, torch.ones_like(streams.targets, dtype=torch.bool)
-        losses = self.launch(self._losses, streams.token_ids, streams.layout, *scored)
+        forcing = distilling and distilling.forcing(len(streams.outputs), len(streams.outputs))
+        losses = self.launch(self._losses, streams.token_ids, streams.layout, streams.outputs, streams.targets, forcing)
         return (losses * upload(masks.weight[streams.block].float(), losses.device)).sum()
 
     def _losses(
-        self,
-        token_ids: Tensor,
-        layout: Layout,
-        outputs: Tensor,
-        targets: Tensor,
-        distilling: Distilling | None = None,
-        is_mask: Tensor | None = None,
+        self, token_ids: Tensor, layout: Layout, outputs: Tensor, targets: Tensor, forcing: Forcing | None = None
     ) -> Tensor:
         hidden, backbone = self._read(token_ids, layout, outputs), self.backbone
-        if distilling is None or is_mask is None:
+        if forcing is None:
             return backbone.cross_entropy(hidden, targets)
 
-        def of_chunk(hidden: Tensor, targets: Tensor, is_mask: Tensor) -> Tensor:
-            return distilling.losses(backbone.logits(hidden), targets, is_mask)
+        def of_chunk(hidden: Tensor, *rows: Tensor) -> Tensor:
+            return forced_losses(backbone.logits(hidden), *rows)
 
-        return map_chunks(of_chunk, hidden, targets, is_mask, width=backbone.vocab_size)
+        return map_chunks(of_chunk, hidden, targets, *forcing, width=backbone.vocab_size)
 
     def _confidence(self, token_ids: Tensor, layout: Layout, outputs: Tensor) -> Tensor:
         hidden, backbone = self._read(token_ids, layout, outputs), self.backbone

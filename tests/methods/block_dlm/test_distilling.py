@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import lit_dlm
 from lit_dlm import BlockDLM, UserError
+from lit_dlm.callbacks import BlockPositions
 from lit_dlm.methods.block_dlm import (
     CausalPrefix,
     CleanPrefix,
@@ -34,6 +35,7 @@ def test_the_loss_is_the_mean_over_masks_of_cross_entropy_and_the_entropy_of_tho
     distilling = Distilling(masked_share=0.5, complement=complement)
     model = joint(attention=ON_THE_GRID, masking=RightmostMasking(), distilling=distilling)
     plain, answer = stock(model), random_tokens(B, seed=3)
+    answer[0] = int(plain(torch.tensor([PROMPT])).logits[0, -1].argmax())  # right, but no mask's prediction
     answer[2] = int(block_logits(plain, PROMPT, with_masks(model, answer, (2, 3)))[2].argmax())
     losses = []
     for masked in [(2, 3), (0, 1)][: 1 + complement]:
@@ -111,6 +113,14 @@ def test_the_settings_are_saved_only_when_used(tmp_path):
     loaded = lit_dlm.load(tmp_path)
     assert (loaded.distilling, loaded.masking, loaded.sampler) == (model.distilling, model.masking, model.sampler)
     assert not any(name in str(joint().settings()) for name in ("distilling", "sliding"))
+
+
+@pytest.mark.slow
+def test_what_cannot_follow_a_sliding_block_says_so():
+    model = joint("llama", sampler=ThresholdSampler(sliding=True))
+    assert ["do not slide" in warning for warning in model.as_nemotron_export().warnings] == [True]
+    with pytest.raises(UserError, match="no one position"):
+        BlockPositions().check(model)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def play(offer, seconds, draft_seconds=0.0, rounds=1200):
         match, drafted = offer(step)
         drafts = sizes.runs_drafter(match[0] if match else 0)
         chances = drafted if drafts else match
-        _, [size] = sizes.choose([chances], [match] if drafts else None)
+        size = sizes.choose([chances], [match] if drafts else None)
         made = 1 + sum(rng.random() < chance for chance in chances[:size])
         rest, slowness = seconds(size) * (1.33 if played[-1][0] > size else 1), 1 + 2 * step / rounds
         noise = slowness * rng.uniform(1, 1.2) * (20 if rng.random() < 0.01 else 1)
@@ -61,6 +61,8 @@ FALLING = [0.6 / rank for rank in range(1, 32)]
 COSTS = {
     "free": lambda size: 1 + size / 1000,
     "four rows for one": lambda size: max(1, (size + 1) / 5),
+    "a step": lambda size: 1 if size <= 3 else 1.25,
+    "a step at once": lambda size: 2 if size else 1,
     "arithmetic": lambda size: 1 + size,
 }
 
@@ -80,13 +82,13 @@ def test_a_sure_match_gets_a_large_tree_and_no_drafter_and_a_weak_one_the_revers
     assert large >= 7
 
 
-def test_the_rows_share_the_nodes_by_their_chances():
-    sizes = AdaptiveSize(7)
-    for _ in range(100):
+def test_one_sure_match_among_many_rows_does_not_widen_the_pass_for_all():
+    sizes, chosen = AdaptiveSize(31), []
+    for _ in range(200):
         sizes.runs_drafter(0)
-        most, counts = sizes.choose([[0.9] * 7, [0.95] + [0.01] * 6], None)
-        sizes.observe([{}, {}], [[0], [0]], 0, 1 if sum(counts) <= 6 else 9)
-    assert (most, counts) == (5, [5, 1])
+        chosen.append(size := sizes.choose([[0.95] * 31, *[[0.5, 0.4, 0.01]] * 31], None))
+        sizes.observe([{}] * 32, [[0] * (1 + bool(size))] * 32, 0, 1 + 0.15 * size)
+    assert Counter(chosen).most_common(1)[0][0] == 2
 
 
 def test_a_drafter_that_is_right_half_as_often_as_it_says_is_believed_by_half():

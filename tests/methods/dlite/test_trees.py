@@ -53,7 +53,11 @@ def test_a_fork_off_a_chain_repeats_its_start_and_what_does_not_fit_is_left_out(
 def test_greedy_output_is_the_targets_and_so_are_the_next_rounds_drafts(tmp_path, name, trees):
     model, plain = small_drafter(tmp_path, "mistral", {"sliding_window": 6}, **VARIANTS[name])
     expected = [greedy(plain, prompt, 24) for prompt in PROMPTS]
-    for options in ({"tree": 9, "prompt_match": 1}, {"tree": 12, "adaptive": True}, {"min_confidence": 0.05}):
+    for options in (
+        {"tree": 9, "prompt_match": 1},
+        {"tree": 12, "adaptive": True, "prompt_match": 1},
+        {"min_confidence": 0.05},
+    ):
         assert [r.token_ids for r in model.generate(PROMPTS, max_new_tokens=24, **options)] == expected
     trees.clear()
     hidden = []

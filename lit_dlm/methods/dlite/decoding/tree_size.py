@@ -1,10 +1,11 @@
 """Choosing each round's nodes, and whether to run the drafter for it, from their chances and from measured times."""
 
 import math
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
-from itertools import accumulate, chain
-from statistics import median
+from itertools import accumulate, zip_longest
+from statistics import fmean, median
 
 from lit_dlm.methods.dlite.decoding.prompt_match import Scores
 
@@ -47,7 +48,7 @@ class RoundCosts:
 
 
 class AdaptiveSize:
-    """Verifies the likeliest nodes of all rows, as many as give the most tokens a second (after arXiv 2607.05147).
+    """Verifies as many of a round's likeliest nodes as give the most tokens a second (after arXiv 2607.05147).
 
     A round's value is its expected tokens, less those that rounds of late have made in the same time.
     """
@@ -75,22 +76,20 @@ class AdaptiveSize:
         discount = math.log(min(1, self._right / self._promised))
         return {path: score + len(path) * discount for path, score in drafted.items()}
 
-    def choose(self, chances: Chances, without_drafter: Chances | None) -> tuple[int, list[int]]:
-        """The most nodes that a row may get, and each row's."""
+    def choose(self, chances: Chances, without_drafter: Chances | None) -> int:
+        """The most nodes that a row gets. It is the same for all, as a pass is padded to its widest row."""
         costs, (value, index) = self._costs[len(chances).bit_length()], self._best(chances)
         if without_drafter is not None:
             added = value - self._best(without_drafter)[0]
             self._added[self._grade] += (added - self._added[self._grade]) / 16
-        if index == len(costs.known):  # It has to take turns with the size below to be measured.
-            index -= costs.reference is None or costs.reference >= index
+        if index >= (unknown := len(costs.known)):  # It has to take turns with a smaller size to be measured.
+            index = unknown - (costs.reference is None or costs.reference >= unknown)
         elif self._rounds.total() % PROBE_EVERY < 2:
             neighbour = index + (1 if self._rounds.total() // PROBE_EVERY % 2 else -1)
             index = max(0, min(neighbour, len(self._sizes) - 1))
-        ranked = sorted(((-chance, row) for row, own in enumerate(chances) for chance in own))
-        counts = Counter(row for _, row in ranked[: len(chances) * self._sizes[index]])
         # With too few nodes on offer, it is a round of a smaller size.
-        self._index = self._holding(counts.total() / len(chances))
-        return self._sizes[self._holding(max(counts.values(), default=0))], [counts[row] for row in range(len(chances))]
+        self._index = min(index, bisect_left(self._sizes, max(map(len, chances))))
+        return self._sizes[self._index]
 
     def observe(self, drafted: Sequence[Scores], tokens: Sequence[list[int]], drafting: float, rest: float) -> None:
         """Ends the round: each row's paths from the drafter and its new tokens, and the seconds of the two parts."""
@@ -112,15 +111,12 @@ class AdaptiveSize:
     def _rate(self) -> float:
         return self._tokens / self._spent
 
-    def _holding(self, nodes: float) -> int:
-        return next(index for index, size in enumerate(self._sizes) if size >= nodes)
-
     def _best(self, chances: Chances) -> tuple[float, int]:
-        """The first size that has not been measured counts as no dearer than the one below, so that it gets tried."""
-        rows, known = len(chances), self._costs[len(chances).bit_length()].known
-        gains = list(accumulate(sorted(chain(*chances), reverse=True), initial=0.0))
+        """Sizes that have not been measured count as no dearer than the last that has, so that they get tried."""
+        known = self._costs[len(chances).bit_length()].known
+        gains = list(accumulate(map(fmean, zip_longest(*chances, fillvalue=0.0)), initial=0.0))
         values = [
-            gains[min(rows * size, len(gains) - 1)] / rows - self._rate * cost
-            for size, cost in zip(self._sizes, [*known, known[-1]], strict=False)
+            gains[min(size, len(gains) - 1)] - self._rate * known[min(index, len(known) - 1)]
+            for index, size in enumerate(self._sizes)
         ]
         return max(values), values.index(max(values))

@@ -118,8 +118,8 @@ class TreeStepper(DraftStepper):
         if self.sizes is None:
             return self.most, [tree for tree, _ in offers]
         alone = [self._offer(*found, {})[1] for found in zip(rows, matches, strict=True)] if any(grown) else None
-        most, sizes = self.sizes.choose([chances for _, chances in offers], alone)
-        return most, [Tree(tree.row, tree.ranks, size) for (tree, _), size in zip(offers, sizes, strict=True)]
+        most = self.sizes.choose([chances for _, chances in offers], alone)
+        return most, [Tree(tree.row, tree.ranks, most) for tree, _ in offers]
 
     def _offer(self, row: Row, match: Match, drafted: Scores) -> tuple[Tree, list[float]]:
         """The row's largest tree, and what each node adds to its expected tokens."""
