@@ -70,6 +70,9 @@ def figures(examples: Iterable[Mapping[str, Fraction]]) -> dict[str, float]:
     totals, ratios = add_up(examples), Ratios()
     ratios.update(totals)
     found = ratios.compute()
+    by_source = {name.removesuffix("/tau"): float(totals[name][0]) for name in found if name.endswith("/tau")}
+    if len(by_source) > 1:
+        found |= {f"{source}/share": tokens / sum(by_source.values()) for source, tokens in by_source.items()}
     for name, value in found.copy().items():
         if name.startswith(PLAIN) and (ours := name.removeprefix(PLAIN)) in found:
             found[ours.replace("tokens_per_second", "speed_up")] = found[ours] / value
