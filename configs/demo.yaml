@@ -13,7 +13,7 @@ runs:
       DDIM, 16 steps: {}
       DDIM, 4 steps: {model.sampler.steps: 4, model.sampler.score_temperature: 0.8}
       self-speculation, one_pass: {model.sampler: SpeculativeSampler, model.sampler.one_pass: true}
-  - config: tiny/pdd
+  - config: tiny/pdd_cold
     settings:
       2 steps: {}
   - config: tiny/block_dlm_joint

@@ -8,5 +8,5 @@ grid:
     DDIM-16: {model.sampler.steps: 16}
     DDIM-4: {model.sampler.steps: 4, model.sampler.score_temperature: 0.8}
     DDIM-2: {model.sampler.steps: 2, model.sampler.score_temperature: 1.0}
-    PDD-2: {base: tiny/pdd, model.score_temperature: 0.4}
+    PDD-2: {base: tiny/pdd}
 figure: {kind: bars}

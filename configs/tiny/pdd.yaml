@@ -5,7 +5,7 @@ model:
     backbone: configs/tiny/sigma.yaml
     steps: 2
     guidance: 1.0
-    score_temperature: 0.2  # so that one wording wins. At 0.4, two passes mixed them after some teachers
+    score_temperature: 0.4
     fine_steps: 16
     nodes: 2
     head_size: 64

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ class AroundFrozenModel(Method):
         method, settings = (source.method or {}).get("class_path", ""), (source.method or {}).get("init_args", {})
         require(
             not method.startswith("lit_dlm.")
-            or import_class(method, trust_classes=False).is_autoregressive_with(settings),
+            or cast(type[Method], import_class(method, trust_classes=False)).is_autoregressive_with(settings),
             f"{source} is a {method}, which cannot be a target: it does not decode token by token.",
         )
         require(

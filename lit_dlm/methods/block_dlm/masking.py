@@ -71,7 +71,7 @@ class RightmostMasking(Masking):
 
 
 @dataclass(frozen=True)
-class DecodeOrderMasking(UniformMasking):
+class DecodeOrderMasking(Masking):
     """The positions that the model would fill in last, so that it trains on what decoding meets (arXiv 2601.07568).
 
     Args:
@@ -82,6 +82,9 @@ class DecodeOrderMasking(UniformMasking):
 
     def __post_init__(self) -> None:
         require(self.passes >= 1, f"masking.passes must be at least 1, not {self.passes}.")
+
+    def priority(self, t: Tensor, place: Tensor, gumbel: Tensor) -> Tensor:
+        return gumbel  # which `noise_for` has replaced
 
     def noise_for(self, gumbel: Tensor, scored: Tensor, confidence: Confidence) -> Tensor:
         """Each position's turn, when the most confident are filled in first, with their true tokens."""

@@ -18,14 +18,14 @@ from lit_dlm.methods.block_dlm.adapters import DraftAdapters
 from lit_dlm.methods.block_dlm.attention import Attention, Bidirectional, CausalPrefix, CleanPrefix
 from lit_dlm.methods.block_dlm.costs import BlockCosts
 from lit_dlm.methods.block_dlm.distilling import Distilling
-from lit_dlm.methods.block_dlm.exports import Exporter
+from lit_dlm.methods.block_dlm.layouts.exports import Exporter
+from lit_dlm.methods.block_dlm.layouts.nemotron import NemotronExporter
 from lit_dlm.methods.block_dlm.likelihood import likelihood_draws
 from lit_dlm.methods.block_dlm.mask_token import ensure_mask_token
 from lit_dlm.methods.block_dlm.masking import (
     Masking,
     TiltedMasking,
 )
-from lit_dlm.methods.block_dlm.nemotron import NemotronExporter
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, SelfSpeculativeSampler, ThresholdSampler
 from lit_dlm.methods.block_dlm.speculation import MaskDraftStepper
 from lit_dlm.methods.block_dlm.training import MaskedTraining

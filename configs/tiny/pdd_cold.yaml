@@ -1,0 +1,28 @@
+# pdd.yaml at a lower score temperature, so that one wording wins. At 0.4, the students of some teachers mix them.
+model:
+  class_path: lit_dlm.PDDStudent
+  init_args:
+    backbone: configs/tiny/sigma.yaml
+    steps: 2
+    guidance: 1.0
+    score_temperature: 0.2
+    fine_steps: 16
+    nodes: 2
+    head_size: 64
+    head_learning_rate: 3.0e-3
+    lora:
+      rank: 32
+    optimizer:
+      learning_rate: 2.0e-3
+      min_lr_ratio: 0.05
+      warmup_ratio: 0.05
+    sampler:
+      max_new_tokens: 64
+data:
+  train: builtin:word_problems:train
+  val: builtin:word_problems:val
+  test: builtin:word_problems:test
+  batch_size: 16
+trainer:
+  accelerator: cpu
+  max_steps: 250

@@ -1,0 +1,1 @@
+"""A block model in the layouts that other programs read."""
