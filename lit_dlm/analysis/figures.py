@@ -88,11 +88,11 @@ def draw(summary: pd.DataFrame, axes: Mapping[str, Sequence[str]], plot: Plot, y
             _bars(panel, lines, x, axes[x], y)
         else:
             _lines(panel, lines, x, axes.get(x), y, joined=plot.kind == "lines")
-        panel.set(xlabel=_short(x), title=f"{_short(plot.panels)}: {name}" if plot.panels else None)
+        panel.set(xlabel=short_name(x), title=f"{short_name(plot.panels)}: {name}" if plot.panels else None)
         if plot.log_x:
             panel.set_xscale("log", base=2)
             panel.xaxis.set_major_formatter("{x:g}")
-    legend = ", ".join(map(_short, series))
+    legend = ", ".join(map(short_name, series))
     panels[0, 0].set_ylabel(legend if plot.kind == "heatmap" else y)
     if series and plot.kind != "heatmap":
         figure.legend(
@@ -176,7 +176,7 @@ def _split(rows: pd.DataFrame, axes: list[str]) -> Iterator[tuple[str, pd.DataFr
         yield ", ".join(values), part
 
 
-def _short(name: str) -> str:
+def short_name(name: str) -> str:
     name = "tokens per forward" if name == "tpf" else name
     return name.removeprefix("test.").removeprefix("model.").removeprefix("trainer.")
 

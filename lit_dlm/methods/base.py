@@ -31,6 +31,7 @@ from lit_dlm.engine.scheduling.schedulers import Schedulers
 from lit_dlm.engine.session import Session
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import UserError, require
+from lit_dlm.evaluation.metrics import Fraction
 from lit_dlm.methods import restoring
 from lit_dlm.methods.exporting import Export
 from lit_dlm.methods.hooks import TrainerHooks
@@ -148,6 +149,10 @@ class Method(TrainerHooks):
     @abstractmethod
     def log_likelihoods(self, context: list[int], continuations: list[list[int]], **options: Any) -> Tensor:
         """log p(continuation | context), or a lower bound on it, for each continuation."""
+
+    def answer_measures(self, prompts: Sequence[list[int]], answers: Sequence[list[int]]) -> list[dict[str, Fraction]]:
+        """What `test` reports of each expected answer, beside its likelihood."""
+        return [{} for _ in answers]
 
     def embedding_layout(self, documents: Documents) -> Layout:
         return Layout.causal(documents.positions)

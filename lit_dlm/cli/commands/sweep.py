@@ -30,8 +30,8 @@ def main(args: list[str]) -> None:
         sweep.run_point(given.point, retest=given.retest)
         log.info(f"When all points have run, the same command without --point writes {sweep.folder}.")
     else:
-        print(f"\n{sweep.run(given.jobs, retest=given.retest).table()}\n")
-        log.info(f"{sweep.folder} has results.csv, table.md and figure.png.")
+        print(f"\n{sweep.run(given.jobs, retest=given.retest).report()}\n")
+        log.info(f"{sweep.folder} has these tables, the figures and results.csv.")
         log.info(f"Next: {installed('tensorboard', '--logdir', given.runs)}")
     sweep.require_all()
 

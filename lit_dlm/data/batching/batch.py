@@ -84,6 +84,10 @@ class Documents:
         """The indices of the supervised tokens that have a token before them."""
         return (self.supervised & (self.positions > 0)).nonzero()[:, 0]
 
+    def count_supervised(self, vocab_size: int) -> Tensor:
+        """[V] how often each token is supervised."""
+        return self.token_ids[self.supervised].bincount(minlength=vocab_size)
+
     def select(self, documents: range) -> "Documents":
         """A run of consecutive documents, in which any branch has its trunk."""
         lengths = self.lengths[documents.start : documents.stop]

@@ -1,7 +1,9 @@
 """The block diffusion model."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -13,10 +15,12 @@ from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.lasting import NextTokenStepper
 from lit_dlm.engine.stepping.stepper import Stepper
 from lit_dlm.errors import UserError, require
+from lit_dlm.evaluation.metrics import Fraction
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.block_dlm.adapters import DraftAdapters
 from lit_dlm.methods.block_dlm.attention import Attention, Bidirectional, CausalPrefix, CleanPrefix
 from lit_dlm.methods.block_dlm.costs import BlockCosts
+from lit_dlm.methods.block_dlm.decode_order import decode_order_losses
 from lit_dlm.methods.block_dlm.distilling import Distilling
 from lit_dlm.methods.block_dlm.layouts.exports import Exporter
 from lit_dlm.methods.block_dlm.layouts.nemotron import NemotronExporter
@@ -28,6 +32,7 @@ from lit_dlm.methods.block_dlm.masking import (
 )
 from lit_dlm.methods.block_dlm.samplers import BlockSampler, SelfSpeculativeSampler, ThresholdSampler
 from lit_dlm.methods.block_dlm.speculation import MaskDraftStepper
+from lit_dlm.methods.block_dlm.streams import lay_out_streams
 from lit_dlm.methods.block_dlm.training import MaskedTraining
 from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.next_token import next_token_log_likelihoods
@@ -206,6 +211,30 @@ class BlockDLM(MaskedTraining):
                 total -= (self.backbone.cross_entropy(hidden, streams.targets) * weights).sum()
             totals.append(total)
         return torch.stack(totals)
+
+    def answer_measures(self, prompts: Sequence[list[int]], answers: Sequence[list[int]]) -> list[dict[str, Fraction]]:
+        """`decode_order_loss`, if the sampler's blocks lie where those of training would."""
+        sampler = self.sampler
+        if (
+            not isinstance(sampler, BlockSampler)
+            or isinstance(self.attention, Bidirectional)
+            or (sampler.sliding or sampler.whole_prompt or sampler.blocks_from_prompt_end)
+        ):
+            return super().answer_measures(prompts, answers)
+        ended = [[*answer, self.codec.eos_token_id] for answer in answers]
+        documents = Documents.from_lists(
+            [prompt + answer for prompt, answer in zip(prompts, ended, strict=True)],
+            [[False] * len(prompt) + [True] * len(answer) for prompt, answer in zip(prompts, ended, strict=True)],
+        )
+        denoiser = self._denoiser()._replace(block_size=sampler.block_size or self.block_size)
+        blocks = self.attention.cut(self._answers(documents), denoiser.block_size)
+        blocks = replace(blocks, noisy_prefix=torch.zeros_like(blocks.noisy_prefix))
+        lay_out = partial(lay_out_streams, documents, blocks, causal=self.has_autoregressive_mode, **denoiser._asdict())
+        with self.backbone.inference():
+            masked = blocks.scored(blocks.max_width)
+            losses = decode_order_losses(self.backbone, sampler, denoiser.mask_token_id, masked, lay_out)
+        totals = torch.zeros(len(ended)).index_add(0, blocks.document, losses).tolist()
+        return [{"decode_order_loss": (total, len(answer))} for total, answer in zip(totals, ended, strict=True)]
 
     def embedding_layout(self, documents: Documents) -> Layout:
         if self.has_autoregressive_mode:

@@ -249,7 +249,7 @@ class DLiteDrafter(AroundFrozenModel):
     def prepare_for(self, data: DataModule) -> None:
         counts, anchors = torch.zeros(self.backbone.vocab_size, dtype=torch.int64), 0
         for documents in data.train_documents():
-            counts += documents.token_ids[documents.supervised].bincount(minlength=len(counts))
+            counts += documents.count_supervised(len(counts))
             anchors += len(possible_anchors(documents))
         require(anchors, "data.train has nothing to draft: no answer in it has two tokens or more.")
         is_new = self.backbone_name is None and not self.has_trained

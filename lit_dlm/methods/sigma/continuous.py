@@ -115,6 +115,10 @@ class ContinuousModel(Method):
         with torch.autocast("cpu", enabled=False):
             return table, nearest_neighbour_distances(table)
 
+    def token_use(self) -> Tensor:
+        """[V] how often each token occurs in the validation data's answers."""
+        return self.data.val_documents().count_supervised(self.denoiser.vocab_size)
+
     def noise_levels(self, t: Tensor) -> Tensor:
         """γ(t), on the host."""
         return self.denoiser.geometry.schedule(t).gamma.detach().cpu()

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_dlm.backbone.transfer import upload
 from lit_dlm.data.batching.batch import Batch
+from lit_dlm.data.module import DataModule
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.lasting import NextTokenStepper
 from lit_dlm.engine.stepping.stepper import Stepper
@@ -123,6 +125,7 @@ class SigmaContinuous(ContinuousModel):
         self.distilled_steps = given_or_stored("distilled_steps", distilled_steps, self.stored_settings)
         self.sampler = sampler
         self._check_decodable(sampler)
+        self._used_tokens: Tensor | None = None
         self.denoiser = self.new_denoiser(self.latent_size, self.initial_endpoints)
         if is_sigma(self.stored_settings):
             self.restore_own_weights()
@@ -145,6 +148,9 @@ class SigmaContinuous(ContinuousModel):
     @property
     def takes_own_estimate(self) -> bool:
         return self.self_conditioning > 0
+
+    def prepare_for(self, data: DataModule) -> None:
+        self._used_tokens = None
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
@@ -189,9 +195,20 @@ class SigmaContinuous(ContinuousModel):
             total = total + self.cross_entropy_weight * losses["cross_entropy"]
         if self.susreg.weight and not self.freeze_geometry:
             part = batch.part_of(self.susreg.directions)
-            losses["susreg"] = self.susreg.statistic(self.denoiser.geometry.table(), batch.generator("susreg"), part)
+            losses["susreg"] = self.susreg.statistic(self._regularised(), batch.generator("susreg"), part)
             total = total + self.susreg.weight * losses["susreg"]
         return {name: loss.float() for name, loss in {"loss": total, **losses}.items()}
+
+    def _regularised(self) -> Tensor:
+        """The rows of E that SUSReg acts on."""
+        table = self.denoiser.geometry.table()
+        if self.susreg.tokens == "all":
+            return table
+        if self._used_tokens is None:
+            pieces = self.data.train_documents() if self.data.train is not None else [self.data.val_documents()]
+            counts = sum((piece.count_supervised(len(table)) for piece in pieces), torch.tensor(0))
+            self._used_tokens = counts.nonzero()[:, 0]
+        return table[upload(self._used_tokens, table.device)]
 
     @property
     def _schedule_share(self) -> float:
@@ -235,12 +252,11 @@ class SigmaContinuous(ContinuousModel):
         }
 
     def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
-        geometry = self.denoiser.geometry
         return {
             "perplexity_bound": perplexity(measures["bound"]),
             **({"ar_perplexity": perplexity(measures["ar_loss"])} if self.has_autoregressive_mode else {}),
-            "susreg": float(self.susreg.statistic(geometry.table(), seeded_generator("susreg"))),
-            **describe_geometry(geometry),
+            "susreg": float(self.susreg.statistic(self._regularised(), seeded_generator("susreg"))),
+            **describe_geometry(self.denoiser.geometry, self.token_use()),
         }
 
     def parameter_groups(self) -> list[dict[str, Any]]:

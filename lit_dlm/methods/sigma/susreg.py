@@ -1,6 +1,7 @@
 """SUSReg: a pull on the embeddings towards the uniform distribution on the sphere."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lit_dlm.backbone.losses import map_chunks
 from lit_dlm.errors import require
+from lit_dlm.storage.settings import SAVED_IF_CHANGED
 
 # Of 17 trapezoid nodes on [−5, 5], the one at 0 adds nothing and the others come in equal pairs.
 NODES = 8
@@ -24,15 +26,19 @@ class SUSReg:
         weight: The paper's λ. The term grows with the vocabulary, so a tiny one needs more.
         directions: M, drawn afresh at each step.
         frequency_scale: c. It is 1 in the paper and √d in its source.
+        tokens: `all`, as in the paper, or only those `used` in the training data's answers. Where few are used, the
+            others alone can satisfy the statistic.
     """
 
     weight: float = 0.005
     directions: int = 512
     frequency_scale: float = 1.0
+    tokens: Literal["all", "used"] = field(default="all", metadata=SAVED_IF_CHANGED)
 
     def __post_init__(self) -> None:
         require(self.weight >= 0, f"susreg.weight must be 0 or more, not {self.weight}.")
         require(self.directions >= 1, f"susreg.directions must be at least 1, not {self.directions}.")
+        require(self.tokens in ("all", "used"), f"susreg.tokens must be all or used, not {self.tokens}.")
         # Beyond this, φ's series cancels away its precision.
         require(0 < self.frequency_scale <= 8, f"susreg.frequency_scale must be in (0, 8], not {self.frequency_scale}.")
 

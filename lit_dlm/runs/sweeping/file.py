@@ -10,8 +10,9 @@ from lit_dlm.analysis.sweeps import TEXT_COLUMNS
 from lit_dlm.config.arguments import as_text
 from lit_dlm.config.files import SUFFIXES, locate_config
 from lit_dlm.errors import UserError, did_you_mean, require
+from lit_dlm.evaluation import likelihood
 
-KEYS = ("title", "base", "set", "seeds", "grid", "measures", "figure")
+KEYS = ("title", "base", "set", "seeds", "grid", "baseline", "measures", "figure")
 TEST_PREFIX = "test."
 DECODING_KEYS = ("model.sampler", "model.init_args.sampler", "data.test", "data.limit", "data.samples", "data.replay")
 OWN_KEYS = {"seed_everything": "seeds", "trainer.default_root_dir": "--output", "test.output": "--output"}
@@ -40,6 +41,7 @@ class Sweep:
     grid: dict[str, dict[str, Overrides]]  # by axis and label
     measures: list[str]
     plot: Plot
+    baseline: tuple[str, str]  # the axis that is compared, and its label in the baseline
 
     @classmethod
     def parse(cls, file: Mapping[str, Any], name: str) -> "Sweep":
@@ -63,9 +65,10 @@ class Sweep:
         (plot := Plot(**figure)).check(list(grid), measures)
         fixed = _overrides(file.get("set"), "`set`")
         # Scoring the references takes as long as answering, so it is left out unless it is shown.
-        scores = any(measure in ("loss", "bound", "perplexity", "perplexity_bound") for measure in measures)
+        scores = any(measure in likelihood.MEASURES for measure in measures)
         fixed = {"test.perplexity": scores, **fixed}
-        return cls(str(file.get("title", name)), _strings(file["base"]), fixed, seeds, grid, measures, plot)
+        baseline = _baseline(_overrides(file.get("baseline"), "`baseline`"), grid)
+        return cls(str(file.get("title", name)), _strings(file["base"]), fixed, seeds, grid, measures, plot, baseline)
 
     def settings(self, swaps: Mapping[str, str], last: Overrides) -> Iterator[Setting]:
         """`swaps` replaces the names of configs, and `last` beats all but the axes."""
@@ -120,6 +123,16 @@ def _axis(name: str, values: Any) -> dict[str, Overrides]:
     axis: dict[str, Overrides] = {as_text(value): {name: value} for value in values}
     require(len(axis) == len(values), f"The axis {name} has a value twice.")
     return axis
+
+
+def _baseline(given: Overrides, grid: Mapping[str, Mapping[str, Overrides]]) -> tuple[str, str]:
+    """By default the first value of the first axis."""
+    require(len(given) <= 1, f"`baseline` names one axis, so that one thing varies, and not {', '.join(given)}.")
+    axis = next(iter(given or grid))
+    require(axis in grid, f"`baseline` names {axis}, which is no axis. The axes are: {', '.join(grid)}.")
+    label = as_text(given[axis]) if given else next(iter(grid[axis]))
+    require(label in grid[axis], f"`baseline`: {axis} has no value {label}. It has: {', '.join(grid[axis])}.")
+    return axis, label
 
 
 def _overrides(value: Any, where: str) -> dict[str, Any]:

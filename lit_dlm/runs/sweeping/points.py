@@ -36,6 +36,7 @@ class Point:
     devices: int  # GPUs, or 0 on the CPU
     test_data: dict[str, Any]  # the base's settings that bear on `test`
     trust: list[str]  # the flag, if the config itself names a class from outside lit_dlm
+    config: dict[str, Any]  # resolved
     settings: list[Setting] = field(default_factory=list)
 
     def fit_command(self) -> list[str]:
@@ -68,7 +69,7 @@ def plan_points(settings: Iterable[Setting], seeds: Sequence[int], home: Path) -
         test_data = {key: config["data"][key] for key in TEST_DATA}
         for seed in seeds:
             folder = home / f"{name}-seed{seed}"
-            point = Point(folder, seed, _gpus(config["trainer"]), test_data, trust_flags(config["model"]))
+            point = Point(folder, seed, _gpus(config["trainer"]), test_data, trust_flags(config["model"]), config)
             points.setdefault(folder, point).settings.append(setting)
     return list(points.values())
 

@@ -20,6 +20,7 @@ from lit_dlm.errors import UserError, require
 from lit_dlm.evaluation.results import read_results
 from lit_dlm.runs.processes import fork_server
 from lit_dlm.runs.processes.pool import Command, Slot, make_slots, run_all
+from lit_dlm.runs.sweeping.comparing import Tested, differences
 from lit_dlm.runs.sweeping.file import Setting, Sweep
 from lit_dlm.runs.sweeping.points import Point, check, plan_points
 from lit_dlm.storage.formats import LOG_FOLDER
@@ -74,6 +75,12 @@ class PlannedSweep:
             name = f"sweep-{digest(repr(config), 6)}"
         config |= {"seeds": seeds} if seeds else {}
         config |= {"grid": {**(config.get("grid") or {}), **grid}} if grid else {}
+        if (
+            isinstance(baseline := config.get("baseline"), dict)
+            and len(baseline) == 1
+            and baseline.keys() & (grid or ())
+        ):
+            config["baseline"] = _still_among(baseline, grid)
         bases = [base] if isinstance(base, str) else base
         overrides = {key: as_text(value) for key, value in overrides.items()}
         changes = [bases, overrides, seeds, grid]
@@ -131,17 +138,20 @@ class PlannedSweep:
         run_all("Sweep", [command for fit, tests in chains.items() for command in (fit, *tests)], slots, report)
 
     def _results(self) -> SweepResults:
-        sweep, rows = self.sweep, []
+        sweep, rows, tested = self.sweep, [], []
         for test, (point, setting) in sorted(self._tests.items(), key=lambda item: self.settings.index(item[1][1])):
             rows.append({**setting.labels, "seed": point.seed, "run": point.folder.name, "error": test.error})
             if not test.error:
-                rows[-1] |= read_results(point.results(setting))["figures"] | _validation(point.folder)
+                results = read_results(point.results(setting))
+                rows[-1] |= results["figures"] | _validation(point.folder)
+                tested.append(Tested.of(point, setting, rows[-1], results["examples"], sweep.measures))
         table = pd.DataFrame(rows)
         for measure in sweep.measures:
             if measure not in table and not table["error"].all():
                 log.warning(f"No run has the measure {measure}. They have: {', '.join(table.select_dtypes('number'))}.")
         axes = {axis: list(values) for axis, values in sweep.grid.items()}
-        return SweepResults(sweep.title, axes, sweep.measures, sweep.plot, table)
+        compared = differences(sweep, self.settings, tested)
+        return SweepResults(sweep.title, axes, sweep.measures, sweep.plot, table, dict([sweep.baseline]), compared)
 
 
 def _plain(value: Any) -> Any:
@@ -157,6 +167,13 @@ def _plain(value: Any) -> Any:
         raise UserError(f"A sweep takes what a file can hold, not a {type(item).__name__}: give its name or its path.")
 
     return json.loads(json.dumps(value, default=convert))
+
+
+def _still_among(baseline: dict[str, Any], grid: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's baseline or, if its axis has been given other values, the first of those."""
+    [(axis, label)] = baseline.items()
+    values = grid[axis] if isinstance(grid[axis], list | dict) else ()
+    return {axis: label if as_text(label) in map(as_text, values) else next(iter(values), label)}
 
 
 def _validation(run: Path) -> dict[str, float]:
