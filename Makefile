@@ -16,11 +16,12 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 # What the exported drafters are compared with. It pins older libraries than ours, so it lies apart, without them.
+# So does torchao, which peft would otherwise import in every test.
 peers: $(PEERS)
 
 $(PEERS): $(READY)
 	$(BIN)/pip install --no-deps --upgrade --target $(@D) \
-		speculators==0.9.0 hs-connectors==0.9.0 loguru==0.7.3 pydantic-settings python-dotenv
+		speculators==0.9.0 hs-connectors==0.9.0 loguru==0.7.3 pydantic-settings python-dotenv torchao==0.18.0
 	touch $@
 
 demo: $(READY)

@@ -8,6 +8,9 @@ from lit_dlm.backbone.linear import Linear
 from lit_dlm.backbone.losses import cross_entropy, kl_divergence, map_chunks
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.plain import separate_layers
+from lit_dlm.backbone.scaling.fused_loss import Loss, Product, fused_loss
+from lit_dlm.backbone.scaling.matmuls import compute_dtype, linear_in_fp32
+from lit_dlm.backbone.scaling.sequences import OwnRows, own_rows
 from lit_dlm.backbone.transfer import int_tensor, upload
 from lit_dlm.costs.method import Costs
 from lit_dlm.costs.work import Weights, Work
@@ -59,12 +62,15 @@ __all__ = [
     "LastingStepper",
     "Layout",
     "Linear",
+    "Loss",
     "Method",
     "ModelName",
     "NextTokenStepper",
     "Optimizer",
+    "OwnRows",
     "PagedCache",
     "Pass",
+    "Product",
     "Row",
     "Segment",
     "SelfSpeculativeStepper",
@@ -76,16 +82,20 @@ __all__ = [
     "Work",
     "causal_export",
     "clean_stream",
+    "compute_dtype",
     "cross_entropy",
     "draw_tokens",
+    "fused_loss",
     "has_trainer",
     "int_tensor",
     "is_sharded",
     "kl_divergence",
     "lay_out_segments",
+    "linear_in_fp32",
     "map_chunks",
     "next_token_log_likelihoods",
     "own_class",
+    "own_rows",
     "perplexity",
     "read_verified",
     "require",

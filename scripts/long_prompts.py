@@ -17,13 +17,13 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/long_prompts"), help="A folder.")
     given = parser.parse_args()
 
-    answers = [row.record for row in open_source(given.answers).rows()]
+    answers = [row.record for row in open_source(given.answers).rows(as_prompts=True)]
     ended = [row for row in answers if row.get("finish_reason") == "stop"]
     # Each prompt's count includes the system message, which a conversation has only once.
     lengths = list(accumulate(len(row["prompt_token_ids"]) + len(row["token_ids"]) for row in ended))
     if not lengths or lengths[-1] < max(given.tokens):
         parser.error(f"{given.answers} has fewer than {max(given.tokens):,} tokens in answers that ended.")
-    rows = islice(open_source(given.questions).rows(), given.limit)
+    rows = islice(open_source(given.questions).rows(as_prompts=True), given.limit)
     questions = [{"role": "user", "content": row.record["question"]} for row in rows]
     given.output.mkdir(parents=True, exist_ok=True)
     for tokens in given.tokens:

@@ -4,6 +4,7 @@ from typing import get_args
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from lit_dlm_kernels.backends import Backend, uses_triton
 from lit_dlm_kernels.ops import traceable_attention
@@ -45,7 +46,8 @@ def span_attention(
     if backend == "reference" or q.numel() == 0 or k.numel() == 0:
         return reference_attention(q, k, v, spans, scale_or_default(q, scale))
     # Eager calls go around the operators, whose dispatch would add to every layer of every decoding step.
-    if torch.compiler.is_compiling():
+    # Selective checkpointing, a dispatch mode, can keep only an operator's result.
+    if torch.compiler.is_compiling() or _get_current_dispatch_mode() is not None:
         return traceable_attention(q, k, v, spans, scale, backend)
     attend = triton_attention if uses_triton(q, backend) else torch_attention
     return attend(q, k, v, spans, scale_or_default(q, scale))

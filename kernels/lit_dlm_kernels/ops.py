@@ -24,7 +24,7 @@ def traceable_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: fl
     """It only reads `spans`, because a checkpointed function may not change an object from outside."""
     if not needs_gradient(q, k, v):
         return inference(q, k, v, spans.ranges, scale, backend)
-    # Every layer asks for the same lists, and the compiler merges equal calls into one.
+    # Every layer asks for the same lists. Within a graph the compiler merges equal calls into one.
     lists = tile_lists(spans.ranges, spans.key_length, q.dtype, q.shape[3]) if may_use_triton(q, backend) else []
     return forward(q, k, v, spans.ranges, lists, scale, backend)[0]
 
@@ -40,7 +40,11 @@ def inference(q: Tensor, k: Tensor, v: Tensor, ranges: Tensor, scale: float | No
 @torch.library.custom_op("lit_dlm::span_tile_lists", mutates_args=())
 def tile_lists(ranges: Tensor, key_length: int, dtype: torch.dtype, head_size: int) -> list[Tensor]:
     """What Triton's training kernels need of the ranges."""
-    return training_lists(Spans.from_clipped(ranges, key_length), configs_on(ranges.device, dtype, head_size))
+    configs = configs_on(ranges.device, dtype, head_size)
+    if (spans := Spans.owner_of(ranges, key_length)) is None:
+        return training_lists(Spans.from_clipped(ranges, key_length), configs)
+    # Copies, because compiled code may overwrite what an operator returns.
+    return [x.clone() for x in spans.cached(training_lists, configs)]
 
 
 @torch.library.custom_op("lit_dlm::span_attention_forward", mutates_args=())

@@ -15,8 +15,10 @@ def recall_spans(ranges: Tensor, key_length: int) -> Spans:
     """Spans of ranges that are already clipped.
 
     Inductor overwrites its buffers without a trace, so only equal values prove equal ranges.
-    Off the CPU that comparison would wait for the device, and nothing is remembered.
+    Off the CPU that comparison would wait for the device, and only spans from outside the graph are found.
     """
+    if (owner := Spans.owner_of(ranges, key_length)) is not None:
+        return owner
     if not ranges.is_cpu:
         return Spans.from_clipped(ranges, key_length)
     for spans in tuple(_recent):  # A snapshot, since another thread may add to it.

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Hashable
 from typing import Any, Self, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 Plan = TypeVar("Plan")
+
+# By the identity of their ranges.
+_alive: WeakValueDictionary[int, "Spans"] = WeakValueDictionary()
 
 
 class Spans:
@@ -32,6 +36,14 @@ class Spans:
         self.ranges = ranges.long().clamp(0, key_length).contiguous()
         self.key_length = key_length
         self._plans: dict[Hashable, Any] = {}
+        if not torch.compiler.is_compiling():
+            _alive[id(self.ranges)] = self
+
+    @staticmethod
+    def owner_of(ranges: Tensor, key_length: int) -> "Spans | None":
+        """The spans whose very `ranges` these are, if they were made outside compiled code."""
+        spans = _alive.get(id(ranges))
+        return spans if spans is not None and spans.ranges is ranges and spans.key_length == key_length else None
 
     @classmethod
     def from_clipped(cls, ranges: Tensor, key_length: int) -> Self:

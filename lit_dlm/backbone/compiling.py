@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 # Each batch size, width of a step and model in the process counts against this. torch's own limit is 8.
 MOST_VARIANTS = 128
@@ -17,15 +17,10 @@ def call_compiled(method: Callable[..., Any], *args: Any) -> Any:
         return _compiled(method.__func__)(method.__self__, *args)  # type: ignore[attr-defined]
 
 
-def compile_layer(layer: nn.Module) -> None:
-    """For a sharded model, where no graph can span the gathering between layers. Like layers share their graphs."""
-    compiled = torch.compile(type(layer).forward, fullgraph=True)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        with _settings():
-            return compiled(layer, *args, **kwargs)
-
-    layer.forward = forward
+def call_compiled_layer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """As one graph. A size that has changed once may vary from then on."""
+    with _settings():
+        return _compiled(function, dynamic=None)(*args, **kwargs)
 
 
 def may_vary(tensor: Tensor, dim: int = 0) -> Tensor:
@@ -36,8 +31,8 @@ def may_vary(tensor: Tensor, dim: int = 0) -> Tensor:
 
 
 @cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False)
+def _compiled(function: Callable[..., Any], dynamic: bool | None = False) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=dynamic)
 
 
 def _settings() -> Any:

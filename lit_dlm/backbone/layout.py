@@ -5,11 +5,13 @@ the host, where that costs no synchronisation, and the backbone moves them to it
 """
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from lit_dlm.backbone.scaling.sequences import OwnRows, SequenceGroup
 from lit_dlm.backbone.transfer import upload
 from lit_dlm_kernels import Backend, Spans, span_attention
 
@@ -22,6 +24,8 @@ class Layout:
     ranges: Tensor  # [N, 4] start, end, start, end. The first range begins at position 0 of a document
     second_positions: Tensor  # [N] the position at which the second range begins
     backend: Backend = field(default="auto", kw_only=True)
+    #: Among which the tokens are split outside attention.
+    group: SequenceGroup | None = field(default=None, kw_only=True)
     _spans: dict[int | None, Spans] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -65,8 +69,17 @@ class Layout:
         moved = {name: upload(value, device) for name, value in values if isinstance(value, Tensor)}
         return replace(self, backend=backend, **moved)  # type: ignore[arg-type]
 
+    def split(self, own: OwnRows) -> Self:
+        """For a rank that takes only its `own` tokens through the layers. `positions` stay those of all."""
+        return replace(self, group=own.group)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float | None, window: int | None) -> Tensor:
         """q [N, H, D] and k, v [N, Hkv, D] → [N, H, D]."""
+        if self.group is None:
+            return self._attend(q, k, v, scale=scale, window=window)
+        return self.group.attend(partial(self._attend, scale=scale, window=window), self.ranges.shape[0], q, k, v)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None, window: int | None) -> Tensor:
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
         return span_attention(q, k, v, self.spans(window), scale=scale, backend=self.backend)[0].transpose(0, 1)
 

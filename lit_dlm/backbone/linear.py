@@ -55,10 +55,15 @@ class Linear(nn.Linear):
         is_decoding = torch.is_inference_mode_enabled()
         if not torch.is_grad_enabled() and bias is None and _suits_kernel(x, weight, is_decoding):
             return cpu.matmul(x, cpu.Matrix(weight))
-        if is_decoding or x.numel() * self.out_features < SMALLEST_PRODUCT or is_intel() or not has_one_dnn():
+        if is_decoding or not suits_one_dnn(x, self.out_features):
             return F.linear(x, weight, bias)
         # An autograd function notes its inputs' dtypes before it uses them.
         return _Product.apply(x.flatten(0, -2), widen(weight), bias).unflatten(0, x.shape[:-1])
+
+
+def suits_one_dnn(x: Tensor, outputs: int) -> bool:
+    is_large = x.numel() * outputs >= SMALLEST_PRODUCT
+    return x.is_cpu and x.dtype == torch.float32 and is_large and not is_intel() and has_one_dnn()
 
 
 def _suits_kernel(x: Tensor, weight: Tensor, is_decoding: bool) -> bool:
@@ -88,12 +93,12 @@ class _Product(torch.autograd.Function):
         grad = grad.contiguous()
         return (
             product(grad, weight.T) if for_x else None,
-            _weight_gradient(grad, x.contiguous()) if for_weight else None,
+            weight_gradient(grad, x.contiguous()) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )
 
 
-def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """gradᵀ x. oneDNN copies a transposed left operand, so the narrower of the two goes there."""
     return product(grad.T, x.T) if grad.shape[1] <= x.shape[1] else product(x.T, grad.T).T
 

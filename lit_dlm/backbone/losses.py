@@ -3,20 +3,20 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import checkpoint
 
 from lit_dlm.backbone.transfer import upload
+from lit_dlm_kernels import vocabulary
 
 Head = Callable[[Tensor], Tensor]  # hidden states [n, H] → logits [n, V]
 
 # 64 MB in fp32. glibc keeps blocks under 32 MB on its heap, where hundreds of them fragment it by gigabytes.
 LOGITS_PER_CHUNK = 2**24
-# Each chunk reads the whole head and adds to its whole gradient. With under about 400 rows an H100 would wait for that.
-LOGITS_PER_CUDA_CHUNK = 2**27
-# A compiled graph has its chunks unrolled, so their number must not depend on the batch.
+# Each chunk adds to the head's whole gradient in fp32. With under about 800 rows an H100 would wait for that.
+LOGITS_PER_CUDA_CHUNK = 2**28
+# A compiled decoding step has its chunks unrolled, so their number must not depend on the batch.
 COMPILED_CHUNKS = 8
 
 
@@ -24,10 +24,10 @@ def logits_per_chunk(device_type: str) -> int:
     return LOGITS_PER_CUDA_CHUNK if device_type == "cuda" else LOGITS_PER_CHUNK
 
 
-def map_chunks(function: Callable[..., Tensor], *rows: Tensor, width: int) -> Tensor:
+def map_chunks(function: Callable[..., Tensor], *rows: Tensor, width: int, recompute: bool = True) -> Tensor:
     """`function(*rows)`, for a function that treats each row alone and makes tensors `width` wide for it.
 
-    Each chunk's temporaries are dropped at once and recomputed in the backward pass.
+    With `recompute`, each chunk's temporaries are dropped at once and made again in the backward pass.
     """
     size, count = max(1, logits_per_chunk(rows[0].device.type) // width), rows[0].shape[0]
     if statically_known_true(count <= size):
@@ -38,7 +38,7 @@ def map_chunks(function: Callable[..., Tensor], *rows: Tensor, width: int) -> Te
         chunks = [[x[part] for x in rows] for part in index.clamp(max=count - 1).view(COMPILED_CHUNKS, -1)]
     else:
         chunks = [list(chunk) for chunk in zip(*(x.split(size) for x in rows), strict=True)]
-    if not torch.is_grad_enabled():
+    if not (recompute and torch.is_grad_enabled()):
         return torch.cat([function(*chunk) for chunk in chunks])[:count]
     return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])[:count]
 
@@ -47,7 +47,7 @@ def cross_entropy(head: Head, hidden: Tensor, targets: Tensor, *, vocab_size: in
     """−log softmax(head(hidden))[target], as [N]. The logits are made a chunk at a time."""
 
     def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(head(hidden).float(), targets, reduction="none")
+        return vocabulary.cross_entropy(head(hidden), targets)
 
     return map_chunks(of_chunk, hidden, upload(targets, hidden.device), width=vocab_size)
 
@@ -57,7 +57,7 @@ def kl_divergence(teacher_head: Head, teacher: Tensor, head: Head, hidden: Tenso
 
     def of_chunk(teacher: Tensor, hidden: Tensor) -> Tensor:
         with torch.no_grad():
-            target = teacher_head(teacher).float().softmax(-1)
-        return F.kl_div(head(hidden).float().log_softmax(-1), target, reduction="none").sum(-1)
+            taught = teacher_head(teacher)
+        return vocabulary.kl_divergence(head(hidden), taught)
 
     return map_chunks(of_chunk, teacher, hidden, width=vocab_size)

@@ -21,9 +21,12 @@ from lit_dlm.backbone.linear import speed_up_linear_layers
 from lit_dlm.backbone.lora import LoRA, adapters_off, add_adapters, merge_adapters
 from lit_dlm.backbone.native import LogitShaping, native_forward, probe
 from lit_dlm.backbone.plain import separate_layers
+from lit_dlm.backbone.scaling.fused_loss import Loss, Product, fused_loss
+from lit_dlm.backbone.scaling.layers import Checkpointing, training_layers
+from lit_dlm.backbone.scaling.matmuls import autocast_dtype
 from lit_dlm.backbone.transfer import upload
 from lit_dlm.errors import require
-from lit_dlm_kernels import Backend
+from lit_dlm_kernels import Backend, vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +50,7 @@ class Backbone(nn.Module):
         *,
         lora: LoRA | None = None,
         attention_backend: Backend = "auto",
-        activation_checkpointing: bool = False,
+        activation_checkpointing: Checkpointing = False,
     ) -> None:
         super().__init__()
         #: Why span attention cannot serve it, if so.
@@ -59,12 +62,11 @@ class Backbone(nn.Module):
         speed_up_linear_layers(transformer)
         if lora is not None:
             add_adapters(transformer, lora)
-        if activation_checkpointing and not self.obstacle:
-            # transformers renamed this within the versions that we support.
-            enable = getattr(transformer, "activation_checkpointing_enable", None)
-            (enable or transformer.gradient_checkpointing_enable)()
-            # Some add a hook that only reentrant checkpointing needs, and that torch 2.11 cannot compile.
-            transformer.disable_input_require_grads()
+        require(
+            activation_checkpointing in (False, True, "selective"),
+            f"activation_checkpointing must be false, true or selective, not {activation_checkpointing}.",
+        )
+        self.checkpointing = activation_checkpointing
         self.transformer = transformer.train()
         self.lora_scale = 1.0 if lora is None else lora.scale
         self.attention_backend: Backend = attention_backend
@@ -150,13 +152,33 @@ class Backbone(nn.Module):
         outputs = None if outputs is None else upload(outputs, embeddings.device)
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self.expect_update()
-        return self._decoder()(embeddings, layout, outputs, layers)
+        decoder = self._decoder()
+        if not decoder.runs_modules:
+            return decoder(embeddings, layout, outputs, layers)
+        with training_layers(separate_layers(self.transformer), self.checkpointing):
+            return decoder(embeddings, layout, outputs, layers)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.shape_logits(self._decoder().logits(hidden))
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return losses.cross_entropy(self.logits, hidden, targets, vocab_size=self.vocab_size)
+
+    def weighted_cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor | float) -> Loss:
+        """`cross_entropy` with its weighted sum. Training on that sum makes the logits once, and not twice."""
+        if not torch.is_grad_enabled():  # a decoder's own head may be faster, or the only copy
+            terms = self.cross_entropy(hidden, targets)
+            return Loss((upload(torch.as_tensor(weights).float(), terms.device) * terms).sum(), terms)
+
+        def terms_of(logits: Tensor, targets: Tensor) -> Tensor:
+            return vocabulary.cross_entropy(self.shape_logits(logits), targets)
+
+        return fused_loss([self.head_product(hidden)], terms_of, upload(targets, hidden.device), weights=weights)
+
+    def head_product(self, hidden: Tensor) -> Product:
+        """`logits`, for `fused_loss`."""
+        head = self.transformer.get_output_embeddings()
+        return Product(hidden, head.weight, head.bias)
 
     def decoder(self, weights: Weights = "packed") -> Decoder:
         """The fastest that serves these weights. It is kept until they change."""
@@ -213,9 +235,3 @@ class Backbone(nn.Module):
             if backbone is self:
                 return decoder
         return Decoder(self.transformer)
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """What this thread's autocast computes in, if it is on."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None

@@ -10,6 +10,8 @@ from transformers import PreTrainedModel
 
 from lit_dlm.backbone.families import TESTED_FAMILIES
 from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.scaling.layers import run_layer
+from lit_dlm.backbone.scaling.sequences import own_rows
 
 
 def plain_forward(
@@ -17,8 +19,15 @@ def plain_forward(
 ) -> Tensor:
     """As `Backbone.forward`, from embeddings."""
     run = _layer_by_layer if transformer.config.model_type in TESTED_FAMILIES else _whole_model
-    wanted = slice(None) if outputs is None else outputs
-    states = run(transformer.base_model, hidden[None], layout, wanted, (layers or ())[:-1])
+    wanted, own = slice(None) if outputs is None else outputs, own_rows(hidden.shape[0])
+    positions, here = own.padded(layout.positions)[None], wanted if own.group is None else slice(None)
+    layout = layout if own.group is None else layout.split(own)
+    # Made here, because a layer that is compiled or checkpointed may not change the layout.
+    if transformer.training or torch.compiler.is_compiling():
+        for window in (None, getattr(transformer.config, "sliding_window", None)):
+            layout.spans(window)
+    states = run(transformer.base_model, own.padded(hidden)[None], positions, layout, here, (layers or ())[:-1])
+    states = states if own.group is None else [own.gather(x)[wanted] for x in states]
     return states[-1] if layers is None else torch.stack(states, dim=1)
 
 
@@ -29,31 +38,30 @@ def separate_layers(transformer: PreTrainedModel) -> list[nn.Module]:
 
 
 def _layer_by_layer(
-    model: Any, hidden: Tensor, layout: Layout, wanted: Tensor | slice, inner: Sequence[int]
+    model: Any, hidden: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | slice, inner: Sequence[int]
 ) -> list[Tensor]:
-    positions, tapped = layout.positions[None], []
-    rotary = model.rotary_emb(hidden, positions)
+    rotary, tapped = model.rotary_emb(hidden, positions), []
     shared = {"position_embeddings": rotary, "position_ids": positions, "attention_mask": None, "span_layout": layout}
     *earlier, last = model.layers
-    if model.training or torch.compiler.is_compiling():
-        # Made here, because a compiled layer that is checkpointed may not change the layout.
-        for window in (None, getattr(model.config, "sliding_window", None)):
-            layout.spans(window)
     for index, layer in enumerate(earlier):
         hidden = layer(hidden, **shared)
         if index in inner:
             tapped.append(hidden[0, wanted])
-    # The other rows were needed only for their keys.
+    return [*tapped, run_layer(_last_layer, False, last, model.norm, hidden, wanted, shared)]
+
+
+def _last_layer(last: Any, norm: nn.Module, hidden: Tensor, wanted: Tensor | slice, shared: dict[str, Any]) -> Tensor:
+    """The other rows are needed only for their keys."""
     hidden = (hidden + last.self_attn(last.input_layernorm(hidden), **shared)[0])[0, wanted]
-    return [*tapped, model.norm(hidden + last.mlp(last.post_attention_layernorm(hidden)))]
+    return norm(hidden + last.mlp(last.post_attention_layernorm(hidden)))
 
 
 def _whole_model(
-    model: Any, hidden: Tensor, layout: Layout, wanted: Tensor | slice, inner: Sequence[int]
+    model: Any, hidden: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | slice, inner: Sequence[int]
 ) -> list[Tensor]:
     tapped: list[Tensor] = []
     with ExitStack() as hooks:
         for layer in inner:
             hooks.enter_context(model.layers[layer].register_forward_hook(lambda _, __, out: tapped.append(out)))
-        output = model(inputs_embeds=hidden, position_ids=layout.positions[None], use_cache=False, span_layout=layout)
+        output = model(inputs_embeds=hidden, position_ids=positions, use_cache=False, span_layout=layout)
     return [states[0, wanted] for states in (*tapped, output.last_hidden_state)]

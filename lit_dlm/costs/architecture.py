@@ -23,6 +23,10 @@ class Layer:
     intermediate: int
     normalises_heads: bool
 
+    @property
+    def matmul_outputs(self) -> int:
+        return self.queries + 2 * self.keys + 2 * self.width + 2 * self.intermediate
+
     def saved_bytes(self, compute: int, residual: int, *, adapted: bool = False) -> int:
         """What a row leaves for the backward pass, from the bytes of a number in products and between layers."""
         heads = self.queries + self.keys

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from lit_dlm.backbone.losses import COMPILED_CHUNKS, logits_per_chunk
+from lit_dlm.backbone.losses import logits_per_chunk
 from lit_dlm.costs.architecture import Architecture
 from lit_dlm.costs.work import Place, Role, Weights, Work
 from lit_dlm.data.batching.batch import Documents
@@ -21,6 +21,8 @@ class Costs:
     counts: tuple[str, ...] = ()
     #: Whether nothing of the backbone trains but adapters, so that bf16-mixed holds it in bf16.
     freezes_backbone = False
+    #: Among how many ranks a pass's tokens are split. It changes a rank's bytes, and not the pass's FLOPs.
+    ranks_per_sequence = 1
 
     def __init__(
         self,
@@ -43,6 +45,7 @@ class Costs:
         if self.settings.lora and self.settings.lora.adapters_only:
             self.freezes_backbone = True
         self.logits_per_chunk = logits_per_chunk(device_type)
+        self.has_kernels = device_type == "cuda"
         self.compute_bytes = 4 if precision == "32-true" else 2
         self.backbone_bytes = 2 if self.freezes_backbone and precision == "bf16-mixed" else 4
         for name in self.counts:
@@ -66,7 +69,6 @@ class Costs:
         model, size = self.backbone, self.backbone_bytes
         rest_role: Role = "frozen" if self.freezes_backbone else "trained"
         role: Role = "frozen" if self.settings.lora else rest_role
-        head = model.vocab_size * model.width
 
         def of_layers(count: int, place: Place) -> list[Weights]:
             projections, adapters = count * model.projections, count * self._adapters
@@ -80,7 +82,7 @@ class Costs:
         return [
             *of_layers(model.depth - 1, "layers"),
             *of_layers(1, "root"),
-            Weights(rest, rest_role, bytes_each=size, cast=head * (size == 4)),
+            Weights(rest, rest_role, bytes_each=size),
         ]
 
     def work(self, documents: Documents, stage: str) -> Work:
@@ -102,25 +104,33 @@ class Costs:
         through_layers = model.depth * rows - last_mlp * (rows - outputs)
         products = 2 * model.projections * through_layers
         attention = 4 * model.depth * layer.queries * pairs
-        passing = rows * layer.passing_bytes(self.compute_bytes, self.backbone_bytes)
+        # Each rank of a split sequence still holds the pass's inputs and its results.
+        whole = 3 * rows * layer.width * 4 * (self.ranks_per_sequence > 1)
+        own_rows = rows / self.ranks_per_sequence
+        own_outputs = outputs if self.ranks_per_sequence == 1 else own_rows
+        passing = own_rows * layer.passing_bytes(self.compute_bytes, self.backbone_bytes)
         if not gradient:
-            return Work(products + attention, passing_bytes=passing)
+            return Work(products + attention, passing_bytes=passing + whole)
 
         adapters = 2 * self._adapters * through_layers
         # The backward pass has a product for the input's gradient, and one for the weight's if that trains.
         flops = (2 if adapters else 3) * products + 3 * (adapters + attention)
-        saved = rows * layer.saved_bytes(self.compute_bytes, self.backbone_bytes, adapted=bool(adapters))
-        final_norm = outputs * layer.width * 3 * 4
-        last = saved - (rows - outputs) * 4 * layer.intermediate * self.compute_bytes + final_norm
+        saved = own_rows * layer.saved_bytes(self.compute_bytes, self.backbone_bytes, adapted=bool(adapters))
+        final_norm = own_outputs * layer.width * 3 * 4
+        last = saved - (own_rows - own_outputs) * 4 * layer.intermediate * self.compute_bytes + final_norm
         if not self.settings.activation_checkpointing:
-            return Work(flops, saved_bytes=(model.depth - 1) * saved + last, passing_bytes=passing)
+            return Work(flops, saved_bytes=(model.depth - 1) * saved + last + whole, passing_bytes=passing)
+        # The last layer is not checkpointed. Its activations are gone before another's are made again.
+        inputs = (model.depth - 1) * own_rows * layer.width * self.backbone_bytes
+        checkpointed = Work(flops, saved_bytes=inputs + last + whole, passing_bytes=saved - last + passing)
+        if self.settings.activation_checkpointing == "selective":
+            results = layer.queries + layer.matmul_outputs * (2 if adapters else 1)
+            return checkpointed + Work(saved_bytes=(model.depth - 1) * own_rows * results * self.compute_bytes)
         # Repeating a layer stops before its last product, whose result no gradient needs.
         needed = model.projections + self._adapters - layer.width * layer.intermediate * (not adapters)
         repeated = (model.depth - 1) * 2 * needed * rows
         repeated += attention * (model.depth - 1) / model.depth
-        # The last layer is not checkpointed. Its activations are gone before another's are made again.
-        inputs = (model.depth - 1) * rows * layer.width * self.backbone_bytes
-        return Work(flops, repeated, saved_bytes=inputs + last, passing_bytes=saved - last + passing)
+        return checkpointed + Work(repeated_flops=repeated)
 
     def head(self, rows: float, *, gradient: bool = True) -> Work:
         """A loss on the backbone's own logits."""
@@ -138,23 +148,22 @@ class Costs:
         tensors: int = 3,
         vocab_size: int | None = None,
     ) -> Work:
-        """A product from `inputs` numbers to the vocabulary, in chunks, and a loss that holds `tensors` such chunks."""
-        vocab_size = vocab_size or self.backbone.vocab_size
+        """A `fused_loss` from `inputs` numbers to the vocabulary, whose formula in torch holds `tensors` chunks."""
+        vocab_size, trains = vocab_size or self.backbone.vocab_size, gradient and trained
         chunk = min(rows, max(1, self.logits_per_chunk // vocab_size))
-        if self.settings.torch_compile:
-            chunk = max(chunk, rows / COMPILED_CHUNKS)
-        forward, chunked = 2 * rows * inputs * vocab_size, chunk < rows
-        flops, repeated = forward * (1 + gradient + (gradient and trained)), forward * (gradient and chunked)
-        # The matrix's gradient is summed over the chunks before it joins the stored one.
-        matrices = (1 + chunked) * (gradient and trained)
-        passing = 4 * vocab_size * (chunk * tensors + matrices * inputs)
-        return Work(flops, repeated, (flops + repeated) * in_fp32, passing_bytes=passing)
+        flops, matrix = 2 * rows * inputs * vocab_size * (1 + gradient + trains), vocab_size * inputs
+        # A kernel has only the logits, any teacher's, and the gradient.
+        logits = vocab_size * chunk * (min(4 * tensors, 2 * tensors + 2) if self.has_kernels else 4 * tensors)
+        rounded = matrix * self.compute_bytes * (self.compute_bytes < 4 and self.backbone_bytes == 4)
+        # The gradients wait for the backward pass, which scales a copy of them. In torch, each chunk has its own too.
+        ready = 4 * matrix * trains + rows * inputs * self.compute_bytes * gradient
+        of_chunk = 4 * matrix * (trains and chunk < rows and not self.has_kernels)
+        return Work(flops, 0, flops * in_fp32, ready, max(ready, logits + rounded + of_chunk))
 
     def teacher_logits(self, rows: float, inputs: int, *, in_fp32: bool = False, vocab_size: int | None = None) -> Work:
-        """They have no gradient, but are made again with each chunk of the student's."""
-        repeated = self.logits(rows, inputs, vocab_size=vocab_size).repeated_flops
+        """They are made with each chunk of the student's, whose `tensors` count them."""
         flops = self.logits(rows, inputs, gradient=False, vocab_size=vocab_size).flops
-        return Work(flops, repeated, (flops + repeated) * in_fp32)
+        return Work(flops, fp32_flops=flops * in_fp32)
 
     @property
     def _adapters(self) -> int:

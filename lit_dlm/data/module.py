@@ -316,7 +316,9 @@ class DataModule(LightningDataModule):
     def _sharing(self) -> Sharing:
         if (trainer := self.trainer) is None:
             return Sharing(self.batch_size)
-        return Sharing(self.batch_size, trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches)
+        alike = getattr(trainer.strategy, "ranks_per_sequence", 1)  # so many ranks take the same examples
+        rank, count = trainer.global_rank // alike, trainer.world_size // alike
+        return Sharing(self.batch_size, rank, count, trainer.accumulate_grad_batches)
 
     def _attached(self) -> _Attachment:
         if self._attachment is None:

@@ -18,6 +18,7 @@ from lit_dlm import ranks
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.lora import LoRA
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.scaling.layers import Checkpointing
 from lit_dlm.costs.method import Costs
 from lit_dlm.data.batching.batch import Documents
 from lit_dlm.data.chat.codec import Codec, Prompt
@@ -66,7 +67,7 @@ class Method(TrainerHooks):
     #: The settings that `__init__` filled in by changing the model. To build it again, they are left out again.
     filled_in: tuple[str, ...] = ()
     #: The settings that are newer than stored runs. At their defaults they are left out, as those runs have it.
-    saved_if_changed: tuple[str, ...] = ()
+    saved_if_changed: tuple[str, ...] = ("float8",)
     #: What `export --layout` may name in place of `as_export`, and the names of the methods that make them.
     export_layouts: ClassVar[Mapping[str, str]] = {}
     #: The `README.md` of a saved model, for a backbone that transformers would open and then run wrongly.
@@ -86,9 +87,10 @@ class Method(TrainerHooks):
         chat_template_kwargs: dict[str, Any] | None = None,
         tools: list[dict[str, Any]] | None = None,
         config_overrides: dict[str, Any] | None = None,
-        activation_checkpointing: bool = False,
+        activation_checkpointing: Checkpointing = False,
         torch_compile: bool = False,
         attention_backend: Backend = "auto",
+        float8: bool = False,
     ) -> None:
         """
         Args:
@@ -102,9 +104,11 @@ class Method(TrainerHooks):
                 `{enable_thinking: false}`, or a whole `chat_template`. By default as saved.
             tools: JSON schemas of the tools that the chat template lists. By default as saved.
             config_overrides: Changes to the backbone's transformers config.
-            activation_checkpointing: Recompute each layer in the backward pass, to save memory.
-            torch_compile: Compile the training step. For decoding there is `sampler.compile`.
+            activation_checkpointing: Recompute each of the backbone's layers in the backward pass, to save memory.
+                `selective` keeps the results of attention and the matmuls, and recomputes only what is cheap.
+            torch_compile: Compile the layers for training. For decoding there is `sampler.compile`.
             attention_backend: `auto` is Triton on CUDA and PyTorch elsewhere.
+            float8: Train with the layers' matmuls in float8, through torchao. It pays only with `torch_compile`.
         """
         super().__init__()
         self._schedulers = Schedulers()
@@ -141,6 +145,7 @@ class Method(TrainerHooks):
         self.activation_checkpointing = activation_checkpointing
         self.torch_compile = torch_compile
         self.attention_backend = attention_backend
+        self.float8 = float8
 
     @abstractmethod
     def stepper(self, sampler: Any) -> Stepper:

@@ -28,6 +28,7 @@ class AroundFrozenModel(Method):
     """`self.backbone` is the frozen target. `score` and `embed` are the target's."""
 
     model_settings = ("target", "backbone")
+    splits_sequences = False
     free_settings = (*Method.free_settings, "shard_target")
     saved_if_changed = (*Method.saved_if_changed, "shard_target")
 

@@ -14,9 +14,11 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from lit_dlm.backbone.compiling import call_compiled, may_vary
 from lit_dlm.backbone.model import Backbone
 from lit_dlm.backbone.plain import separate_layers
+from lit_dlm.backbone.scaling.float8 import train_in_float8
+from lit_dlm.backbone.scaling.layers import compiling_layers, training_layers
+from lit_dlm.backbone.scaling.sequences import SequenceGroup, splitting_among
 from lit_dlm.backbone.transfer import map_tensors, upload
 from lit_dlm.data.batching.batch import Batch
 from lit_dlm.data.module import DataModule
@@ -60,13 +62,17 @@ class TrainerHooks(LightningModule, ABC):
     optimizer: Optimizer
     sampler: Sampler
     torch_compile: bool
+    float8: bool
     _schedulers: Schedulers
     _export_obstacle: str | None = None  # the last that `fit` has warned of
+    _sequence_group: SequenceGroup | None = None
     gradient_norm: Tensor | None = None  # of the last step, before clipping
     #: Whether a plain `Sampler` decodes the model, one token at a time.
     has_autoregressive_mode = True
     #: Whether a batch's documents may branch off a shared history. If not, each turn of a replay is an example.
     reads_branches = False
+    #: Whether its passes go through the backbone in `launch`, where several ranks can split their tokens.
+    splits_sequences = True
     #: Beside `forward`, the methods for which a sharded model gathers its root.
     entry_points = ("measures", "derived_measures")
 
@@ -89,20 +95,21 @@ class TrainerHooks(LightningModule, ABC):
     def as_export(self) -> Export: ...
 
     def launch(self, method: Callable[..., Result], *args: Any) -> Result:
-        """Call the tensor work of a step on what the host has planned. In training it may be compiled as one graph.
+        """Call the tensor work of a step on what the host has planned, which is moved to the device first.
 
-        The method may not read a tensor's value, and only the first axis of a tensor may change between steps.
+        In training, the layers that it runs may be compiled, and its tokens split among ranks. The method should not
+        read a tensor's value, or the host would wait for the device.
         """
-        if torch.is_grad_enabled():
+        is_training = torch.is_grad_enabled()
+        if is_training:
             self._schedulers.clear()  # a fused optimiser's step would go unnoticed
         args = map_tensors(partial(upload, device=self.backbone.device), args)
-        if not (self.torch_compile and torch.is_grad_enabled()) or is_sharded(self):
+        compiles = self.torch_compile and is_training
+        # The backbone sees to its own layers.
+        others = set(self.shard_plan().layers) - set(separate_layers(self.backbone.transformer)) if compiles else ()
+        group = self._sequence_group if self._sequence_group and self.backbone.is_sharded else None
+        with compiling_layers(compiles), training_layers(others), splitting_among(group):
             return method(*args)
-        self.backbone.expect_update()
-        # Copies, so that no graph depends on which arguments happen to be views of one another.
-        return call_compiled(
-            method, *map_tensors(lambda x: may_vary(x.clone(memory_format=torch.contiguous_format)), args)
-        )
 
     def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
         """What else to log at the end of a validation."""
@@ -217,6 +224,8 @@ class TrainerHooks(LightningModule, ABC):
             return
         strategy, in_bf16 = self.trainer.strategy, self.trainer.precision == "bf16-mixed"
         frozen_dtype = torch.bfloat16 if in_bf16 and self.backbone.is_frozen else torch.float32
+        if self.float8 and self.trainer.state.fn == "fit":
+            train_in_float8(self._layers_to_train(), strategy.root_device)
         backbone_weights = set(self.backbone.parameters())
 
         def set_precision(part: nn.Module) -> None:
@@ -229,7 +238,23 @@ class TrainerHooks(LightningModule, ABC):
             return
         plan, dtype = self.shard_plan(), torch.bfloat16 if in_bf16 else None
         self.backbone.may_fuse = self.backbone in plan.whole
-        shard(self, plan, strategy.device_mesh, prepare=set_precision, compute_dtype=dtype, compiled=self.torch_compile)
+        self.check_splitting(strategy.ranks_per_sequence, self.backbone.transformer.config.num_attention_heads)
+        self._sequence_group = strategy.sequence_group
+        shard(self, plan, strategy.device_mesh, prepare=set_precision, compute_dtype=dtype)
+
+    def _layers_to_train(self) -> nn.ModuleList:
+        """If only weights outside the layers train, all of them."""
+        stack = getattr(self.backbone.transformer.base_model, "layers", ())
+        layers = list(dict.fromkeys([*stack, *self.shard_plan().layers]))
+        return nn.ModuleList([x for x in layers if any(weight.requires_grad for weight in x.parameters())] or layers)
+
+    @classmethod
+    def check_splitting(cls, ranks: int, heads: int) -> None:
+        """Refuse to split a sequence among so many ranks, if it cannot be done."""
+        require(
+            ranks == 1 or cls.splits_sequences, f"{cls.__name__} cannot split a sequence: set ranks_per_sequence to 1."
+        )
+        require(not heads % ranks, f"ranks_per_sequence {ranks} does not divide the model's {heads} attention heads.")
 
     def configure_optimizers(self) -> Any:
         groups = self.optimizer.divide(self.parameter_groups(), self.hidden_matrices())
@@ -254,8 +279,14 @@ class TrainerHooks(LightningModule, ABC):
     def _begin_fit(self) -> None:
         check_trainer(self.trainer)
         count_in_steps(self.trainer, self.data)
-        self._gate = GradientGate(self.trainer.max_steps, loss_is_scaled=self.trainer.precision == "16-mixed")
+        self._gate = GradientGate(
+            self.trainer.max_steps, loss_is_scaled=self.trainer.precision == "16-mixed", report=self._log_skipped
+        )
         self.train()
+
+    def _log_skipped(self, step: int, in_a_row: int) -> None:
+        for logger in self.loggers:
+            logger.log_metrics({"train/skipped_in_a_row": in_a_row}, step=step)
 
     def on_train_start(self) -> None:
         self._set_rates()
@@ -269,6 +300,8 @@ class TrainerHooks(LightningModule, ABC):
         self._schedulers.clear()
         self._set_rates()
         terms = self(batch)
+        if self._sequence_group is not None:  # each of its ranks has the whole of the group's loss
+            terms = {name: term / self._sequence_group.size for name, term in terms.items()}
         # Lightning and DDP average over the shares, which should add up.
         shares = self.trainer.world_size * self.trainer.accumulate_grad_batches
         return {
@@ -287,9 +320,7 @@ class TrainerHooks(LightningModule, ABC):
         if is_finding_learning_rate(self.trainer):
             self._gate.skipped_in_a_row = 0  # it raises the rate until training diverges
         in_order = (parameter for parameter in self.parameters() if parameter in trained)
-        self.gradient_norm = self._gate(in_order, step, gradient_clip_val, by_value)
-        for logger in self.loggers if self._gate.skipped_in_a_row else ():
-            logger.log_metrics({"train/skipped_in_a_row": self._gate.skipped_in_a_row}, step=step)
+        self.gradient_norm = self._gate(in_order, optimizer, step, gradient_clip_val, by_value)
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._set_rates()

@@ -2,11 +2,10 @@
 
 A checkpoint is always one file, so one rename commits it. A sharded one has `Rows` in place of its large tensors,
 and names a folder beside it in which each rank has put its rows of them. torch's own sharded format is not used,
-because it is written in place and its index is a pickle.
+because it is written in place and its index is a pickle. Its safetensors storage has none, but holds only tensors.
 """
 
 import pickle
-import secrets
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,13 +15,10 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from lit_dlm import ranks
 from lit_dlm.errors import UserError, first_line, require
-from lit_dlm.storage.atomic import flush, remove, replacing, writing
+from lit_dlm.storage.atomic import remove, replacing
 from lit_dlm.storage.formats import CHECKPOINT_KEY
 from lit_dlm.storage.integrity import checksum, damaged_record
 
@@ -53,35 +49,6 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
     remove_shards(path, keep=checkpoint.get(SHARDS_KEY, {}).get("folder"))
 
 
-def write_sharded_checkpoint(checkpoint: dict[str, Any], path: Path, shard_count: int) -> None:
-    """All ranks call this. The first `shard_count` hold the shards in order, and the others hold copies."""
-    own: dict[str, Tensor] = {}
-
-    def set_aside(tensor: DTensor) -> dict[str, str]:
-        own[key := str(len(own))] = tensor.to_local()
-        return {ROWS_KEY: key}
-
-    index = _replace(checkpoint, lambda value: isinstance(value, DTensor), set_aside)
-    # A name of its own, so that not even a straggler of a killed job can write into it.
-    folder = path.with_name(ranks.on_first(lambda: f"{path.name}.shards-{secrets.token_hex(4)}"))
-    index[SHARDS_KEY] = {"folder": folder.name, "count": shard_count}
-    try:
-        with ranks.together(), writing(path):
-            own_checksum = None
-            if ranks.rank() < shard_count:
-                folder.mkdir(parents=True, exist_ok=True)
-                file = _shard_file(folder, ranks.rank())
-                # Copies, because safetensors refuses tied weights.
-                save_file({key: rows.detach().to("cpu", copy=True) for key, rows in own.items()}, file)
-                flush(file, folder, folder.parent)
-                own_checksum = checksum(file)
-        index[SHARDS_KEY]["checksums"] = ranks.gather(own_checksum)[:shard_count]
-        ranks.on_first(lambda: write_checkpoint(index, path))
-    except UserError:
-        ranks.on_first(lambda: remove_unused_shards(path))
-        raise
-
-
 def remove_unused_shards(path: Path) -> None:
     """All but those that the file on the disk names. If it cannot be read, all stay."""
     with suppress(UserError, *UNREADABLE):
@@ -104,7 +71,7 @@ def verify_checkpoint(path: Path) -> None:
         index = _read_index(path)
         shards = index.get(SHARDS_KEY, {}) if isinstance(index, dict) else {}
         for number, expected in enumerate(shards.get("checksums", ())):  # The first release wrote none.
-            file = _shard_file(path.with_name(shards["folder"]), number)
+            file = shard_file(path.with_name(shards["folder"]), number)
             require(file.is_file(), f"{path} is not a whole lit-dlm checkpoint: its shard {file} is missing.")
             _require_undamaged(path, None if checksum(file) == expected else f"shard {file}")
     except UNREADABLE as error:
@@ -129,7 +96,7 @@ def open_checkpoint(path: Path, *, verified: bool = True) -> dict[str, Any]:
 
 def assemble(value: Any) -> Any:
     """A part of an open checkpoint, with whole tensors in place of its `Rows`."""
-    return _replace(value, lambda item: isinstance(item, Rows), lambda rows: rows[:])
+    return replace_in(value, lambda item: isinstance(item, Rows), lambda rows: rows[:])
 
 
 def _require_undamaged(path: Path, part: str | None) -> None:
@@ -144,27 +111,27 @@ def _read_index(path: Path) -> Any:
 def _attach_shards(index: dict[str, Any], path: Path) -> dict[str, Any]:
     shards = index.pop(SHARDS_KEY)
     folder, pieces = path.with_name(shards["folder"]), []
-    for file in (_shard_file(folder, shard) for shard in range(shards["count"])):
+    for file in (shard_file(folder, shard) for shard in range(shards["count"])):
         require(file.is_file(), f"{path} is not a whole lit-dlm checkpoint: its shard {file} is missing.")
         try:
             with safe_open(file, "pt") as opened:
                 pieces.append({key: opened.get_tensor(key) for key in opened.keys()})  # noqa: SIM118
         except SafetensorError as error:
             raise UserError(f"{path} is not a whole lit-dlm checkpoint: its shard {file} is damaged.") from error
-    return _replace(
+    return replace_in(
         index,
         lambda value: isinstance(value, dict) and ROWS_KEY in value,
         lambda mark: Rows([piece[mark[ROWS_KEY]] for piece in pieces]),
     )
 
 
-def _shard_file(folder: Path, shard: int) -> Path:
+def shard_file(folder: Path, shard: int) -> Path:
     return folder / f"{shard:05d}.safetensors"
 
 
-def _replace(value: Any, matches: Callable[[Any], bool], replacement: Callable[[Any], Any]) -> Any:
+def replace_in(value: Any, matches: Callable[[Any], bool], replacement: Callable[[Any], Any]) -> Any:
     if matches(value):
         return replacement(value)
     if isinstance(value, dict):
-        return {key: _replace(item, matches, replacement) for key, item in value.items()}
-    return [_replace(item, matches, replacement) for item in value] if isinstance(value, list) else value
+        return {key: replace_in(item, matches, replacement) for key, item in value.items()}
+    return [replace_in(item, matches, replacement) for item in value] if isinstance(value, list) else value

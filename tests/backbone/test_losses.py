@@ -3,7 +3,6 @@ import torch
 from torch.testing import assert_close
 
 from lit_dlm.backbone import losses
-from lit_dlm.methods.dlite.objectives import l1_distance
 
 V = 11
 
@@ -20,17 +19,6 @@ CASES = {
     "KL": (
         lambda head, teacher, hidden, _: losses.kl_divergence(head, teacher, head, hidden, vocab_size=V),
         lambda p, q, _: (p * (p / q).log()).sum(-1),
-    ),
-    "L1": (
-        lambda head, teacher, hidden, _: l1_distance(
-            head,
-            teacher,
-            (teacher @ head.weight.detach().T + head.bias.detach()).logsumexp(-1),
-            head,
-            hidden,
-            vocab_size=V,
-        ),
-        lambda p, q, _: (p - q).abs().sum(-1),
     ),
 }
 

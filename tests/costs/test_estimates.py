@@ -13,7 +13,6 @@ from lit_dlm.backbone.linear import Linear
 from lit_dlm.cli.commands.plan import Plan
 from lit_dlm.config.parsed import Parsed
 from lit_dlm.runs.setting_up import set_up
-from lit_dlm_kernels import attention
 from lit_dlm_kernels.spans import visible_keys
 from tests.costs.measuring import estimated_and_measured, random_text
 from tests.tiny import chat, documents, random_tokens, whole_batch
@@ -28,6 +27,7 @@ MODELS = {
     "LoRA": ("Autoregressive", {"backbone": "ar", "lora": {"rank": 4}}),
     "adapters only": ("BlockDLM", {"backbone": "ar", "lora": {"rank": 4, "adapters_only": True}}),
     "BlockDLM": ("BlockDLM", {"backbone": "ar", "activation_checkpointing": True}),
+    "selective": ("BlockDLM", {"backbone": "ar", "activation_checkpointing": "selective"}),
     "joint": (
         "BlockDLM",
         {"backbone": "ar", "attention": {"class_path": "CausalPrefix", "init_args": {"fully_masked": 0.5}}},
@@ -86,27 +86,32 @@ def arguments(name, *more):
 
 
 def counted_flops(model, whole, monkeypatch):
-    """torch counts the products. Attention is counted by its visible pairs, which torch would round up to tiles."""
-    attended, attend = [], attention.torch_attention
+    """torch counts the matmuls. Attention is counted by its visible pairs, which torch would round up to tiles."""
 
-    def counting(q, k, v, spans, scale):
-        pairs = int(visible_keys(spans.ranges, spans.key_length).sum())
-        # A pass that the backward pass repeats has no backward pass of its own.
-        with_backward = q.requires_grad and torch._C._current_graph_task_id() < 0
-        attended.append(4 * pairs * q.shape[1] * q.shape[3] * (3 if with_backward else 1))
-        return attend(q, k, v, spans, scale)
+    def attention(times):
+        def count(q, k, v, ranges, *_, **__):
+            return times * 4 * int(visible_keys(ranges, k.shape[2]).sum()) * q.shape[1] * q.shape[3]
 
-    monkeypatch.setattr(attention, "torch_attention", counting)
-    monkeypatch.setattr(Linear, "forward", torch.nn.Linear.forward)  # torch does not count our faster products
+        count._get_raw = True
+        return count
+
+    def backward(d_out, q, k, v, out, log_sum_exp, ranges, *_, **__):
+        return attention(2)(q, k, v, ranges)
+
+    backward._get_raw, operators = True, torch.ops.lit_dlm
+    counts = {operators.span_attention_forward: attention(1), operators.span_attention_inference: attention(1)}
+    monkeypatch.setattr(Linear, "forward", torch.nn.Linear.forward)  # torch does not count our faster matmuls
+    monkeypatch.setattr("lit_dlm.backbone.linear.has_one_dnn", lambda: False)
     monkeypatch.setattr("lit_dlm.backbone.decoders.cpu.has_kernels", lambda: False)
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(
+        display=False, custom_mapping=counts | {operators.span_attention_backward: backward}
+    ) as counter:
         model(whole_batch(whole))["loss"].backward()
-    products = counter.get_flop_counts()["Global"]
-    return sum(attended) + sum(flops for operator, flops in products.items() if "attention" not in str(operator))
+    return sum(flops for name, flops in counter.get_flop_counts()["Global"].items() if "dot_product" not in str(name))
 
 
 @pytest.mark.slow_if(lambda name: name in ("adapters only", "Sigma's SFT", "narrow drafter", "DSpark-like"))
-@pytest.mark.slow_if(lambda name: name in ("joint", "distilling", "draft adapters"))
+@pytest.mark.slow_if(lambda name: name in ("selective", "joint", "distilling", "draft adapters"))
 @pytest.mark.parametrize("name", MODELS)
 def test_parameters_and_flops_are_those_of_the_real_module(name, monkeypatch):
     plan, model = Plan.of(arguments(name)), set_up(Parsed(["fit", *arguments(name)])).model
@@ -122,12 +127,12 @@ def test_parameters_and_flops_are_those_of_the_real_module(name, monkeypatch):
             assert work.flops + work.repeated_flops == pytest.approx(counted, rel=0.03)
 
 
-@pytest.mark.slow_if(lambda name: name in ("adapters only", "Sigma", "PDD", "DLite"))
+@pytest.mark.slow_if(lambda name: name in ("adapters only", "selective", "Sigma", "PDD", "DLite"))
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
         *((name, "32-true") for name in ("autoregressive", "Sigma")),
-        *((name, "bf16-mixed") for name in ("adapters only", "BlockDLM", "PDD", "DLite")),
+        *((name, "bf16-mixed") for name in ("adapters only", "BlockDLM", "selective", "PDD", "DLite")),
     ],
 )
 def test_the_memory_estimate_is_near_the_peak_of_real_steps(name, precision):

@@ -18,7 +18,7 @@ from lit_dlm_kernels.triton_backend import configs
 from lit_dlm_kernels.triton_backend.configs import Config
 
 # Bytes for each thread block, from the CUDA programming guide's table of compute capabilities.
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 GROUP_SIZE = 2
 # One number of queries for each size of tile in decoding.
 DECODE_QUERIES = {2: (8, 32, 64), 4: (8, 32)}

@@ -1,11 +1,11 @@
-"""Steps compile as whole graphs, give what they gave before, and do not compile again for other lengths."""
+"""Decoding steps and training's layers compile as whole graphs, give what they gave before, and serve all lengths."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from lit_dlm.backbone import losses
-from lit_dlm.methods.block_dlm import DecodeOrderMasking, Distilling
+from lit_dlm import Sampler
+from lit_dlm.methods.block_dlm import CausalPrefix
 from lit_dlm.methods.dlite import Distillation
 from tests.methods.dlite.drafters import DSPARK, SLIDING, drafter_for
 from tests.methods.every_method import DECODERS, EXAMPLE, METHODS, ONE_LAYER, decoder
@@ -61,30 +61,44 @@ def test_a_decoding_step(name, graphs, tmp_path):
     assert 1 <= compiled == len(graphs)
 
 
+def assert_all_lengths_share_their_graphs(model, graphs):
+    """The second batch shows which sizes vary."""
+    for lengths in ((9, 14, 7), (30, 11)):
+        assert_compiled_training_is_plain_training(model.to(DEVICE), lengths)
+    compiled = len(graphs)
+    assert_compiled_training_is_plain_training(model, (6, 8, 50, 21))
+    assert 1 <= compiled == len(graphs)
+
+
 @pytest.mark.parametrize("name", quick(METHODS | EXAMPLE, "block_dlm"))
-def test_a_training_step(name, graphs, tmp_path, monkeypatch):
-    monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)
-    model = (METHODS | EXAMPLE)[name](
-        tmp_path, ONE_LAYER, **({"self_conditioning": 0.9} if name == "sigma" else {})
-    ).to(DEVICE)
-    for lengths in ((9, 14, 7), (30, 11), (6, 6, 50, 21)):
-        assert_compiled_training_is_plain_training(model, lengths)
-    assert len(graphs) == 1
+def test_a_training_step(name, graphs, tmp_path):
+    settings = {"self_conditioning": 0.9} if name == "sigma" else {}
+    assert_all_lengths_share_their_graphs((METHODS | EXAMPLE)[name](tmp_path, ONE_LAYER, **settings), graphs)
 
 
 @pytest.mark.slow
-def test_distilling_on_a_schedule(graphs, tmp_path, monkeypatch):
-    monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)
-    model = METHODS["block_dlm"](tmp_path, ONE_LAYER, masking=DecodeOrderMasking()).to(DEVICE)
-    for value, lengths in ((0.5, (9, 14, 7)), (0.7, (30, 11))):
-        model.change("distilling", Distilling(entropy_weight=value, temperature=value))
-        assert_compiled_training_is_plain_training(model, lengths)
-    assert len(graphs) == 1
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"activation_checkpointing": "selective"},
+        {"attention": CausalPrefix(), "draft_rank": 2, "sampler": Sampler()},
+    ],
+    ids=["plain", "selective", "draft adapters"],
+)
+def test_more_layers_compile_no_more_graphs(settings, graphs, tmp_path):
+    counts = []
+    for depth in (3, 6):
+        model = METHODS["block_dlm"](tmp_path, {"num_hidden_layers": depth}, **settings)
+        assert_compiled_training_is_plain_training(model.to(DEVICE), (9, 14, 7))
+        counts.append(len(graphs))
+        graphs.clear()
+        torch.compiler.reset()
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.slow
-def test_sigma_with_no_block_to_self_condition(graphs, tmp_path, monkeypatch):
-    monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)
+def test_sigma_with_no_block_to_self_condition(graphs, tmp_path):
     model = METHODS["sigma"](tmp_path, ONE_LAYER, self_conditioning=1e-9).to(DEVICE)
     assert_compiled_training_is_plain_training(model, (9, 14))
 
@@ -92,22 +106,16 @@ def test_sigma_with_no_block_to_self_condition(graphs, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", ["teacher", "warm_up", "stable"])
 def test_each_stage_of_a_drafter(stage, graphs, tmp_path, monkeypatch):
-    monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)
     model = METHODS["dlite"](tmp_path, ONE_LAYER, recipe=Distillation(teacher_window=5), draft_length=2)
     model.teacher = model._network(5)
     monkeypatch.setattr(type(model), "stage", stage)
-    for lengths in ((9, 14, 7), (30, 11)):
-        assert_compiled_training_is_plain_training(model.to(DEVICE), lengths)
-    assert len(graphs) == 1
+    assert_all_lengths_share_their_graphs(model, graphs)
 
 
 @pytest.mark.slow
-def test_dspark_with_a_sliding_layer(graphs, tmp_path, monkeypatch):
-    monkeypatch.setattr(losses, "COMPILED_CHUNKS", 2)
+def test_dspark_with_a_sliding_layer(graphs, tmp_path):
     model = drafter_for(tmp_path, **{**DSPARK, "layer_config": SLIDING}, draft_length=2)[0].to(DEVICE)
-    for lengths in ((9, 14, 7), (30, 11)):
-        assert_compiled_training_is_plain_training(model, lengths)
-    assert len(graphs) == 1
+    assert_all_lengths_share_their_graphs(model, graphs)
     assert_compiled_decoding_is_plain_decoding(model.eval(), (5, 8, 30), 14)
 
 
@@ -115,8 +123,9 @@ def test_dspark_with_a_sliding_layer(graphs, tmp_path, monkeypatch):
 def test_inductor_with_activation_checkpointing_and_a_sliding_window(tmp_path):
     torch.compiler.reset()
     config = {"use_sliding_window": True, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
-    model = METHODS["block_dlm"](tmp_path, config, activation_checkpointing=True).to(DEVICE)
-    assert_compiled_training_is_plain_training(model, (9, 14, 7))
+    model = METHODS["block_dlm"](tmp_path, config, activation_checkpointing="selective").to(DEVICE)
+    for lengths in ((9, 14, 7), (8, 20)):
+        assert_compiled_training_is_plain_training(model, lengths)
     assert_compiled_decoding_is_plain_decoding(model, (5, 8, 30), 14)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_compiled_training_is_plain_training(model, (30, 11))

@@ -16,13 +16,15 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 import lit_dlm
-from lit_dlm.storage import checkpoints
+from lit_dlm.storage import checkpoints, saving
 
 #: The function with which each phase of a run begins.
 PHASES = {
     "fit_in_run_folder": "start",
     "TrainerHooks.training_step": "step",
-    "FSDP.save_checkpoint": "checkpoint",
+    "Save.__init__": "checkpoint",
+    "Save._write": "writing",
+    "Save.finish": "commit",
     "LastCheckpoint._stop_if": "between",
     "TrainerHooks.on_validation_epoch_start": "validation",
     "Method.save": "model",
@@ -43,8 +45,8 @@ def survey(rank):
 def killed(victim, phase, skipped, line, delay, rank):
     """SIGKILL in this phase, after `skipped` whole ones: `delay` seconds after it reaches its line of this number."""
 
-    def check(phases):
-        if phases[-1][0] == phase and len(phases[-1][1]) > line and sum(name == phase for name, _ in phases) > skipped:
+    def check(now, phases):
+        if now[0] == phase and len(now[1]) > line and sum(name == phase for name, _ in phases) > skipped:
             sys.settrace(None)
             kill = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL))
             kill.start() if delay else kill.run()
@@ -111,7 +113,7 @@ def no_room_for_shard(victim, rank):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if rank == victim:
-        checkpoints.save_file = save_file
+        saving.save_file = save_file
 
 
 def no_room_for_index(rank):
@@ -161,20 +163,23 @@ def _around(where, *, before=lambda: None, after=lambda: None, call=1):
 
 
 def _trace(on_line):
-    """Keeps a list of the phases so far, each with the set of our lines that it has reached."""
-    phases, ours = [("loading", set())], lit_dlm.__path__[0]
+    """Keeps a list of the phases so far, each with the set of our lines that it has reached. Each thread is in one."""
+    phases, ours, own = [], lit_dlm.__path__[0], threading.local()
 
     def in_function(frame, event, _):
-        phases[-1][1].add((frame.f_code, frame.f_lineno))
-        on_line(phases)
+        if phase := getattr(own, "phase", None):
+            phase[1].add((frame.f_code, frame.f_lineno))
+            on_line(phase, phases)
         return in_function
 
     def on_call(frame, event, _):
         if not frame.f_code.co_filename.startswith(ours):
             return None
         if phase := PHASES.get(frame.f_code.co_qualname):
-            phases.append((phase, set()))
+            own.phase = phase, set()
+            phases.append(own.phase)
         return in_function
 
     sys.settrace(on_call)
+    threading.settrace(on_call)
     return phases

@@ -19,9 +19,11 @@ from tests.ranks.forked import FSDP, running, succeeded
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("forked")]
 
 KILLS = int(os.environ.get("LIT_DLM_KILLS", 0))
-PHASES = ("checkpoint", "model", "step", "checkpoint", "start", "step", "checkpoint", "model", "validation", "step")
+# A checkpoint is copied, then written in the background, and committed later.
+SAVING = ("checkpoint", "writing", "commit")
+PHASES = (*SAVING, "model", "step", "start", "writing", "commit", "model", "validation", "step")
 ORDER = {"validation": 1, "model": 2}  # a run gets to these only at its end
-FEW = {"ar": ["model"], "dlm": ["checkpoint"], "sigma": ["step"], "pdd": ["checkpoint"], "dlite": ["checkpoint"]}
+FEW = {"ar": ["model"], "dlm": ["checkpoint"], "sigma": ["step"], "pdd": ["writing"], "dlite": ["commit"]}
 
 
 def moments(method, lines):
@@ -30,7 +32,7 @@ def moments(method, lines):
     for phase in [PHASES[index % len(PHASES)] for index in range(KILLS)] or FEW[method]:
         # Rank 0 writes more, and would finish saving the model without the other.
         victim = 0 if phase == "model" else chance.choice((0, 0, 1))
-        skipped = chance.randrange(3) if phase in ("step", "checkpoint") else 0
+        skipped = chance.randrange(3) if phase in ("step", *SAVING) else 0
         # A delay lands inside a library's call.
         delay = chance.choice((0, chance.uniform(0, 0.002)))
         found.append((victim, phase, skipped, chance.randrange(lines[victim][phase]), delay, chance.random() < 0.5))

@@ -19,8 +19,10 @@ BATCHES = (1, 5)
 ON_TWO = {"ddp": DDP, "fsdp": FSDP}
 FURTHER = {
     "accumulating": f"{FSDP} --trainer.accumulate_grad_batches 2 --model.activation_checkpointing true",
-    "compiled": f"{FSDP} --model.torch_compile true --model.activation_checkpointing true",
+    "compiled": f"{FSDP} --model.torch_compile true --model.activation_checkpointing selective",
 }
+SPLIT = f"{FSDP} --trainer.strategy.ranks_per_sequence 2"
+CONVERSIONS = [method for method in METHODS if method != "dlite"]
 HYBRID = "--trainer.devices 4 --config trainer/fsdp --trainer.strategy.shard_size 2"
 ON_ONE = {"one": "", "accumulation": "--trainer.accumulate_grad_batches 3"}
 VARIANTS = {
@@ -106,8 +108,29 @@ def test_the_settings_beyond_the_papers_train_as_in_one_process(lab, batch):
             assert_same(name, alone)
 
 
+def test_a_sequence_that_is_split_among_two_ranks_trains_as_in_one_process(trained, lab):
+    runs = [(method, 5, "split", SPLIT) for method in CONVERSIONS]
+    runs += [("dlm", 1, "split", f"{SPLIT} --model.activation_checkpointing selective --model.torch_compile true")]
+    runs += [("sigma", 1, "split", f"{SPLIT} --model.activation_checkpointing selective")]
+    adapters = BEYOND_THE_PAPERS["adapters"][1]
+    refused = fit("dlite", 5, "split", SPLIT)
+    reports = job(
+        lab, dict([*(fit(*run) for run in runs), fit("dlm", 5, "drafts-split", f"{SPLIT} {adapters}"), refused])
+    )
+    assert "DLiteDrafter cannot split a sequence" in reports.pop(refused[0])[0]["output"]
+    assert not any(rank["status"] for report in reports.values() for rank in report), reports
+    for method, batch, *_ in runs:
+        assert_same(f"{method}-{batch}-split", f"{method}-{batch}-one")
+    alone, entry = fit("dlm", 5, "drafts-one", adapters)
+    execute(alone, *entry)
+    assert_same("dlm-5-drafts-split", alone)
+
+
 def test_two_copies_of_two_shards_train_as_one_process_and_store_one_copy(trained, lab):
-    job(lab, dict(fit(method, 5, "hybrid", HYBRID) for method in METHODS), count=4)
+    split = dict(fit("sigma", 5, f"among-{n}", f"{HYBRID} --trainer.strategy.ranks_per_sequence {n}") for n in (2, 4))
+    job(lab, dict(fit(method, 5, "hybrid", HYBRID) for method in METHODS) | split, count=4)
+    for name in split:  # with four, there are more ranks than key heads
+        assert_same(name, "sigma-5-one")
     for method in METHODS:
         assert_same(f"{method}-5-hybrid", f"{method}-5-one")
         assert len(list(lab.glob(f"{method}-5-hybrid/checkpoints/*/*"))) == 2

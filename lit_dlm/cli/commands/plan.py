@@ -38,6 +38,8 @@ class Plan:
         fit = Parsed(["fit", *fit_arguments])
         run = PlannedRun(fit.settings.trainer, fit.data_module(), examples)
         model = planned_model(fit, run)
+        model.method.check_splitting(run.ranks_per_sequence, model.costs.backbone.config.num_attention_heads)
+        model.costs.ranks_per_sequence = run.ranks_per_sequence
         return cls(model, run, min(run.data.max_length, context_length_of(model.costs.backbone.config)))
 
     def parameters(self) -> tuple[int, int]:
@@ -85,12 +87,13 @@ def main(args: list[str]) -> None:
 def _size(plan: Plan) -> dict[str, str]:
     run, (total, trained) = plan.run, plan.parameters()
     strategy = f", FSDP in groups of {run.shard_size}" if run.shard_size else ", DDP" if run.ranks > 1 else ""
+    split = f", split among {run.ranks_per_sequence}" if run.ranks_per_sequence > 1 else ""
     return {
         "parameters": f"{total:,}",
         "trained": f"{trained:,}",
         "GPUs": f"{run.ranks}{strategy}, {run.precision}",
         "step": f"{run.batch_size:,} × {plan.length:,} tokens",
-        "passes on a GPU": f"{run.accumulation}, of {run.examples_per_pass:,} × {plan.length:,} tokens",
+        "passes on a GPU": f"{run.accumulation}, of {run.examples_per_pass:,} × {plan.length:,} tokens{split}",
     }
 
 
@@ -108,7 +111,7 @@ def _time(plan: Plan, options: Namespace) -> dict[str, str]:
     flops = sum(share * work.flops for share, work in passes) / per_pass
     at_peak = sum(share * gpu.seconds_at_peak(work, all_fp32=all_fp32) for share, work in passes)
     # A step waits for its largest passes, also where the batch does not divide evenly.
-    gpu_seconds = at_peak / options.efficiency * run.accumulation * run.ranks
+    gpu_seconds = at_peak / options.efficiency * run.accumulation * run.ranks / run.ranks_per_sequence
     per_step, steps = run.batch_size * plan.length, run.steps(plan.length)
     rows = {
         "GFLOPs per token": f"{flops / 1e9:.3g}",
@@ -134,6 +137,8 @@ def _assumptions(plan: Plan, options: Namespace) -> list[str]:
     ]
     if plan.run.epochs and plan.run.examples is None and plan.run.steps(plan.length):
         lines.append("trainer.max_epochs does not end the run sooner: give --examples to find out.")
+    if getattr(plan.model.costs.settings, "float8", False):
+        lines.append("float8 is counted as bf16.")
     if method.costs.work is Costs.work:
         lines.append(f"{method.__name__} costs what next-token training does.")
     return lines

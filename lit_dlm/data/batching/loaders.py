@@ -16,6 +16,7 @@ import numpy as np
 from lit_dlm.data.batching.batch import Batch
 from lit_dlm.data.batching.examples import Examples
 from lit_dlm.data.batching.mixture import Mixture
+from lit_dlm.data.batching.shares import share_edges
 from lit_dlm.seeds import derive_seed
 
 VALIDATION_GROUP = 256
@@ -35,10 +36,11 @@ class Sharing:
         return math.ceil(self.batch_size / (self.world_size * self.accumulation))
 
     def batches(self, examples: Examples, chosen: np.ndarray, seed: int, per_rank: int) -> list[Batch]:
-        """Cut the chosen examples into `per_rank` consecutive shares a rank, and return this rank's."""
+        """Cut the chosen examples into `per_rank` consecutive shares a rank, by tokens, and return this rank's."""
         whole, offsets = examples.gather(chosen)
-        shares = range(self.rank * per_rank, (self.rank + 1) * per_rank + 1)
-        edges = [offsets[len(chosen) * share // (self.world_size * per_rank)] for share in shares]
+        lengths = np.diff(np.r_[0, whole.lengths.numpy().cumsum()][offsets])
+        own = slice(self.rank * per_rank, (self.rank + 1) * per_rank + 1)
+        edges = [offsets[edge] for edge in share_edges(lengths, self.world_size * per_rank)[own]]
         return [Batch(whole, range(start, stop), seed) for start, stop in itertools.pairwise(edges)]
 
 

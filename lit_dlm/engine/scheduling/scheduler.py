@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from lit_dlm.backbone.model import Backbone, autocast_dtype
+from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.scaling.matmuls import autocast_dtype
 from lit_dlm.engine.row import Row
 from lit_dlm.engine.scheduling.groups import Group, Groups
 from lit_dlm.engine.scheduling.jobs import Job, Queue

@@ -8,7 +8,8 @@ from weakref import WeakSet
 from torch import nn
 
 from lit_dlm.backbone.derived import Derived, weights_version
-from lit_dlm.backbone.model import Backbone, autocast_dtype
+from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.scaling.matmuls import autocast_dtype
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.scheduling.scheduler import Scheduler
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
+from lit_dlm.backbone.scaling.fused_loss import Loss
 from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.lasting import NextTokenStepper
@@ -33,11 +34,11 @@ class Autoregressive(Method):
             log.warning(f"{self.backbone_name} has no autoregressive head: its embeddings stand in, untrained as one.")
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": self._token_losses(batch.local).sum() / max(1, len(batch.whole.next_token_targets))}
+        return {"loss": self._next_token_loss(batch.local).total / max(1, len(batch.whole.next_token_targets))}
 
     def measures(self, batch: Batch) -> dict[str, Fraction]:
-        losses = self._token_losses(batch.local)
-        return {"loss": (losses.sum(), len(losses))}
+        total, terms = self._next_token_loss(batch.local)
+        return {"loss": (total, len(terms))}
 
     def derived_measures(self, measures: dict[str, float]) -> dict[str, float]:
         return {"perplexity": perplexity(measures["loss"])}
@@ -55,9 +56,10 @@ class Autoregressive(Method):
     def as_export(self) -> Export:
         return causal_export(self.sampler, "An autoregressive language model.")
 
-    def _token_losses(self, documents: Documents) -> Tensor:
+    def _next_token_loss(self, documents: Documents) -> Loss:
         targets = documents.next_token_targets
-        return self.launch(self._losses, documents.token_ids, Layout.causal(documents.positions), targets)
+        return self.launch(self._loss, documents.token_ids, Layout.causal(documents.positions), targets)
 
-    def _losses(self, token_ids: Tensor, layout: Layout, targets: Tensor) -> Tensor:
-        return self.backbone.cross_entropy(self.backbone(token_ids, layout, targets - 1), token_ids[targets])
+    def _loss(self, token_ids: Tensor, layout: Layout, targets: Tensor) -> Loss:
+        hidden = self.backbone(token_ids, layout, targets - 1)
+        return self.backbone.weighted_cross_entropy(hidden, token_ids[targets], weights=1.0)

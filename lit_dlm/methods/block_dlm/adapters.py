@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.scaling.sequences import OwnRows
 from lit_dlm.backbone.transfer import upload
 from lit_dlm_kernels import Backend, Spans
 
@@ -45,6 +46,9 @@ class AdaptedLayout(Layout):
     def to(self, device: torch.device, backend: Backend) -> Self:
         inner = self.inner.to(device, backend)
         return replace(self, positions=inner.positions, inner=inner, is_mask=upload(self.is_mask, device))
+
+    def split(self, own: OwnRows) -> Self:
+        return replace(self, inner=self.inner.split(own), is_mask=own.padded(self.is_mask))
 
     def spans(self, window: int | None) -> Spans:
         return self.inner.spans(window)

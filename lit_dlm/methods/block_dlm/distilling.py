@@ -14,7 +14,7 @@ from lit_dlm.methods.block_dlm.masking import Masks
 
 
 class Forcing(NamedTuple):
-    """[n] each. As numbers they would be constants of a compiled step, which a schedule would compile again."""
+    """[n] each."""
 
     weight: Tensor
     temperature: Tensor
@@ -58,6 +58,7 @@ class Distilling:
 
 def forced_losses(logits: Tensor, targets: Tensor, weight: Tensor, temperature: Tensor) -> Tensor:
     """[n] from logits [n, V]: the cross-entropy, and the weighted entropy of the rows that are right."""
+    logits = logits.float()
     sharpened = (logits / temperature[:, None]).log_softmax(-1)
     entropy = -(sharpened.exp() * sharpened).sum(-1)
     return F.cross_entropy(logits, targets, reduction="none") + weight * (logits.argmax(-1) == targets) * entropy

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.losses import map_chunks
+from lit_dlm.backbone.scaling.fused_loss import Loss, fused_loss
 from lit_dlm.backbone.transfer import upload
 from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.evaluation.metrics import Fraction, perplexity
@@ -58,9 +59,10 @@ class MaskedTraining(Method):
             # An empty share meets no adapter, and the other ranks wait for a gradient of each.
             idle = 0 * sum(weight.sum() for weight in self.adapters.parameters()) if not len(batch.share) else 0
             return {"loss": self._weighted_loss(batch.whole, own, masks) / scored + idle}
-        masked, next_token = self._both_losses(batch, own, masks, self.distilling)
-        terms = {"ar": next_token.sum() / max(1, len(batch.whole.next_token_targets)), "diffusion": masked / scored}
-        return {"loss": terms["ar"] + attention.diffusion_weight * terms["diffusion"], **terms}
+        following = max(1, len(batch.whole.next_token_targets))
+        shares = attention.diffusion_weight / scored, 1 / following
+        total, masked, next_token = self._both_losses(batch, own, masks, self.distilling, shares)
+        return {"loss": total, "ar": next_token.sum() / following, "diffusion": masked / scored}
 
     def measures(self, batch: Batch) -> dict[str, Fraction]:
         """With tilted masks the loss bounds nothing, so validation has the uniform estimator."""
@@ -69,7 +71,7 @@ class MaskedTraining(Method):
         masks, count = self._validation_masks(blocks[mine], uniform, noise), blocks[mine].scored_count.sum()
         if not self.has_autoregressive_mode:
             return {"bound": (self._weighted_loss(batch.whole, blocks[mine], masks), count)}
-        total, next_token = self._both_losses(batch, blocks[mine], masks)
+        _, total, next_token = self._both_losses(batch, blocks[mine], masks)
         return {
             "draft_loss" if self.draft_rank else "bound": (total, count),
             "ar_loss": (next_token.sum(), len(next_token)),
@@ -86,8 +88,8 @@ class MaskedTraining(Method):
         own = blocks[mine]
         masks = self._validation_masks(own, uniform, noise)
         streams = self._streams(batch.whole, own, masks.masked)
-        losses = self.launch(self._losses, streams.token_ids, streams.layout, streams.outputs, streams.targets)
-        weighted = losses.cpu() * masks.weight[streams.block]
+        loss = self.launch(self._loss, streams.token_ids, streams.layout, streams.outputs, streams.targets, 0.0)
+        weighted = loss.terms.cpu() * masks.weight[streams.block]
         # A canvas comes after a copy of its prompt, and is decoded in blocks from there.
         position = (torch.arange(blocks.max_width) - (own.width - own.size)[:, None]) % self.block_size
         totals = weighted.new_zeros(self.block_size).index_add(0, position[masks.masked], weighted)
@@ -137,37 +139,46 @@ class MaskedTraining(Method):
         return lay_out_streams(documents, blocks, masked, causal=self.has_autoregressive_mode, **settings)
 
     def _both_losses(
-        self, batch: Batch, blocks: MaskedBlocks, masks: Masks, distilling: Distilling | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """From one pass: `_weighted_loss`, and the cross-entropy of each of this share's next tokens."""
+        self,
+        batch: Batch,
+        blocks: MaskedBlocks,
+        masks: Masks,
+        distilling: Distilling | None = None,
+        shares: tuple[float, float] = (1, 1),
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """From one pass: the sum of the next two by `shares`, `_weighted_loss`, and each next token's cross-entropy."""
         whole, streams = batch.whole, self._streams(batch.whole, blocks, masks.masked)
         following = whole.next_token_targets[batch.owns(whole.document_index[whole.next_token_targets])]
         before = streams.clean_starts[whole.document_index[following]] + whole.positions[following] - 1
         scored = torch.cat([streams.outputs, before]), torch.cat([streams.targets, whole.token_ids[following]])
         forcing = distilling and distilling.forcing(len(streams.outputs), len(scored[0]))
-        losses = self.launch(self._losses, streams.token_ids, streams.layout, *scored, forcing)
-        masked, next_token = losses.split([len(streams.outputs), len(before)])
-        return (masked * upload(masks.weight[streams.block].float(), losses.device)).sum(), next_token
+        by_mask = masks.weight[streams.block].float()
+        weights = torch.cat([shares[0] * by_mask, torch.full((len(before),), float(shares[1]))])
+        total, terms = self.launch(self._loss, streams.token_ids, streams.layout, *scored, weights, forcing)
+        masked, next_token = terms.split([len(streams.outputs), len(before)])
+        return total, (masked * upload(by_mask, terms.device)).sum(), next_token
 
     def _weighted_loss(
         self, documents: Documents, blocks: MaskedBlocks, masks: Masks, distilling: Distilling | None = None
     ) -> Tensor:
         streams = self._streams(documents, blocks, masks.masked)
         forcing = distilling and distilling.forcing(len(streams.outputs), len(streams.outputs))
-        losses = self.launch(self._losses, streams.token_ids, streams.layout, streams.outputs, streams.targets, forcing)
-        return (losses * upload(masks.weight[streams.block].float(), losses.device)).sum()
+        scored = streams.outputs, streams.targets, masks.weight[streams.block].float()
+        return self.launch(self._loss, streams.token_ids, streams.layout, *scored, forcing).total
 
-    def _losses(
-        self, token_ids: Tensor, layout: Layout, outputs: Tensor, targets: Tensor, forcing: Forcing | None = None
-    ) -> Tensor:
+    def _loss(
+        self,
+        token_ids: Tensor,
+        layout: Layout,
+        outputs: Tensor,
+        targets: Tensor,
+        weights: Tensor | float,
+        forcing: Forcing | None = None,
+    ) -> Loss:
         hidden, backbone = self._read(token_ids, layout, outputs), self.backbone
         if forcing is None:
-            return backbone.cross_entropy(hidden, targets)
-
-        def of_chunk(hidden: Tensor, *rows: Tensor) -> Tensor:
-            return forced_losses(backbone.logits(hidden), *rows)
-
-        return map_chunks(of_chunk, hidden, targets, *forcing, width=backbone.vocab_size)
+            return backbone.weighted_cross_entropy(hidden, targets, weights)
+        return fused_loss([backbone.head_product(hidden)], forced_losses, targets, *forcing, weights=weights)
 
     def _confidence(self, token_ids: Tensor, layout: Layout, outputs: Tensor) -> Tensor:
         hidden, backbone = self._read(token_ids, layout, outputs), self.backbone

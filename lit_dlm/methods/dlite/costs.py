@@ -18,11 +18,12 @@ from lit_dlm.errors import require
 from lit_dlm.methods.dlite.building import build_network, draft_vocabulary_size, drafter_window, layer_sizes
 from lit_dlm.methods.dlite.network import DraftNetwork
 from lit_dlm.methods.dlite.recipes import MIXTURES, Distillation
-from lit_dlm.methods.dlite.rounds import draw_rounds
+from lit_dlm.methods.dlite.rounds import Examples, draw_rounds
+from lit_dlm.methods.dlite.target_states import TOKENS_PER_PASS
 
 
 class Load(NamedTuple):
-    tokens: int
+    tokens: int  # whose states are kept
     positions: torch.Tensor  # [A] of the anchors
     labels: int
 
@@ -75,21 +76,23 @@ class DrafterCosts(Costs):
         ]
 
     def work(self, documents: Documents, stage: str) -> Work:
-        own, tokens = self.settings, len(documents.token_ids)
+        own = self.settings
         rounds = draw_rounds(documents, own.draft_length, own.anchors, torch.Generator().manual_seed(0))
-        load = Load(tokens, documents.positions[rounds.anchors], int(rounds.weights.count_nonzero()))
         network = self._networks["teacher" if stage == "teacher" else "drafter"]
-        features = tokens * len(network.taps.layers) * self.backbone.width * self.backbone_bytes
+        window = max(x.window for name, x in self._networks.items() if name == "drafter" or stage != "stable")
+        is_read, _ = Examples.of(documents, rounds, window).thinned(window)
+        load = Load(int(is_read.sum()), documents.positions[rounds.anchors], int(rounds.weights.count_nonzero()))
+        features = load.tokens * len(network.taps.layers) * self.backbone.width * self.backbone_bytes
         work = (
-            self.backbone_pass(tokens, tokens, self.causal_pairs(documents), gradient=False)
+            self._reading(documents, load.tokens)
             + self._attention_scores(documents)
-            + self.head(int(documents.supervised.sum()), gradient=False)
+            + self.head(int(documents.supervised[is_read].sum()), gradient=False)
             + Work(saved_bytes=features, passing_bytes=features)
             + self._drafting(network, load, gradient=True)
         )
         own_inputs, frozen_inputs = network.head.logit_inputs
         stage = own.recipe.loss_of(stage)
-        tensors, has_l1 = 3 if stage == "ce" else 5, stage in MIXTURES
+        tensors, has_l1 = 3 if stage == "ce" else 5, stage in MIXTURES or network.head.confidence is not None
         loss = self.logits(load.labels, own_inputs, tensors=tensors, vocab_size=self._vocab_size)
         loss += self.logits(load.labels, frozen_inputs, trained=False, vocab_size=self._vocab_size)
         if stage == "warm_up":
@@ -97,8 +100,15 @@ class DrafterCosts(Costs):
             return work + loss + taught + self._drafting(self._networks["teacher"], load, gradient=False)
         if has_l1 or stage == "kl":
             work += self.teacher_logits(load.labels, self.backbone.width, vocab_size=self._vocab_size)
-        # A mixture's two losses each make the logits.
-        return work + loss + (loss if has_l1 else Work())
+        return work + loss
+
+    def _reading(self, documents: Documents, kept: int) -> Work:
+        """The target's passes. A document that takes several has its keys and values in a cache."""
+        tokens, longest, model = len(documents.token_ids), int(documents.lengths.max()), self.backbone
+        flops = self.backbone_pass(tokens, kept, self.causal_pairs(documents), gradient=False).flops
+        passing = self.backbone_pass(min(tokens, TOKENS_PER_PASS), 0, 0, gradient=False).passing_bytes
+        cache = 2 * longest * model.depth * model.layer.keys * self.compute_bytes * (longest > TOKENS_PER_PASS)
+        return Work(flops, passing_bytes=passing + cache)
 
     def _attention_scores(self, documents: Documents) -> Work:
         """With sinks or a cap, the target's own attention holds a layer's scores, in three forms at once."""

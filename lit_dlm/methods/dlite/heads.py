@@ -1,7 +1,7 @@
 """From the K parallel states to logits, one position after another.
 
 A head's `step` gives features, and `logits` turns those into scores over the draft vocabulary, so that training
-can do the second part in chunks. `frozen` is the target's own head, cut to that vocabulary.
+can fuse the second part, as `products`, with its loss. `frozen` is the target's own head, cut to that vocabulary.
 """
 
 from abc import ABC, abstractmethod
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_dlm.backbone.linear import Linear
+from lit_dlm.backbone.scaling.fused_loss import Product
 from lit_dlm.errors import require
 from lit_dlm.storage.settings import SAVED_IF_CHANGED
 
@@ -46,6 +47,10 @@ class HeadModule(nn.Module, ABC):
     def logits(self, features: Tensor, frozen: Tensor) -> Tensor:
         return F.linear(features.to(frozen.dtype), frozen).float()
 
+    def products(self, features: Tensor, frozen: Tensor) -> list[Product]:
+        """What `logits` adds up."""
+        return [Product(features, frozen)]
+
     def forced(self, hidden: Tensor, previous: Tensor) -> Tensor:
         """Features [A, K, F] after given tokens [A, K], as in training."""
         state, features = hidden.new_zeros(len(hidden), self.rank), []
@@ -75,6 +80,9 @@ class _Sequential(_Recurrent):
 
     def logits(self, features: Tensor, frozen: Tensor) -> Tensor:
         return self.out(features).float()
+
+    def products(self, features: Tensor, frozen: Tensor) -> list[Product]:
+        return [Product(features, self.out.weight)]
 
 
 class _Refining(_Recurrent):
@@ -110,6 +118,9 @@ class _Markov(_Parallel):
 
     def logits(self, features: Tensor, frozen: Tensor) -> Tensor:
         return super().logits(features[:, : -self.rank], frozen) + self.bias(features[:, -self.rank :])
+
+    def products(self, features: Tensor, frozen: Tensor) -> list[Product]:
+        return [Product(features[:, : -self.rank], frozen), Product(features[:, -self.rank :], self.bias.weight)]
 
 
 def _to_target(sizes: HeadSizes) -> nn.Module:

@@ -33,7 +33,7 @@ from lit_dlm.methods.dlite.layouts.exports import drafter_export
 from lit_dlm.methods.dlite.layouts.weights import check_target, from_foreign, is_close, is_foreign
 from lit_dlm.methods.dlite.network import HISTORY_PARTS, Composition, DraftNetwork, History, TargetLayers
 from lit_dlm.methods.dlite.objectives import OUTSIDE, Predictions
-from lit_dlm.methods.dlite.recipes import Distillation, Recipe, Stage
+from lit_dlm.methods.dlite.recipes import Distillation, Milestones, Recipe, Stage
 from lit_dlm.methods.dlite.rounds import Examples, Rounds, Totals, draw_rounds, possible_anchors
 from lit_dlm.methods.dlite.target_states import TargetReader, TargetStates
 from lit_dlm.methods.exporting import Export
@@ -62,8 +62,7 @@ class DLiteDrafter(AroundFrozenModel):
     """Drafts several tokens from a frozen target's hidden states. The target verifies them, so its output stays."""
 
     vocabulary: Tensor  # [V′] the target's ids of the tokens that can be drafted
-    # What has happened stays so when a run goes on with more steps.
-    handed_over_at: Tensor  # the step at which the drafter took over from its teacher, or −1
+    handed_over_at: Tensor  # and the next: the `Milestones`, as a checkpoint stores them
     teacher_is_done: Tensor
     costs = DrafterCosts
     reads_branches = True
@@ -167,6 +166,7 @@ class DLiteDrafter(AroundFrozenModel):
         self.register_buffer("vocabulary", torch.arange(draft_vocabulary_size(self, config)))
         self.register_buffer("handed_over_at", torch.tensor(-1))
         self.register_buffer("teacher_is_done", torch.tensor(False))
+        self._known_milestones: Milestones | None = Milestones()
         self.drafter = self._network(drafter_window(self, config))
         self.teacher: DraftNetwork | None = None
         self._stored_history: dict[str, Tensor] = {}
@@ -239,11 +239,10 @@ class DLiteDrafter(AroundFrozenModel):
         self._reader = TargetReader(self.backbone, drafter.taps.layers, self.feature_cache_gb * 1e9)
 
     def setup(self, stage: str) -> None:
-        if stage == "fit" and self.global_step == 0 and self.handed_over_at >= 0:
+        if stage == "fit" and self.global_step == 0 and self._milestones().handed_over_at >= 0:
             # A new run begins with the first stage again. One that resumes gets these back from its checkpoint.
             self.teacher = None
-            self.handed_over_at.fill_(-1)
-            self.teacher_is_done.fill_(False)
+            self._record(Milestones())
         super().setup(stage)
 
     def prepare_for(self, data: DataModule) -> None:
@@ -265,12 +264,13 @@ class DLiteDrafter(AroundFrozenModel):
     def stage(self) -> Stage:
         if self.steps_done < self._handover():
             return "teacher"
-        return "stable" if self.teacher_is_done else self.recipe.stage(*self.schedule_position())
+        return "stable" if self._milestones().teacher_is_done else self.recipe.stage(*self.schedule_position())
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Each term is a mean over the step's labels, weighted by exp(−(i − 1)/4). D-PACE's loss is one over rounds."""
-        (rounds, totals), (documents, states) = self._rounds(batch), self._read(batch)
-        sums = self.launch(self._sums, self._examples(documents, rounds), states, self.stage)
+        rounds, totals = self._rounds(batch)
+        networks = self.drafter, None if self.stage == "stable" else self.teacher
+        sums = self.launch(self._sums, *self._read(batch, rounds, *networks), self.stage)
         loss = sums[0] / (totals.rounds if self.position_weights == "dpace" else totals.weight)
         if has_trainer(self) and self.trainer.world_size > 1 and not is_sharded(self):
             # DDP waits for a gradient of every weight, whichever stage it belongs to.
@@ -280,20 +280,15 @@ class DLiteDrafter(AroundFrozenModel):
     def _sums(self, examples: Examples, states: TargetStates, stage: Stage) -> tuple[Tensor, Tensor]:
         """The weighted sums of the stage's loss, and of the labels outside the draft vocabulary."""
         ours = self._predict(self.teacher if stage == "teacher" else self.drafter, examples, states)
-        if stage == "warm_up":
-            with torch.no_grad():
-                taught = self._predict(self.teacher, examples, states)
-            losses = ours.kl_from(taught)
-        else:
-            losses = ours.loss(self.recipe.loss_of(stage))
-        weights = ours.dpace_weights() if self.position_weights == "dpace" else examples.weights
-        return (weights * losses).sum(), (examples.weights * (ours.labels == OUTSIDE)).sum()
+        with torch.no_grad():
+            teacher = self._predict(self.teacher, examples, states) if stage == "warm_up" else None
+        total = ours.total(self.recipe.loss_of(stage), dpace=self.position_weights == "dpace", teacher=teacher)
+        return total, (examples.weights * (ours.labels == OUTSIDE)).sum()
 
     def measures(self, batch: Batch) -> dict[str, Fraction]:
         """Of the teacher until it has handed over."""
-        (rounds, _), (documents, states) = self._rounds(batch), self._read(batch)
-        network = self.drafter if self.teacher is None or self.handed_over_at >= 0 else self.teacher
-        return self.launch(self._measures, network, self._examples(documents, rounds), states)
+        network = self.drafter if self.teacher is None or self._milestones().handed_over_at >= 0 else self.teacher
+        return self.launch(self._measures, network, *self._read(batch, self._rounds(batch)[0], network))
 
     def _measures(self, network: DraftNetwork, examples: Examples, states: TargetStates) -> dict[str, Fraction]:
         ours, weights = self._predict(network, examples, states), examples.weights
@@ -355,20 +350,36 @@ class DLiteDrafter(AroundFrozenModel):
         return self.trainer.max_steps if has_trainer(self) else 0
 
     def _handover(self) -> int:
-        return int(self.handed_over_at) if self.handed_over_at >= 0 else self.recipe.handover(self._steps())
+        step = self._milestones().handed_over_at
+        return step if step >= 0 else self.recipe.handover(self._steps())
+
+    def _milestones(self) -> Milestones:
+        """The buffers' values. Reading them at every step would make the host wait for a GPU."""
+        if self._known_milestones is None:
+            self._known_milestones = Milestones(int(self.handed_over_at), bool(self.teacher_is_done))
+        return self._known_milestones
+
+    def _record(self, milestones: Milestones) -> None:
+        self._known_milestones = milestones
+        self.handed_over_at.fill_(milestones.handed_over_at)
+        self.teacher_is_done.fill_(milestones.teacher_is_done)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._known_milestones = None
+        super()._load_from_state_dict(*args)
 
     def on_train_batch_start(self, *_: Any) -> None:
         if self.teacher is None or self.stage == "teacher":
             return
         assert isinstance(self.recipe, Distillation)
-        if self.handed_over_at < 0:
+        if self._milestones().handed_over_at < 0:
             taught = self.teacher.state_dict()
             wanted = [
                 name for name in self.drafter.state_dict() if self.recipe.start_from_teacher or name.startswith("head.")
             ]
             self.drafter.load_state_dict({name: taught[name] for name in wanted}, strict=False)
-            self.handed_over_at.fill_(self.global_step)
-        self.teacher_is_done.fill_(self.stage == "stable")
+            self._record(self._milestones()._replace(handed_over_at=self.global_step))
+        self._record(self._milestones()._replace(teacher_is_done=self.stage == "stable"))
         for parameter in self.teacher.parameters():
             self.trainer.optimizers[0].state.pop(parameter, None)
             # DDP's buckets are fixed, and so are FSDP's shards, so there the weights have to stay.
@@ -376,7 +387,7 @@ class DLiteDrafter(AroundFrozenModel):
                 parameter.data, parameter.grad = parameter.new_empty(0), None
 
     def on_train_end(self) -> None:
-        if self.teacher is not None and self.handed_over_at < 0:
+        if self.teacher is not None and self._milestones().handed_over_at < 0:
             log.warning(
                 "Only the teacher has trained so far, and the saved drafter has not. Resume the run to finish it."
             )
@@ -424,13 +435,13 @@ class DLiteDrafter(AroundFrozenModel):
             max(1.0, float(weights.sum())), max(1, len(anchors))
         )
 
-    def _examples(self, documents: Documents, rounds: Rounds) -> Examples:
-        return Examples.of(documents, rounds, max(self.drafter.window, self.teacher.window if self.teacher else 0))
-
-    def _read(self, batch: Batch) -> tuple[Documents, TargetStates]:
+    def _read(self, batch: Batch, rounds: Rounds, *networks: DraftNetwork | None) -> tuple[Examples, TargetStates]:
+        """The rounds, and the target's states of only the tokens that these networks read."""
         # A share with no documents still runs the drafter, on no rounds, so that it takes part in the reduction.
         documents = batch.local if len(batch.share) else Documents.from_lists([[0]], [[False]])
-        return documents, self._reader(documents)
+        window = max(network.window for network in networks if network is not None)
+        is_read, examples = Examples.of(documents, rounds, window).thinned(window)
+        return examples, self._reader(documents, is_read)
 
     def _predict(self, network: DraftNetwork | None, examples: Examples, states: TargetStates) -> Predictions:
         assert network is not None

@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_dlm.backbone.losses import cross_entropy, kl_divergence, map_chunks
+from lit_dlm.backbone.losses import map_chunks
 from lit_dlm.backbone.model import Backbone
+from lit_dlm.backbone.scaling.fused_loss import Loss, fused_loss
 from lit_dlm.methods.dlite.history import history_in_batch
 from lit_dlm.methods.dlite.network import DraftNetwork
 from lit_dlm.methods.dlite.recipes import MIXTURES
 from lit_dlm.methods.dlite.rounds import Examples
 from lit_dlm.methods.dlite.target_states import TargetStates
+from lit_dlm_kernels import vocabulary as on_logits
 
 OUTSIDE = -100  # a label that the draft vocabulary lacks; torch's cross-entropy skips this one
 
@@ -43,7 +45,7 @@ class Predictions:
         self._examples, self._states, self._frozen_head = examples, states, frozen_head
         bias = target.transformer.get_output_embeddings().bias
         self._shape_logits, self._bias = target.shape_logits, None if bias is None else bias[vocabulary]
-        self._cross_entropy: Tensor | None = None
+        self._products = partial(network.head.products, frozen=frozen_head)
         self._rows = before.flatten()[cells]
         place = torch.full((target.vocab_size,), OUTSIDE, device=device)
         place[vocabulary] = torch.arange(self.size, device=device)
@@ -51,45 +53,75 @@ class Predictions:
 
     def loss(self, name: str) -> Tensor:
         """`ce`, `kl` or a mixture against the target, and the loss of any confidence head."""
-        distance = self.l1_to_target() if name in MIXTURES or self._confidence is not None else None
-        if distance is not None and name in MIXTURES:
-            losses = MIXTURES[name][0] * self.cross_entropy() + MIXTURES[name][1] * distance
-        else:
-            losses = self.kl_from_target() if name == "kl" else self.cross_entropy()
-        return losses if distance is None else losses + self.confidence_loss(distance)
+        return self._fused(partial(self._losses, name), None).terms
+
+    def total(self, name: str, *, dpace: bool, teacher: "Predictions | None" = None) -> Tensor:
+        """The weighted sum of `loss`, or of the KL from a `teacher`, for which the logits are made once."""
+
+        def losses(logits: Tensor, rows: Tensor, confidence: Tensor) -> Tensor:
+            if teacher is None:
+                return self._losses(name, logits, rows, confidence)
+            with torch.no_grad():
+                taught = teacher.logits(teacher.features[rows])
+            return on_logits.kl_divergence(logits, taught)
+
+        if not dpace:
+            return self._fused(losses, self._examples.weights).total
+        # A weight depends on the rest of its round, so the rounds are filled up to K rows, and stay in one chunk.
+        cells, (rounds, length) = self._examples.cells, self._examples.before.shape
+        rows = cells.new_zeros(rounds * length).index_copy(0, cells, torch.arange(len(cells), device=cells.device))
+        is_real = cells.new_zeros(rounds * length, dtype=torch.bool).index_fill(0, cells, True)
+
+        def weighted(logits: Tensor, rows: Tensor, confidence: Tensor, is_real: Tensor) -> Tensor:
+            with torch.no_grad():
+                labels = self.labels[rows]
+                chance = (-on_logits.cross_entropy(logits, labels)).exp() * (labels != OUTSIDE)
+            weights = dpace_weights(chance.view(-1, length), is_real.view(-1, length))
+            return weights.flatten() * losses(logits, rows, confidence)
+
+        features = self.features[rows]
+        arguments = rows, self._for_confidence(features), is_real
+        return fused_loss(self._products(features), weighted, *arguments, weights=1.0, group=length).total
 
     def confidence_loss(self, l1: Tensor) -> Tensor:
         """Binary cross-entropy against the chance that a sampled draft is accepted, 1 − L1/2. 0 without such a head."""
         if self._confidence is None:
             return torch.zeros_like(l1)
-        logits = self._confidence(self.features[:, : self._confidence.in_features])[:, 0].float()
-        return F.binary_cross_entropy_with_logits(logits, 1 - l1.detach() / 2, reduction="none")
+        return _acceptance_loss(self._for_confidence(self.features), l1)
 
     def cross_entropy(self) -> Tensor:
         """On the target's argmax, and 0 where that is outside the draft vocabulary."""
-        if self._cross_entropy is None:
-            self._cross_entropy = cross_entropy(self.logits, self.features, self.labels, vocab_size=self.size)
-        return self._cross_entropy
-
-    def dpace_weights(self) -> Tensor:
-        """w_j = Σ_{m ≥ j} Π_{i ≤ m} (q_i + 1) / 2, where q_i is the probability of label i (arXiv 2605.18810)."""
-        smoothed = ((-self.cross_entropy().detach()).exp() * (self.labels != OUTSIDE) + 1) / 2
-        before, cells = self._examples.before, self._examples.cells
-        survival = smoothed.new_zeros(before.numel()).index_copy(0, cells, smoothed).view_as(before).cumprod(-1)
-        return survival.flip(-1).cumsum(-1).flip(-1).flatten()[cells]
+        return self._fused(lambda logits, rows, _: on_logits.cross_entropy(logits, self.labels[rows]), None).terms
 
     def l1_to_target(self) -> Tensor:
         """With the target's mass outside the draft vocabulary added."""
-        hidden, normaliser = self._states.features[self._rows, -1], self._states.log_normaliser[self._rows]
-        return l1_distance(self._target_logits, hidden, normaliser, self.logits, self.features, vocab_size=self.size)
+        return self._fused(lambda logits, rows, _: self._against_target(logits, rows)[1], None).terms
 
-    def kl_from_target(self) -> Tensor:
-        """With the target renormalised over the draft vocabulary."""
-        hidden = self._states.features[self._rows, -1]
-        return kl_divergence(self._target_logits, hidden, self.logits, self.features, vocab_size=self.size)
+    def _fused(self, losses: Callable[[Tensor, Tensor, Tensor], Tensor], weights: Tensor | None) -> Loss:
+        rows = torch.arange(len(self.labels), device=self.labels.device), self._for_confidence(self.features)
+        return fused_loss(self._products(self.features), losses, *rows, weights=weights)
 
-    def kl_from(self, teacher: "Predictions") -> Tensor:
-        return kl_divergence(teacher.logits, teacher.features, self.logits, self.features, vocab_size=self.size)
+    def _losses(self, name: str, logits: Tensor, rows: Tensor, confidence: Tensor) -> Tensor:
+        """Of these `rows` of the n. The KL is from the target renormalised over the draft vocabulary."""
+        if name in MIXTURES or self._confidence is not None:
+            losses, l1 = self._against_target(logits, rows)
+        elif name == "ce":
+            losses = on_logits.cross_entropy(logits, self.labels[rows])
+        if name in MIXTURES:
+            losses = MIXTURES[name][0] * losses + MIXTURES[name][1] * l1
+        elif name == "kl":
+            losses = on_logits.kl_divergence(logits, self._target_logits(rows))
+        return losses if self._confidence is None else losses + _acceptance_loss(confidence, l1)
+
+    def _against_target(self, logits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        normaliser = self._states.log_normaliser[self._rows[rows]]
+        return on_logits.cross_entropy_and_l1(logits, self.labels[rows], self._target_logits(rows), normaliser)
+
+    def _for_confidence(self, features: Tensor) -> Tensor:
+        """[n] the confidence head's logits, or zeros."""
+        if self._confidence is None:
+            return features.new_zeros(len(features))
+        return self._confidence(features[:, : self._confidence.in_features])[:, 0].float()
 
     def accepted(self) -> Tensor:
         """[A] how many of each round's greedy drafts would stand, if the text is the target's own."""
@@ -98,28 +130,18 @@ class Predictions:
         right.view(-1)[self._examples.cells] = (best == self.labels).long()
         return right.cumprod(-1).sum(-1)
 
-    def _target_logits(self, hidden: Tensor) -> Tensor:
+    @torch.no_grad()
+    def _target_logits(self, rows: Tensor) -> Tensor:
         """Scaled or capped as the target's are. The drafter's own never are, as in the engines."""
-        return self._shape_logits(F.linear(hidden, self._frozen_head, self._bias).float())
+        logits = F.linear(self._states.features[self._rows[rows], -1], self._frozen_head, self._bias)
+        return self._shape_logits(logits.float())
 
 
-def l1_distance(
-    teacher_head: Callable[[Tensor], Tensor],
-    teacher: Tensor,
-    log_normaliser: Tensor,
-    head: Callable[[Tensor], Tensor],
-    hidden: Tensor,
-    *,
-    vocab_size: int,
-) -> Tensor:
-    """‖p_teacher − p_student‖₁, as [N]. The teacher gets no gradient.
+def dpace_weights(chance: Tensor, is_real: Tensor) -> Tensor:
+    """w_j = Σ_{m ≥ j} Π_{i ≤ m} (q_i + 1) / 2, from the probabilities q [A, K] of the labels (arXiv 2605.18810)."""
+    survival = ((chance + 1) / 2 * is_real).cumprod(-1)
+    return survival.flip(-1).cumsum(-1).flip(-1)
 
-    The heads may cover only a part of the teacher's vocabulary, over all of which `log_normaliser` [N] is taken.
-    """
 
-    def of_chunk(teacher: Tensor, log_normaliser: Tensor, hidden: Tensor) -> Tensor:
-        with torch.no_grad():
-            target = (teacher_head(teacher).float() - log_normaliser[:, None]).exp()
-        return (head(hidden).float().softmax(-1) - target).abs().sum(-1) + 1 - target.sum(-1)
-
-    return map_chunks(of_chunk, teacher, log_normaliser, hidden, width=vocab_size)
+def _acceptance_loss(logits: Tensor, l1: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits, 1 - l1.detach() / 2, reduction="none")

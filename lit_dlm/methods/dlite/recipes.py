@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lit_dlm.errors import require
 from lit_dlm.storage.settings import SAVED_IF_CHANGED
@@ -11,6 +11,13 @@ from lit_dlm.storage.settings import SAVED_IF_CHANGED
 Stage = Literal["teacher", "warm_up", "stable", "ce", "kl", "dspark"]
 #: The weights of cross-entropy and of L1.
 MIXTURES = {"stable": (0.1, 1.0), "dspark": (0.1, 0.9)}
+
+
+class Milestones(NamedTuple):
+    """What has happened stays so when a run goes on with more steps."""
+
+    handed_over_at: int = -1  # the step at which the drafter took over from its teacher
+    teacher_is_done: bool = False
 
 
 @dataclass(frozen=True)

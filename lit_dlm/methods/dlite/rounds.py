@@ -50,6 +50,22 @@ class Examples(NamedTuple):
         cells, before = weights.nonzero()[:, 0], rounds.before_each_label()
         return cls(documents.token_ids, documents.positions, rounds.anchors, before, cells, weights[cells], history)
 
+    def thinned(self, window: int) -> tuple[Tensor, "Examples"]:
+        """Which [N] tokens the rounds read, and the same rounds among those alone. Each window stays in one piece."""
+        keys, anchors = self.history or (torch.arange(len(self.token_ids)), self.anchors)
+        starts = anchors - self.positions[self.anchors].clamp(max=max(1, window))
+        opened = starts.bincount(minlength=len(keys) + 1) - (anchors + 1).bincount(minlength=len(keys) + 1)
+        is_seen, is_read = opened.cumsum(0)[:-1] > 0, torch.zeros_like(self.token_ids, dtype=torch.bool)
+        is_read[torch.cat([keys[is_seen], self.before.flatten()])] = is_read[0] = True
+        place = is_read.cumsum(0) - 1
+        return is_read, self._replace(
+            token_ids=self.token_ids[is_read],
+            positions=self.positions[is_read],
+            anchors=place[self.anchors],
+            before=place[self.before],
+            history=self.history and (place[keys[is_seen]], is_seen.cumsum(0)[anchors] - 1),
+        )
+
 
 def possible_anchors(documents: Documents) -> Tensor:
     """Supervised tokens with a token before them and a supervised one after."""

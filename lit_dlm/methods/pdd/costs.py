@@ -42,15 +42,17 @@ class StudentCosts(ContinuousCosts):
             # Inputs and outputs of both passes stay until the losses are known.
             return self.inputs(rows, trained=False) + passed + Work(saved_bytes=2 * 4 * rows * self.backbone.width)
 
-        readout = self.backbone.width + own.latent_size
+        kept_logits = 4 * noisy.rows * self.backbone.vocab_size / self.ranks_per_sequence
         return (
             reading(2, 2, gradient=True)
             + self.means(noisy.rows, gradient=True)
+            + Work(saved_bytes=kept_logits)
             + self._heads(noisy.rows)
             + reading(asked + 1, nodes + 1, gradient=False)
             + self.means(asked * noisy.rows, gradient=False)
-            + self._divergence(noisy.scored, readout, in_fp32=True)
-            + self._divergence(targets, self.backbone.width, in_fp32=False)
+            + self._divergence(noisy.scored)
+            + self.by_table(noisy.scored, 2)
+            + self._divergence(targets)
         )
 
     def _heads(self, rows: int) -> Work:
@@ -60,9 +62,9 @@ class StudentCosts(ContinuousCosts):
         saved = 4 * rows * (2 * own.fine_steps * own.head_size + own.steps * self.backbone.width)
         return Work(every / own.steps, every - every / own.steps, every, saved_bytes=saved)
 
-    def _divergence(self, rows: int, inputs: int, *, in_fp32: bool) -> Work:
-        student = self.logits(rows, inputs, trained=False, in_fp32=in_fp32, tensors=5)
-        return student + self.teacher_logits(rows, inputs, in_fp32=in_fp32)
+    def _divergence(self, rows: int) -> Work:
+        width = self.backbone.width
+        return self.logits(rows, width, trained=False, tensors=6) + self.teacher_logits(rows, width)
 
     @property
     def _head_matrices(self) -> int:

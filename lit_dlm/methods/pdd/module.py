@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from lit_dlm.backbone.lora import LoRA
-from lit_dlm.backbone.losses import kl_divergence
+from lit_dlm.backbone.scaling.fused_loss import Product, fused_loss
+from lit_dlm.backbone.scaling.matmuls import linear_in_fp32
 from lit_dlm.data.batching.batch import Batch
 from lit_dlm.engine.sampler import Sampler
 from lit_dlm.engine.stepping.lasting import NextTokenStepper
@@ -24,6 +25,7 @@ from lit_dlm.methods.sigma.schedule import alpha
 from lit_dlm.methods.sigma.steering import guide
 from lit_dlm.methods.sigma.streams import Hidden, Streams, Truth
 from lit_dlm.storage.sources import ModelName
+from lit_dlm_kernels import vocabulary
 
 DISTILLED_SETTINGS = ("steps", "fine_steps", "guidance", "score_temperature", "head_size")
 LOSS_WEIGHTS = ("trajectory_weight", "readout_weight", "ar_weight")
@@ -206,13 +208,13 @@ class PDDStudent(ContinuousModel):
     ) -> dict[str, Tensor]:
         """Each block has a `segment` [M], and `nodes` [M, P] within it at which the teacher is asked."""
         denoiser, span = self.denoiser, self.fine_steps // self.steps
-        grid = denoiser.geometry.schedule.grid(self.fine_steps)
+        grid, head = denoiser.geometry.schedule.grid(self.fine_steps), denoiser.rounded_head()
 
         # The student reads each block at its segment's start, and at the readout.
         gamma = grid[torch.stack([segment * span, torch.full_like(segment, self.fine_steps)], dim=1)][..., None, None]
         z = torch.stack([self.noised(truth, gamma[:, copy], noise[:, copy]) for copy in (0, 1)], dim=1)
         student = self._read(for_student, z, gamma)
-        anchor = denoiser.mean(student.noisy[:, 0], z[:, 0], gamma[:, 0])
+        anchor = denoiser.mean(student.noisy[:, 0], z[:, 0], gamma[:, 0], head=head)
         estimates = self._estimates(segment, student.noisy[:, 0], anchor)
 
         # The teacher reads the states that the student visits, with and without the prefix, and the same readout.
@@ -224,25 +226,28 @@ class PDDStudent(ContinuousModel):
             states = torch.cat([alpha(levels) * visited[chosen]] * branches + [z[:, 1:]], dim=1)
             levels = torch.cat([levels] * branches + [gamma[:, 1:]], dim=1)
             teacher = self._read(for_teacher, states, levels)
-            means = denoiser.mean(teacher.noisy[:, :-1], states[:, :-1], levels[:, :-1])
+            means = denoiser.mean(teacher.noisy[:, :-1], states[:, :-1], levels[:, :-1], head=head)
             target = guide(means[:, :asked], means[:, -asked:], self.guidance)
 
         table, readout = denoiser.geometry.table(), truth.at_scored(evidence(z[:, 1], gamma[:, 1]))
-        width = student.noisy.shape[-1]
 
-        def readout_logits(rows: Tensor) -> Tensor:
-            return denoiser.logits(rows[:, :width], rows[:, width:], table)
+        def readout_kl(logits: Tensor, taught: Tensor, evidence: Tensor) -> Tensor:
+            both = (denoiser.with_prior(x, evidence, table) for x in (logits, linear_in_fp32(taught, head)))
+            return vocabulary.kl_divergence(*both)
 
-        taught, learnt = (
-            torch.cat([truth.at_scored(side.noisy[:, -1]).float(), readout], dim=-1) for side in (teacher, student)
-        )
-        head, size = self.backbone.logits, self.backbone.vocab_size
+        def ar_kl(logits: Tensor, taught: Tensor) -> Tensor:
+            return vocabulary.kl_divergence(logits, self.backbone.logits(taught))
+
+        taught, learnt = (truth.at_scored(side.noisy[:, -1]) for side in (teacher, student))
         totals = {
             "trajectory": truth.at_scored((estimates[chosen] - target).square().sum(-1).mean(1)).sum(),
-            "readout_kl": kl_divergence(readout_logits, taught, readout_logits, learnt, vocab_size=size).sum(),
+            "readout_kl": fused_loss(
+                [Product(learnt, head)], readout_kl, taught, readout, weights=1.0, in_fp32=True
+            ).total,
         }
         if self.has_autoregressive_mode:
-            totals["ar_kl"] = kl_divergence(head, teacher.next_token, head, student.next_token, vocab_size=size).sum()
+            product = self.backbone.head_product(student.next_token)
+            totals["ar_kl"] = fused_loss([product], ar_kl, teacher.next_token, weights=1.0).total
         return totals
 
     def _read(self, streams: Streams, z: Tensor, gamma: Tensor) -> Hidden:
@@ -252,7 +257,7 @@ class PDDStudent(ContinuousModel):
 
     def _estimates(self, segment: Tensor, hidden: Tensor, anchor: Tensor) -> Tensor:
         """Each block's estimates from the heads of its own segment, as [M, nodes, B, d]."""
-        if segment.is_cpu and not torch.compiler.is_compiling():
+        if segment.is_cpu:
             parts = [self.heads(own, hidden[segment == own], anchor[segment == own]) for own in range(self.steps)]
             return torch.cat(parts)[segment.argsort(stable=True).argsort()]
         # Beside a large backbone, running every head costs less than asking the device which are needed.

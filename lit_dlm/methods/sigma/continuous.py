@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lit_dlm.backbone.scaling.fused_loss import Loss
 from lit_dlm.data.batching.batch import Batch, Documents
 from lit_dlm.errors import require
 from lit_dlm.methods.base import Method
@@ -17,7 +18,7 @@ from lit_dlm.methods.sigma.bound import Terms, diffusion_term, prior_term
 from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
 from lit_dlm.methods.sigma.diagnostics import nearest_neighbour_distances
 from lit_dlm.methods.sigma.inherited import USUAL, given_or_stored
-from lit_dlm.methods.sigma.schedule import alpha, precise, sigma
+from lit_dlm.methods.sigma.schedule import Levels, alpha, precise, sigma
 from lit_dlm.methods.sigma.streams import Streams, Truth
 from lit_dlm.seeds import seeded_generator
 from lit_dlm.storage.sources import ModelName
@@ -45,7 +46,7 @@ class Draws(NamedTuple):
 class ContinuousModel(Method):
     block_size: int
     denoiser: Denoiser
-    saved_if_changed = tuple(USUAL)
+    saved_if_changed = (*Method.saved_if_changed, *USUAL)
 
     def __init__(
         self,
@@ -151,17 +152,34 @@ class ContinuousModel(Method):
         self, documents: Documents, draws: Draws, *, next_token: bool = False, cache: CachedCleanStream | None = None
     ) -> tuple[Terms, Tensor]:
         """The bound's terms for each block and, if `next_token`, the clean stream's cross-entropy on each target."""
-        blocks, size, levels = draws.blocks, self.block_size, self.denoiser.geometry.schedule(draws.t)
+        levels = self.denoiser.geometry.schedule(draws.t)
+        terms, _, clean = self._weighted_terms(documents, draws, levels, None, next_token=next_token, cache=cache)
+        return terms, clean.terms
+
+    def _weighted_terms(
+        self,
+        documents: Documents,
+        draws: Draws,
+        levels: Levels,
+        weights: Tensor | None,
+        *,
+        next_token: bool,
+        cache: CachedCleanStream | None = None,
+    ) -> tuple[Terms, Tensor, Loss]:
+        """`terms`, and between its two results their sum by `weights` [M, 2], whose gradients are ready."""
+        blocks, size = draws.blocks, self.block_size
         chosen = draws.self_conditioned.nonzero()[:, 0]
         # Also when no block is chosen, so that all ranks make the same number of passes.
         first = Streams.of(documents, blocks[chosen], size, next_token=False) if self.takes_own_estimate else None
         streams = Streams.of(documents, blocks, size, conditional=draws.conditional, next_token=next_token)
         targets = documents.token_ids[documents.next_token_targets if next_token else slice(0)]
         truth = Truth.of(documents, blocks, size)
-        errors, losses = self.launch(
-            self._errors, truth, levels.gamma, draws.noise, chosen, first, streams, targets, cache
+        if weights is not None:  # from those of the diffusion term to those of the squared error
+            weights = torch.stack([weights[:, 0], diffusion_term(levels, weights[:, 1])], dim=-1)
+        (total, errors), clean = self.launch(
+            self._errors, truth, levels.gamma, draws.noise, chosen, first, streams, targets, weights, cache
         )
-        return Terms(errors[:, 0], diffusion_term(levels, errors[:, 1]), levels), losses
+        return Terms(errors[:, 0], diffusion_term(levels, errors[:, 1]), levels), total, clean
 
     def _errors(
         self,
@@ -172,8 +190,9 @@ class ContinuousModel(Method):
         first: Streams | None,
         streams: Streams,
         targets: Tensor,
+        weights: Tensor | None,
         cache: CachedCleanStream | None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Loss, Loss]:
         """`Denoiser.errors` summed over each block, and the next-token losses. `first` reads the `chosen` blocks."""
         denoiser, gamma = self.denoiser, gamma[:, None, None]
         z = self.noised(truth, gamma, noise)
@@ -181,11 +200,17 @@ class ContinuousModel(Method):
         if first is not None:
             with torch.no_grad():
                 states = first.read(self.backbone, denoiser.inputs(z[chosen], gamma[chosen]), cache).noisy
-                estimate[chosen] = denoiser.mean(states, z[chosen], gamma[chosen]).to(z.dtype)
+                estimate[chosen] = denoiser.mean(states, z[chosen], gamma[chosen], head=denoiser.rounded_head()).to(
+                    z.dtype
+                )
         hidden = streams.read(self.backbone, denoiser.inputs(z, gamma, estimate), cache)
-        errors = denoiser.errors(*map(truth.at_scored, (hidden.noisy, evidence(z, gamma), truth.token_ids)))
+        rows = map(truth.at_scored, (hidden.noisy, evidence(z, gamma), truth.token_ids))
+        total, errors = denoiser.errors(
+            *rows, weights=None if weights is None else weights[truth.cells // self.block_size]
+        )
         by_cell = z.new_zeros(truth.scored.numel(), 2).index_put((truth.cells,), errors.to(z.dtype))
-        return by_cell.view(-1, self.block_size, 2).sum(1), self.backbone.cross_entropy(hidden.next_token, targets)
+        clean = self.backbone.weighted_cross_entropy(hidden.next_token, targets, weights=1.0)
+        return Loss(total, by_cell.view(-1, self.block_size, 2).sum(1)), clean
 
     def likelihood_draws(self, blocks: Blocks, t: Tensor, noise: Tensor) -> Draws:
         """As a bound needs them: every block sees its prefix, and gets all the help the model can take."""

@@ -49,8 +49,13 @@ class ContinuousCosts(Costs):
 
     def means(self, rows: float, *, gradient: bool, trained: bool = False) -> Work:
         """The head, the output prior and the expected embedding."""
-        inputs = self.backbone.width + 2 * self.settings.latent_size
-        return self.logits(rows, inputs, gradient=gradient, trained=trained, in_fp32=True, tensors=4 if gradient else 2)
+        head = self.logits(rows, self.backbone.width, gradient=gradient, trained=trained, tensors=5 if gradient else 3)
+        return head + self.by_table(rows, 2 + gradient * (4 if trained else 1))
+
+    def by_table(self, rows: float, matmuls: int) -> Work:
+        """Matmuls between the vocabulary and the latent's few dimensions."""
+        flops = matmuls * 2 * rows * self.settings.latent_size * self.backbone.vocab_size
+        return Work(flops, fp32_flops=flops)
 
     @property
     def _input_features(self) -> int:

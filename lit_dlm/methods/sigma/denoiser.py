@@ -1,6 +1,7 @@
 """What Sigma adds to a backbone: the geometry, and the ways into and out of the noisy stream.
 
-All of it stays in fp32 or better, under any precision setting: in bf16, 6 − 0.01 is 6.
+Only the head's matmul follows the precision setting, with its sums in fp32. All else stays in fp32 or better: in
+bf16, 6 − 0.01 is 6.
 """
 
 import math
@@ -13,7 +14,11 @@ from torch import Tensor, nn
 
 from lit_dlm.backbone.linear import Linear
 from lit_dlm.backbone.losses import map_chunks
+from lit_dlm.backbone.scaling.fused_loss import Loss, Product, fused_loss
+from lit_dlm.backbone.scaling.matmuls import compute_dtype, linear_in_fp32
+from lit_dlm.backbone.scaling.sequences import own_rows
 from lit_dlm.methods.sigma.schedule import BernsteinSchedule, TanhSchedule, alpha, sigma
+from lit_dlm_kernels import vocabulary
 
 FREQUENCIES = 32
 
@@ -91,37 +96,48 @@ class Denoiser(nn.Module):
 
     def logits(self, hidden: Tensor, evidence: Tensor, table: Tensor) -> Tensor:
         """W_diff h + (α/σ²) z Eᵀ, as [n, V]. The second term is the exact log-likelihood of z under each token."""
+        return self.with_prior(self.head_logits(hidden), evidence, table)
+
+    def head_logits(self, hidden: Tensor) -> Tensor:
+        """W_diff h in decoding, where a decoder may have put a faster layer in the head's place."""
         with torch.autocast(hidden.device.type, enabled=False):
-            logits = self.head(hidden.float())
+            return self.head(hidden.float())
+
+    def with_prior(self, logits: Tensor, evidence: Tensor, table: Tensor) -> Tensor:
+        with torch.autocast(logits.device.type, enabled=False):
             return torch.addmm(logits, evidence, table.T) if self.output_prior else logits
 
-    def mean(self, hidden: Tensor, z: Tensor, gamma: Tensor) -> Tensor:
-        """ê = softmax(logits) E, in the shape of z."""
-        table = self.geometry.table()
+    def expected_embedding(self, head_logits: Tensor, evidence: Tensor, table: Tensor) -> Tensor:
+        """ê = softmax(logits) E, as [n, d]."""
+        return vocabulary.posterior(head_logits, evidence if self.output_prior else None, table)[1]
+
+    def rounded_head(self) -> Tensor:
+        """W_diff, as a training pass multiplies by it."""
+        return self.head.weight.to(compute_dtype(self.head.weight))
+
+    def mean(self, hidden: Tensor, z: Tensor, gamma: Tensor, *, head: Tensor | None = None) -> Tensor:
+        """ê, in the shape of z. A training pass gives its `rounded_head`. With a gradient, the logits are kept."""
+        table, own = self.geometry.table(), own_rows(z[..., 0].numel())
 
         def of_chunk(hidden: Tensor, evidence: Tensor) -> Tensor:
-            return expected_embedding(self.logits(hidden, evidence, table), table)
+            logits = self.head_logits(hidden) if head is None else linear_in_fp32(hidden, head)
+            return self.expected_embedding(logits, evidence, table)
 
-        rows = hidden.flatten(0, -2), evidence(z, gamma).flatten(0, -2)
-        return map_chunks(of_chunk, *rows, width=self.vocab_size).view_as(z)
+        rows = (x.flatten(0, -2)[own.rows] for x in (hidden, evidence(z, gamma)))
+        return own.gather(map_chunks(of_chunk, *rows, width=self.vocab_size, recompute=False)).view_as(z)
 
-    def errors(self, hidden: Tensor, evidence: Tensor, targets: Tensor) -> Tensor:
-        """[n, 2]: the cross-entropy of the logits, and ‖ê − e_x‖²."""
-        table = self.geometry.table()
+    def errors(self, hidden: Tensor, evidence: Tensor, targets: Tensor, weights: Tensor | None = None) -> Loss:
+        """Terms [n, 2]: the cross-entropy of the logits, and ‖ê − e_x‖²."""
+        table, dtype = self.geometry.table(), compute_dtype(self.head.weight)
 
-        def of_chunk(hidden: Tensor, evidence: Tensor, targets: Tensor, truth: Tensor) -> Tensor:
-            logits = self.logits(hidden, evidence, table)
-            distance = (expected_embedding(logits, table) - truth).square().sum(-1)
-            return torch.stack([F.cross_entropy(logits, targets, reduction="none"), distance], dim=-1)
+        def terms_of(logits: Tensor, evidence: Tensor, targets: Tensor, truth: Tensor, table: Tensor) -> Tensor:
+            losses, mean = vocabulary.posterior(logits, evidence if self.output_prior else None, table, targets, dtype)
+            return torch.stack([losses, (mean - truth).square().sum(-1)], dim=-1)
 
-        return map_chunks(of_chunk, hidden, evidence, targets, table[targets], width=self.vocab_size)
+        product, rows = Product(hidden, self.head.weight), (evidence, targets, table[targets])
+        return fused_loss([product], terms_of, *rows, weights=weights, shared=[table], in_fp32=True)
 
 
 def evidence(z: Tensor, gamma: Tensor) -> Tensor:
     """(α/σ²) z, the latent's side of the output prior."""
     return (alpha(gamma) / sigma(gamma) ** 2 * z).float()
-
-
-def expected_embedding(logits: Tensor, table: Tensor) -> Tensor:
-    with torch.autocast(logits.device.type, enabled=False):
-        return logits.softmax(-1) @ table

@@ -24,6 +24,7 @@ from lit_dlm.methods.sigma.costs import SigmaCosts
 from lit_dlm.methods.sigma.diagnostics import describe_geometry
 from lit_dlm.methods.sigma.inherited import given_or_stored, inherit, is_sigma
 from lit_dlm.methods.sigma.samplers import DiffusionSampler, SpeculativeSampler
+from lit_dlm.methods.sigma.schedule import precise
 from lit_dlm.methods.sigma.solvers import Renoise
 from lit_dlm.methods.sigma.steppers.blocks import DiffusionStepper, OnePassStepper, SpeculativeStepper
 from lit_dlm.methods.sigma.susreg import SUSReg
@@ -164,35 +165,40 @@ class SigmaContinuous(ContinuousModel):
         """L_ar + w_diff L_BD + λ s(E), where each block takes one branch of the bound."""
         blocks, documents = self.cut(batch.whole), batch.local
         draws, shapes_schedule = self._draw(batch, blocks)
-        terms, next_token = self.terms(documents, draws, next_token=self.has_autoregressive_mode)
+        levels, scored = self.denoiser.geometry.schedule(draws.t), max(1, int(blocks.scored_count.sum()))
         per_block = (draws.t == 0, draws.conditional, shapes_schedule, draws.blocks.scored_count)
-        reconstructs, conditional, shapes_schedule, tokens = (x.float().to(terms.diffusion) for x in per_block)
+        reconstructs, conditional, shapes_schedule, tokens = (precise(x, levels.gamma.device) for x in per_block)
         diffuses, share = 1 - reconstructs, self._schedule_share
+
+        # Each block's weights of its cross-entropy and its diffusion term.
+        in_bound = (
+            torch.stack([reconstructs / RECONSTRUCTION_SHARE, diffuses / (1 - RECONSTRUCTION_SHARE)], -1) / scored
+        )
+        weight = self.diffusion_weight if self.progress < self.late_from else self.late_diffusion_weight
+        weights = weight * in_bound
+        if self.cross_entropy_weight:
+            # f′ spreads it evenly over γ: the learned schedule dwells on low noise, where the context hardly matters.
+            extra = in_bound[:, 1] * conditional * (1 - shapes_schedule) / (1 - share) * levels.shape_slope.detach()
+            weights[:, 0] += self.cross_entropy_weight * extra
+        terms, noisy, clean = self._weighted_terms(
+            documents, draws, levels, weights, next_token=self.has_autoregressive_mode
+        )
         route_gradients(
-            terms.levels,
+            levels,
             diffusion=diffuses * conditional * terms.diffusion / tokens,
             weight=reconstructs + diffuses * shapes_schedule / share,
         )
 
-        scored = max(1, int(blocks.scored_count.sum()))
-        bound = (
-            self.prior() * tokens.sum()
-            + reconstructs @ terms.cross_entropy / RECONSTRUCTION_SHARE
-            + diffuses @ terms.diffusion / (1 - RECONSTRUCTION_SHARE)
-        )
+        prior = self.prior() * tokens.sum() / scored
         losses = {
-            "ar": next_token.sum() / max(1, len(batch.whole.next_token_targets)),
-            "block_diffusion": bound / scored,
+            "ar": clean.total / max(1, len(batch.whole.next_token_targets)),
+            "block_diffusion": prior + in_bound[:, 0] @ terms.cross_entropy + in_bound[:, 1] @ terms.diffusion,
         }
-        weight = self.diffusion_weight if self.progress < self.late_from else self.late_diffusion_weight
-        total = losses["ar"] + weight * losses["block_diffusion"]
+        total = losses["ar"] + weight * prior + noisy
         if not self.has_autoregressive_mode:
             del losses["ar"]  # a sum over no targets
         if self.cross_entropy_weight:
-            # f′ spreads it evenly over γ: the learned schedule dwells on low noise, where the context hardly matters.
-            chosen = diffuses * conditional * (1 - shapes_schedule) * terms.levels.shape_slope.detach()
-            losses["cross_entropy"] = chosen @ terms.cross_entropy / ((1 - RECONSTRUCTION_SHARE) * (1 - share) * scored)
-            total = total + self.cross_entropy_weight * losses["cross_entropy"]
+            losses["cross_entropy"] = extra @ terms.cross_entropy
         if self.susreg.weight and not self.freeze_geometry:
             part = batch.part_of(self.susreg.directions)
             losses["susreg"] = self.susreg.statistic(self._regularised(), batch.generator("susreg"), part)

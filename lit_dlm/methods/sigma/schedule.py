@@ -71,7 +71,7 @@ class TanhSchedule(Schedule):
     def shape_and_slope(self, t: Tensor) -> tuple[Tensor, Tensor]:
         a, b, c = (precise(x, t.device) for x in (self.a, self.b, self.c))
         a, c = F.softplus(a), F.softplus(c)
-        times = torch.cat([a.new_tensor([0, 1]), t])
+        times = torch.cat([a.new_zeros(1), a.new_ones(1), t])
         units = torch.tanh(a * (times[:, None] - 0.5) + b)
         g, g_slope = (c * units).sum(-1), (a * c * (1 - units**2)).sum(-1)
         return (g[2:] - g[0]) / (g[1] - g[0]), g_slope[2:] / (g[1] - g[0])

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_dlm.backbone.losses import map_chunks
+from lit_dlm.backbone.transfer import upload
 from lit_dlm.errors import require
 from lit_dlm.storage.settings import SAVED_IF_CHANGED
 
@@ -52,7 +53,7 @@ class SUSReg:
         frequencies = self.frequency_scale * u
         target = sphere_characteristic(frequencies, latent_size)
         directions, weights, frequencies, target = (
-            x.float().to(table.device) for x in (directions, weights, frequencies, target)
+            upload(x.float(), table.device) for x in (directions, weights, frequencies, target)
         )
 
         def of_chunk(directions: Tensor) -> Tensor:

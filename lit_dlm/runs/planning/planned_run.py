@@ -33,7 +33,11 @@ class PlannedRun:
         self.device_type: str = trainer.accelerator if trainer.accelerator in ("cpu", "mps") else "cuda"
         self.precision = _precision(trainer, self.device_type)
         self.accumulation: int = trainer.accumulate_grad_batches
-        self.examples_per_pass = math.ceil(self.batch_size / (self.ranks * self.accumulation))
+        self.ranks_per_sequence = alike = trainer.strategy.get("init_args.ranks_per_sequence", 1) if size else 1
+        require(
+            alike >= 1 and not self.ranks % alike, f"ranks_per_sequence {alike} does not divide the {self.ranks} ranks."
+        )
+        self.examples_per_pass = math.ceil(self.batch_size * alike / (self.ranks * self.accumulation))
 
     def steps(self, length: int) -> int | None:
         """The lowest limit, for examples of this length. None if only the size of the data can tell."""

@@ -14,24 +14,30 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lit_dlm import ranks
+from lit_dlm.backbone.scaling.sequences import SequenceGroup
 from lit_dlm.errors import require
 from lit_dlm.storage import checkpoints
 from lit_dlm.storage.checkpoints import Rows
+from lit_dlm.storage.saving import Save
 from lit_dlm.training.lightning_internals import connect_mesh
 
 
 class FSDP(ModelParallelStrategy):
     """Divides weights, gradients and optimiser state among the ranks, layer by layer."""
 
-    def __init__(self, shard_size: int | None = None, timeout_minutes: float = 30) -> None:
+    def __init__(self, shard_size: int | None = None, timeout_minutes: float = 30, ranks_per_sequence: int = 1) -> None:
         """
         Args:
             shard_size: The ranks that share one copy of the model. By default those of a node, so that only
                 gradients cross between nodes.
             timeout_minutes: How long a rank waits for the others in a step.
+            ranks_per_sequence: So many ranks take the same examples, and split their tokens and attention heads.
         """
         require(shard_size is None or shard_size >= 1, f"shard_size must be at least 1, not {shard_size}.")
         require(timeout_minutes > 0, f"timeout_minutes must be positive, not {timeout_minutes}.")
+        require(ranks_per_sequence >= 1, f"ranks_per_sequence must be at least 1, not {ranks_per_sequence}.")
+        self.ranks_per_sequence = ranks_per_sequence
+        self.sequence_group: SequenceGroup | None = None
         self._shard_size, self._patience = shard_size, timedelta(minutes=timeout_minutes)
         super().__init__(timeout=self._patience)
 
@@ -42,7 +48,14 @@ class FSDP(ModelParallelStrategy):
     def setup_environment(self) -> None:
         copies, left_over = divmod(self.world_size, self.shard_size)
         require(not left_over, f"shard_size {self.shard_size} does not divide the {self.world_size} ranks.")
+        size = self.ranks_per_sequence
+        require(not self.world_size % size, f"ranks_per_sequence {size} does not divide the {self.world_size} ranks.")
         connect_mesh(self, lambda: self._mesh(copies))
+        if size > 1 and self.sequence_group is None:
+            group, _ = new_subgroups_by_enumeration(
+                torch.arange(self.world_size).view(-1, size).tolist(), self._patience
+            )
+            self.sequence_group = SequenceGroup(group.group_name, size, self.global_rank % size)
 
     def _mesh(self, copies: int) -> DeviceMesh:
         if copies == 1:
@@ -54,7 +67,10 @@ class FSDP(ModelParallelStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.world_size, "rank": self.global_rank}
+        return {
+            "num_replicas": self.world_size // self.ranks_per_sequence,
+            "rank": self.global_rank // self.ranks_per_sequence,
+        }
 
     # A checkpoint has the structure that one device gives it, so that either resumes from the other's.
 
@@ -66,7 +82,7 @@ class FSDP(ModelParallelStrategy):
         return optimizer.state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        checkpoints.write_sharded_checkpoint(checkpoint, Path(self.broadcast(filepath)), self.shard_size)
+        Save(checkpoint, Path(self.broadcast(filepath)), self.shard_size).finish()
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:

@@ -12,7 +12,6 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from lit_dlm import ranks
-from lit_dlm.backbone.compiling import compile_layer
 
 
 class ShardPlan(NamedTuple):
@@ -32,15 +31,12 @@ def shard(
     *,
     prepare: Callable[[nn.Module], None],
     compute_dtype: torch.dtype | None,
-    compiled: bool,
 ) -> None:
     """`prepare` gives a part's weights their dtype. It is called a layer at a time, so that no rank holds all."""
     # The residual stream stays in the precision that it has without sharding.
     policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for layer in plan.layers:
         prepare(layer)
-        if compiled and any(weight.requires_grad for weight in layer.parameters()):
-            compile_layer(layer)
         fully_shard(layer, mesh=mesh, mp_policy=policy)
     prepare(root)
     fully_shard(root, mesh=mesh, ignored_params={weight for part in plan.whole for weight in part.parameters()})
@@ -68,7 +64,7 @@ def unsharded(root: nn.Module) -> Iterator[None]:
             # FSDP's hooks record each pass and prefetch by that record, so the ranks must not differ in it.
             attributes = vars(unit)
             hooks = {name: attributes[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
-            wrappers = {name: attributes.pop(name) for name in ("forward", *_entry_points(unit)) if name in attributes}
+            wrappers = {name: attributes.pop(name) for name in _entry_points(unit) if name in attributes}
             attributes.update({name: OrderedDict() for name in hooks})
             restore.callback(attributes.update, hooks | wrappers)
         yield

@@ -69,7 +69,7 @@ def test_states_labels_and_losses_are_those_of_transformers(tmp_path, family, mo
     l1 = (F.pad(drafted.softmax(-1), (0, 130)) - theirs.softmax(-1)).abs().sum(-1)
     torch.testing.assert_close(ours.l1_to_target(), l1, atol=1e-4, rtol=0)
     kl = (theirs[:, :200].softmax(-1) * (theirs[:, :200].log_softmax(-1) - drafted.log_softmax(-1))).sum(-1)
-    torch.testing.assert_close(ours.kl_from_target(), kl, atol=1e-3, rtol=0)
+    torch.testing.assert_close(ours.loss("kl"), kl, atol=1e-3, rtol=0)
 
 
 @torch.no_grad()

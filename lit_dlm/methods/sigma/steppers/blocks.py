@@ -13,7 +13,7 @@ from lit_dlm.backbone.model import Backbone
 from lit_dlm.engine.row import Row
 from lit_dlm.engine.stepping.stopwatch import Stopwatch
 from lit_dlm.methods.shared.speculation import SelfSpeculativeStepper
-from lit_dlm.methods.sigma.denoiser import Denoiser, evidence, expected_embedding
+from lit_dlm.methods.sigma.denoiser import Denoiser, evidence
 from lit_dlm.methods.sigma.samplers import DiffusionSampler
 from lit_dlm.methods.sigma.schedule import alpha
 from lit_dlm.methods.sigma.solvers import DDPM, Noise, Point, Renoise, Solver
@@ -63,16 +63,14 @@ class DiffusionStepper(WindowStepper):
         """[R, B, 2, d]: the conditional mean embedding, and the guided one."""
         sampler, denoiser, table = self.sampler, self.denoiser, self.denoiser.geometry.table()
 
-        def mean(logits: Tensor) -> Tensor:
-            return expected_embedding(logits, table)
-
         def of_chunk(evidence: Tensor, hidden: Tensor) -> Tensor:
-            # All branches in one product, so that the head is read once.
-            repeated = evidence.repeat(len(hidden[0]), 1)
-            logits = denoiser.logits(hidden.transpose(0, 1).flatten(0, 1), repeated, table).split(len(hidden))
-            conditional = mean(logits[0])
-            if sampler.logit_temperature != 1:
-                logits = tuple(branch / sampler.logit_temperature for branch in logits)
+            def mean(logits: Tensor, temperature: float = sampler.logit_temperature) -> Tensor:
+                scaled = (logits, evidence) if temperature == 1 else (logits / temperature, evidence / temperature)
+                return denoiser.expected_embedding(*scaled, table)
+
+            # All branches in one matmul, so that the head is read once. They have the same prior.
+            logits = denoiser.head_logits(hidden.transpose(0, 1).flatten(0, 1)).split(len(hidden))
+            conditional = mean(logits[0], 1)
             if len(logits) == 2 and sampler.guide_in == "logits":
                 return torch.stack([conditional, mean(guide(logits[0], logits[1], sampler.guidance))], dim=1)
             guided = conditional if sampler.logit_temperature == 1 else mean(logits[0])

@@ -1,0 +1,1 @@
+"""What makes a large training step fast, or lets it fit."""
