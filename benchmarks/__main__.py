@@ -15,7 +15,7 @@ import torch
 import lit_dlm
 from benchmarks import serving, tuning
 from benchmarks.measuring import Comparison
-from benchmarks.parts import attention, generation, host, llama_cpp_peer, passes, steps, training
+from benchmarks.parts import attention, generation, host, llama_cpp_peer, methods, passes, steps, training
 from benchmarks.report import HEADER, table_row, write_report
 from benchmarks.subjects import SHAPES, Subject
 from lit_dlm.console import set_up_console
@@ -77,6 +77,12 @@ def gpu_suite(device: torch.device, *, small: bool, compile_only: bool, tune: bo
     if tune:
         return {"tune": tuned, f"{name}-steps": suite[f"{name}-steps"]}
     suite["attention"] = lambda: attention.training(length, heads, device, 6 * rounds, flex=True)
+    long, short = methods.plain_text(4, length), methods.plain_text(8, length // 2)
+    layers = changes.get("num_hidden_layers", 4)
+    suite["training-8B"] = lambda: methods.block_dlm(name, long, device, rounds, layers)
+    suite["training"] = lambda: methods.each_method(
+        "small" if small else "Qwen3-0.6B", short, device, rounds, **changes
+    )
     suite["split-kv"] = lambda: attention.decoding(2 * length, heads, device, 6 * rounds)
     if device.type == "cuda":
         variants = partial(steps.variants, shape=steps.Shape(1, 32, 128), rounds=20 * rounds)

@@ -23,6 +23,7 @@ TESTS = [  # the slowest first
     "tests/methods/test_compiling.py::test_inductor_with_activation_checkpointing_and_a_sliding_window",
     "tests/gpu",
     "tests/backbone/test_gpu_decoder.py",
+    "tests/backbone/test_fused_loss.py",
     "tests/engine/test_launcher.py",
     "tests/engine/test_example.py",
     "tests/kernels",
@@ -36,6 +37,8 @@ COMPILING_PARTS = [
     ["Qwen3-8B-variants", "attention", "split-kv"],
     ["Qwen3-8B-compiled-128"],
     ["Qwen3-8B-compiled-8192"],
+    ["training-8B"],
+    ["training"],
 ]
 
 

@@ -22,6 +22,8 @@ from lit_dlm.storage.sources import open_source
 
 _QWEN3 = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151_936}
 SHAPES: dict[str, dict[str, Any]] = {
+    "Qwen3-0.6B": {**_QWEN3, "num_hidden_layers": 28, "num_attention_heads": 16, "head_dim": 128}
+    | {"hidden_size": 1024, "intermediate_size": 3072, "tie_word_embeddings": True},
     "Qwen3-4B": {**_QWEN3, "hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
     "Qwen3-8B": {**_QWEN3, "hidden_size": 4096, "intermediate_size": 12288},
     "small": {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 400}

@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+import torch
 import yaml
 
 from lit_dlm import Autoregressive, SigmaContinuous
@@ -13,7 +14,7 @@ from lit_dlm.runs.setting_up import set_up
 from tests.tiny import ROOT, write_rows
 
 CONFIGS = ROOT / "configs"
-NOT_FOR_FIT = {"demo.yaml", "trainer", "suites", "sweeps"}
+NOT_FOR_FIT = {"demo.yaml", "trainer", "studies", "suites", "sweeps"}
 SHIPPED = sorted(path for path in CONFIGS.rglob("*.yaml") if not {path.name, path.parent.name} & NOT_FOR_FIT)
 # A drafter of the papers reads up to 14 layers.
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
@@ -87,7 +88,8 @@ def test_a_shipped_config_takes_a_step(path, lab, tmp_path, monkeypatch):
     (tmp_path / "stand_ins.yaml").write_text(json.dumps(stand_ins))
     configs = [part for layer in (*layers, "stand_ins.yaml") for part in ("--config", str(layer))]
     ready = set_up(Parsed(["fit", *configs, *flags]))
-    ready.training().try_out()
+    with torch.compiler.set_stance("force_eager"):  # compiling has its own tests
+        ready.training().try_out()
     trainer = ready.model.trainer
     assert trainer.global_step == 1
     assert math.isfinite(trainer.callback_metrics["train/loss"])

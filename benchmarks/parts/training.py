@@ -14,7 +14,7 @@ STOCK = "a transformers AR step"
 
 
 def step_of(model: nn.Module, loss: Callable[[], Tensor]) -> Contender:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-6, fused=True)
 
     def step() -> None:
         loss().backward()

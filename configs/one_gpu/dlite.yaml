@@ -12,6 +12,7 @@ model:
       rank: 256
     vocabulary_size: 32000
     anchors: 256
+    torch_compile: true
     chat_template_kwargs: {enable_thinking: false}
 data:
   train: runs/qwen3_0.6b_answers.jsonl

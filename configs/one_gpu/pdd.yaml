@@ -13,7 +13,8 @@ model:
       learning_rate: 1.0e-4
       min_lr_ratio: 0.1
       warmup_ratio: 0.03
-    activation_checkpointing: true
+    activation_checkpointing: selective
+    torch_compile: true
 data:
   train: hub:HuggingFaceFW/fineweb-edu:sample-10BT:train
   token_budget: 2.0e+7
@@ -22,5 +23,5 @@ data:
   val_size: 64
 trainer:
   devices: 1
-  accumulate_grad_batches: 2
+  accumulate_grad_batches: 4
   val_check_interval: 500

@@ -10,7 +10,8 @@ model:
       learning_rate: 5.0e-5  # the papers' runs are a thousand times as long, at 1e-5
       min_lr_ratio: 0.1
       warmup_ratio: 0.03
-    activation_checkpointing: true
+    activation_checkpointing: selective
+    torch_compile: true
 data:
   train: hub:HuggingFaceFW/fineweb-edu:sample-10BT:train
   token_budget: 2.0e+8

@@ -16,7 +16,8 @@ model:
       warmup_ratio: 0.01  # ours
       weight_decay: 0.1  # ours
       betas: [0.9, 0.95]  # ours
-    activation_checkpointing: true  # ours
+    activation_checkpointing: selective  # ours
+    torch_compile: true  # ours
     sampler:
       block_size: 16  # paper
       threshold: 0.9  # ours: the paper sweeps it

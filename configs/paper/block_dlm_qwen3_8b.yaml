@@ -16,7 +16,8 @@ model:
       warmup_ratio: 0.01  # ours
       weight_decay: 0.1  # ours
       betas: [0.9, 0.95]  # ours
-    activation_checkpointing: true  # ours
+    activation_checkpointing: selective  # ours
+    torch_compile: true  # ours
     sampler:
       block_size: 32  # paper
       threshold: 0.9  # ours: the paper sweeps it
@@ -39,7 +40,7 @@ data:
 trainer:
   num_nodes: 16  # paper: 128 H100s
   devices: 8  # ours
-  accumulate_grad_batches: 2  # ours
+  accumulate_grad_batches: 4  # ours
   precision: bf16-mixed  # ours
   gradient_clip_val: 1.0  # ours
   val_check_interval: 2000  # ours

@@ -38,6 +38,7 @@ model:
       weight_decay: 0.0  # ours
     chat_template_kwargs: {enable_thinking: false}  # ours
     activation_checkpointing: false  # ours: the target has no backward pass
+    torch_compile: true  # ours
     sampler:
       max_new_tokens: 2048  # ours
 data:

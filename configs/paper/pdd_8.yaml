@@ -22,7 +22,8 @@ model:
       min_lr_ratio: 0.1  # ours
       warmup_ratio: 0.02  # ours
       weight_decay: 0.0  # ours
-    activation_checkpointing: true  # ours
+    activation_checkpointing: selective  # ours
+    torch_compile: true  # ours
     sampler:
       max_new_tokens: 512  # paper: 256 on some tasks
 data:
@@ -44,7 +45,7 @@ trainer:
   max_steps: 10000  # paper
   num_nodes: 2  # ours
   devices: 8  # ours
-  accumulate_grad_batches: 1  # ours
+  accumulate_grad_batches: 2  # ours
   precision: bf16-mixed  # ours
   gradient_clip_val: 1.0  # ours
   val_check_interval: 500  # ours

@@ -20,7 +20,8 @@ model:
       min_lr_ratio: 0.1  # ours
       warmup_ratio: 0.01  # ours
       weight_decay: 0.1  # ours
-    activation_checkpointing: true  # ours
+    activation_checkpointing: selective  # ours
+    torch_compile: true  # ours
     sampler:
       steps: 32  # paper: DDIM-32. Its best scores take 256 steps of DDPM
       guidance: 3.0  # ours: the paper tunes it for each model and number of steps
@@ -40,7 +41,7 @@ trainer:
   max_steps: 8000  # paper
   num_nodes: 4  # ours
   devices: 8  # ours
-  accumulate_grad_batches: 2  # ours
+  accumulate_grad_batches: 4  # ours
   precision: bf16-mixed  # ours
   gradient_clip_val: 1.0  # ours
   val_check_interval: 500  # ours

@@ -20,7 +20,8 @@ model:
       min_lr_ratio: 0.1  # ours
       warmup_ratio: 0.01  # ours
       weight_decay: 0.1  # ours
-    activation_checkpointing: true  # ours
+    activation_checkpointing: true  # ours: selective needs more than 80 GB, or ranks_per_sequence 2
+    torch_compile: true  # ours
     sampler:
       steps: 32  # paper: DDIM-32. Its best scores take 256 steps of DDPM
       guidance: 3.0  # ours: the paper tunes it for each model and number of steps

@@ -73,6 +73,10 @@ class Layout:
         """For a rank that takes only its `own` tokens through the layers. `positions` stay those of all."""
         return replace(self, group=own.group)
 
+    def of_layer(self, index: int) -> Self:
+        """With what only this layer needs. Were that looked up in `attend`, each layer would be compiled apart."""
+        return self
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float | None, window: int | None) -> Tensor:
         """q [N, H, D] and k, v [N, Hkv, D] → [N, H, D]."""
         if self.group is None:

@@ -41,12 +41,13 @@ def _layer_by_layer(
     model: Any, hidden: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | slice, inner: Sequence[int]
 ) -> list[Tensor]:
     rotary, tapped = model.rotary_emb(hidden, positions), []
-    shared = {"position_embeddings": rotary, "position_ids": positions, "attention_mask": None, "span_layout": layout}
+    shared = {"position_embeddings": rotary, "position_ids": positions, "attention_mask": None}
     *earlier, last = model.layers
     for index, layer in enumerate(earlier):
-        hidden = layer(hidden, **shared)
+        hidden = layer(hidden, **shared, span_layout=layout.of_layer(index))
         if index in inner:
             tapped.append(hidden[0, wanted])
+    shared["span_layout"] = layout.of_layer(len(earlier))
     return [*tapped, run_layer(_last_layer, False, last, model.norm, hidden, wanted, shared)]
 
 

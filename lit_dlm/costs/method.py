@@ -124,7 +124,9 @@ class Costs:
         inputs = (model.depth - 1) * own_rows * layer.width * self.backbone_bytes
         checkpointed = Work(flops, saved_bytes=inputs + last + whole, passing_bytes=saved - last + passing)
         if self.settings.activation_checkpointing == "selective":
-            results = layer.queries + layer.matmul_outputs * (2 if adapters else 1)
+            # The compiler sees that no gradient needs the result of the layer's last matmul.
+            outputs_kept = layer.matmul_outputs - layer.width * self.settings.torch_compile
+            results = layer.queries + outputs_kept * (2 if adapters else 1)
             return checkpointed + Work(saved_bytes=(model.depth - 1) * own_rows * results * self.compute_bytes)
         # Repeating a layer stops before its last product, whose result no gradient needs.
         needed = model.projections + self._adapters - layer.width * layer.intermediate * (not adapters)
@@ -135,7 +137,9 @@ class Costs:
     def head(self, rows: float, *, gradient: bool = True) -> Work:
         """A loss on the backbone's own logits."""
         trained = gradient and not self.freezes_backbone
-        return self.logits(rows, self.backbone.width, gradient=gradient, trained=trained)
+        return self.logits(
+            rows, self.backbone.width, gradient=gradient, trained=trained, kernel_tensors=1 if gradient else None
+        )
 
     def logits(
         self,
@@ -147,13 +151,17 @@ class Costs:
         in_fp32: bool = False,
         tensors: int = 3,
         vocab_size: int | None = None,
+        kernel_tensors: float | None = None,
     ) -> Work:
-        """A `fused_loss` from `inputs` numbers to the vocabulary, whose formula in torch holds `tensors` chunks."""
+        """A `fused_loss` from `inputs` numbers to the vocabulary, whose formula in torch holds `tensors` chunks.
+
+        `kernel_tensors` is that number for a Triton kernel under 16 bits, if there is one.
+        """
         vocab_size, trains = vocab_size or self.backbone.vocab_size, gradient and trained
         chunk = min(rows, max(1, self.logits_per_chunk // vocab_size))
         flops, matrix = 2 * rows * inputs * vocab_size * (1 + gradient + trains), vocab_size * inputs
-        # A kernel has only the logits, any teacher's, and the gradient.
-        logits = vocab_size * chunk * (min(4 * tensors, 2 * tensors + 2) if self.has_kernels else 4 * tensors)
+        has_kernel = self.has_kernels and self.compute_bytes < 4
+        logits = 4 * vocab_size * chunk * ((has_kernel and kernel_tensors) or tensors)
         rounded = matrix * self.compute_bytes * (self.compute_bytes < 4 and self.backbone_bytes == 4)
         # The gradients wait for the backward pass, which scales a copy of them. In torch, each chunk has its own too.
         ready = 4 * matrix * trains + rows * inputs * self.compute_bytes * gradient

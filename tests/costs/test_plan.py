@@ -74,10 +74,10 @@ def test_the_report_follows_the_formulas_for_next_token_training(capsys):
         assert figure(rows, part) == pytest.approx(size / 2**30, abs=0.01)
     assert "DOES NOT FIT" in rows["total"]
     assert figure(rows, "steps") == round(1e10 / (64 * 2048))
-    # 6 N for the matrices, and 12 L H T / 2 for causal attention. The chunked logits are made twice.
+    # 6 N for the matrices, and 12 L H T / 2 for causal attention.
     per_token = 6 * (QWEN3_8B - TABLE) + 6 * 36 * 4096 * 2048
     assert figure(rows, "GFLOPs per token") == pytest.approx(per_token / 1e9, rel=0.005)
-    hours = 1e10 * (per_token + 2 * TABLE) / (0.5 * 312e12) / 3600
+    hours = 1e10 * per_token / (0.5 * 312e12) / 3600
     assert figure(rows, "GPU-hours") == pytest.approx(hours, rel=0.005)
 
 
@@ -90,11 +90,27 @@ def test_a_frozen_target_is_whole_in_bf16_and_epochs_need_the_size_of_the_data(c
     assert "--examples" in printed("--config one_gpu/dlite", capsys)["steps"]
 
 
-@pytest.mark.parametrize(("accelerator", "mib"), [("cpu", 64), ("auto", 512)])
+@pytest.mark.parametrize(("accelerator", "mib"), [("cpu", 64), ("auto", 1024)])
 def test_a_gpu_gets_larger_chunks_of_logits(accelerator, mib):
     plan = Plan.of(["--config", "one_gpu/autoregressive", "--trainer.accelerator", accelerator])
-    work = plan.model.costs.logits(4096, 1024, gradient=False, tensors=1)
+    work = plan.model.costs.logits(4096, 1, gradient=False, tensors=1)
     assert work.passing_bytes / 2**20 == pytest.approx(mib, rel=0.01)
+
+
+def test_ranks_that_split_a_sequence_share_its_activations_and_take_as_long(capsys):
+    command = "--config paper/block_dlm_qwen3_8b --config trainer/fsdp --trainer.accumulate_grad_batches"
+    alone, split = (printed(f"{command} {4 * n} --trainer.strategy.ranks_per_sequence {n}", capsys) for n in (1, 4))
+    assert split["passes on a GPU"] == "16, of 1 × 4,096 tokens, split among 4"
+    assert 0.25 < figure(split, "activations") / figure(alone, "activations") < 0.35
+    assert split["GPU-hours"] == alone["GPU-hours"]
+
+
+def test_a_drafters_memory_at_128k_tokens_grows_by_little_more_than_the_targets_cache():
+    flags = "--config paper/dlite_qwen3_8b --config trainer/fsdp --model.recipe SingleStage --data.batch_size 32"
+    flags += " --model.config_overrides.max_position_embeddings 131072 --data.max_length"
+    short, long = (sum(Plan.of([*flags.split(), str(n)]).memory().values()) for n in (8192, 131072))
+    assert 0.5 < (long - short) / (131072 * 36 * 2 * 1024 * 2) < 1.1
+    assert long < 0.9 * 80e9
 
 
 def test_ddp_holds_everything_on_every_rank_and_its_buckets_too():

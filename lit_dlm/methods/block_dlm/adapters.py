@@ -42,6 +42,7 @@ class AdaptedLayout(Layout):
     inner: Layout
     is_mask: Tensor  # [N]
     adapters: DraftAdapters
+    own: tuple[Tensor, Tensor] | None = None  # one layer's A and B
 
     def to(self, device: torch.device, backend: Backend) -> Self:
         inner = self.inner.to(device, backend)
@@ -50,11 +51,14 @@ class AdaptedLayout(Layout):
     def split(self, own: OwnRows) -> Self:
         return replace(self, inner=self.inner.split(own), is_mask=own.padded(self.is_mask))
 
+    def of_layer(self, index: int) -> Self:
+        return replace(self, own=(self.adapters.down[index], self.adapters.up[index]))
+
     def spans(self, window: int | None) -> Spans:
         return self.inner.spans(window)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float | None, window: int | None) -> Tensor:
         out = self.inner.attend(q, k, v, layer=layer, scale=scale, window=window)
-        down, up = self.adapters.down[layer], self.adapters.up[layer]
+        down, up = self.own or (self.adapters.down[layer], self.adapters.up[layer])
         change = F.linear(F.linear(out.flatten(1).to(down.dtype), down), up).to(out.dtype).view(out.shape)
         return torch.where(self.is_mask[:, None, None], out + change, out)

@@ -10,7 +10,7 @@ from lit_dlm.methods.shared.blocks import Answers
 from lit_dlm.methods.sigma.denoiser import FREQUENCIES
 from lit_dlm.methods.sigma.inherited import given_or_stored, inherit
 from lit_dlm.methods.sigma.schedule import UNITS
-from lit_dlm.methods.sigma.susreg import NODES
+from lit_dlm.methods.sigma.susreg import CHUNK_TENSORS, NODES
 
 
 class Noisy(NamedTuple):
@@ -49,7 +49,14 @@ class ContinuousCosts(Costs):
 
     def means(self, rows: float, *, gradient: bool, trained: bool = False) -> Work:
         """The head, the output prior and the expected embedding."""
-        head = self.logits(rows, self.backbone.width, gradient=gradient, trained=trained, tensors=5 if gradient else 3)
+        head = self.logits(
+            rows,
+            self.backbone.width,
+            gradient=gradient,
+            trained=trained,
+            tensors=5 if gradient else 3,
+            kernel_tensors=1.5,
+        )
         return head + self.by_table(rows, 2 + gradient * (4 if trained else 1))
 
     def by_table(self, rows: float, matmuls: int) -> Work:
@@ -100,4 +107,4 @@ class SigmaCosts(ContinuousCosts):
         if self.settings.freeze_geometry or not susreg.weight:
             return Work()
         angles = susreg.directions * NODES * self.backbone.vocab_size
-        return Work(passing_bytes=4 * 4 * min(self.logits_per_chunk, angles))
+        return Work(passing_bytes=4 * min(self.logits_per_chunk, CHUNK_TENSORS * angles))

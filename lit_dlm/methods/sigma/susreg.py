@@ -15,6 +15,7 @@ from lit_dlm.storage.settings import SAVED_IF_CHANGED
 # Of 17 trapezoid nodes on [−5, 5], the one at 0 adds nothing and the others come in equal pairs.
 NODES = 8
 LIMIT = 5.0
+CHUNK_TENSORS = 4  # angles, sines, cosines and a gradient
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,11 @@ class SUSReg:
                 angles = (directions @ table.T)[:, None] * frequencies[:, None]
                 return ((angles.cos().mean(-1) - target).square() + angles.sin().mean(-1).square()) @ weights
 
-        return map_chunks(of_chunk, directions, width=NODES * vocab_size).sum() * vocab_size / self.directions
+        return (
+            map_chunks(of_chunk, directions, width=CHUNK_TENSORS * NODES * vocab_size).sum()
+            * vocab_size
+            / self.directions
+        )
 
 
 def sphere_characteristic(u: Tensor, dimension: int) -> Tensor:

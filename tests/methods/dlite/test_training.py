@@ -83,12 +83,12 @@ def test_the_targets_states_from_the_anchor_on_do_not_reach_its_round(tmp_path, 
 def test_the_losses_follow_their_formulas_under_a_draft_vocabulary(tmp_path, loss):
     model, plain = drafter_for(tmp_path, vocabulary_size=150, recipe=SingleStage(loss))
     model.vocabulary.copy_(2 * torch.arange(150))
-    text, seen = chat(random_tokens(3), random_tokens(6)), []
-    model.drafter.head.out.register_forward_hook(lambda _, __, logits: seen.append(logits))
-    found = model(whole_batch(documents(text)))
+    text = chat(random_tokens(3), random_tokens(6))
+    found, batch = model(whole_batch(documents(text))), whole_batch(documents(text))
+    ours = model._predict(model.drafter, Examples.of(batch.whole, model._rounds(batch)[0]), model._reader(batch.whole))
     places = [(anchor, i) for anchor in range(3, 8) for i in range(K) if anchor + i < 8]
     p = plain(torch.tensor([text[0]])).logits[0].softmax(-1)[[anchor + i for anchor, i in places]]
-    q = torch.zeros_like(p).index_copy(1, model.vocabulary, seen[0].softmax(-1))
+    q = torch.zeros_like(p).index_copy(1, model.vocabulary, model.drafter.head.out(ours.features).softmax(-1))
     weights, likelihood = (
         torch.tensor([math.exp(-i / 4) for _, i in places]),
         q.gather(1, p.argmax(-1, keepdim=True))[:, 0],

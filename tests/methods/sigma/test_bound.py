@@ -101,11 +101,7 @@ def test_the_shape_rises_from_0_to_1_and_its_slope_is_autograds():
 
 def spied(model, batch):
     """The losses, and the draws that they came from."""
-    terms, seen = model.terms, []
-    model.terms = lambda text, draws, **options: seen.append(draws) or terms(text, draws, **options)
-    losses = model(batch)
-    del model.terms
-    return losses, seen[0]
+    return model(batch), model._draw(batch, model.cut(batch.whole))[0]
 
 
 def chats(model):

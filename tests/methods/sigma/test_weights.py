@@ -77,15 +77,17 @@ def test_a_model_with_missing_geometry_is_an_error(tmp_path):
         lit_dlm.load(tmp_path / "model")
 
 
-def test_autocast_and_a_cast_of_the_model_change_nothing_outside_the_backbone():
+def test_autocast_and_a_cast_of_the_model_change_nothing_but_the_operands_of_the_head():
     model, z, hidden, targets = sigma_model(), torch.randn(5, 16).double(), torch.randn(5, 32), torch.arange(5)
     denoiser, gamma = model.denoiser, torch.tensor(1.0).double()
+    hidden, denoiser.head.weight.data = (x.bfloat16().float() for x in (hidden, denoiser.head.weight))
 
     def outputs():
         susreg = model.susreg.statistic(denoiser.geometry.table(), torch.Generator().manual_seed(0))
         return (
             denoiser.inputs(z, gamma, z),
             denoiser.mean(hidden, z, gamma),
+            denoiser.mean(hidden, z, gamma, head=denoiser.rounded_head()),
             denoiser.errors(hidden, z.float(), targets),
             susreg,
         )
