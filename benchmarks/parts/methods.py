@@ -69,7 +69,7 @@ def _step(model: Method, documents: Documents, device: torch.device) -> Contende
         weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
 
     def loss() -> torch.Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
+        with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16, cache_enabled=False):
             return model(Batch(documents, range(len(documents.lengths)), next(seeds)))["loss"]
 
     return step_of(model.to(device).train(), loss)

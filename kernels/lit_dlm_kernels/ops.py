@@ -4,6 +4,7 @@ Every choice that depends on a length is made inside an operator, so that one gr
 Results are stored token by token whatever the backend, since the compiler fixes their strides beforehand.
 """
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from lit_dlm_kernels.torch_backend.tiled import tiled_backward, tiled_forward
 from lit_dlm_kernels.triton_backend import load_launcher, triton_attention
 from lit_dlm_kernels.triton_backend.configs import configs_on
 from lit_dlm_kernels.triton_backend.tile_lists import empty_training_lists, training_lists
+
+# A compiled layer that is checkpointed asks for its lists again, when all else has let go of the pass's spans.
+_awaiting_backward: deque[Spans] = deque(maxlen=4)
 
 
 def traceable_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float | None, backend: str) -> Tensor:
@@ -43,6 +47,8 @@ def tile_lists(ranges: Tensor, key_length: int, dtype: torch.dtype, head_size: i
     configs = configs_on(ranges.device, dtype, head_size)
     if (spans := Spans.owner_of(ranges, key_length)) is None:
         return training_lists(Spans.from_clipped(ranges, key_length), configs)
+    if spans not in _awaiting_backward:
+        _awaiting_backward.append(spans)
     # Copies, because compiled code may overwrite what an operator returns.
     return [x.clone() for x in spans.cached(training_lists, configs)]
 

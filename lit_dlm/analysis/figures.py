@@ -11,19 +11,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.transforms import Bbox
 
+from lit_dlm.analysis.labels import name_points
 from lit_dlm.errors import require
 
 MARKERS = "osD^vP*Xph"
-NAME_PLACES = (
-    ((0, 6), "center", "bottom"),
-    ((0, -7), "center", "top"),
-    ((7, 0), "left", "center"),
-    ((-7, 0), "right", "center"),
-    ((0, 17), "center", "bottom"),
-    ((0, -18), "center", "top"),
-)
 
 
 @dataclass(frozen=True)
@@ -102,7 +94,13 @@ def draw(summary: pd.DataFrame, axes: Mapping[str, Sequence[str]], plot: Plot, y
     if x not in axes:
         figure.draw_without_rendering()  # the places of the points are known only now
         for panel, (_, part) in zip(panels[0], parts, strict=True):
-            _name_points(panel, list(_split(part, series)), x, y, along)
+            # On a frontier nothing else says which setting a point is.
+            named = [
+                (point, ", ".join(same[along]), f"C{number}")
+                for number, (_, rows) in enumerate(_split(part, series))
+                for point, same in rows.groupby([x, y], sort=False)
+            ]
+            name_points(panel, named)
     return figure
 
 
@@ -120,24 +118,6 @@ def _lines(panel: Axes, lines: Lines, x: str, values: Sequence[str] | None, y: s
         panel.margins(0.14)  # for the points' names
     else:
         _label(panel, values)
-
-
-def _name_points(panel: Axes, lines: Lines, x: str, y: str, along: str) -> None:
-    """On a frontier nothing else says which setting a point is. Each name takes the first place that is free."""
-    points = [
-        (point, ", ".join(same[along]), f"C{number}")
-        for number, (_, rows) in enumerate(lines)
-        for point, same in rows.groupby([x, y], sort=False)
-    ]
-    taken = [Bbox([panel.transData.transform(point)] * 2).padded(5) for point, _, _ in points]
-    for point, name, colour in points:
-        for offset, across, up in NAME_PLACES:
-            style = {"textcoords": "offset points", "ha": across, "va": up, "color": colour, "fontsize": 8}
-            text = panel.annotate(name, point, offset, in_layout=False, **style)  # type: ignore[arg-type]
-            if not (box := text.get_window_extent()).count_overlaps(taken):
-                taken.append(box.padded(2))
-                break
-            text.remove()
 
 
 def _bars(panel: Axes, lines: Lines, x: str, values: Any, y: str) -> None:

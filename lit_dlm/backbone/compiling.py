@@ -19,7 +19,8 @@ def call_compiled(method: Callable[..., Any], *args: Any) -> Any:
 
 def call_compiled_layer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """As one graph. A size that has changed once may vary from then on."""
-    with _settings():
+    # Under DDP, gradients are reduced between the layers already, so no graph needs to be cut for that.
+    with _settings(), torch._dynamo.config.patch(optimize_ddp=False):
         return _compiled(function, dynamic=None)(*args, **kwargs)
 
 

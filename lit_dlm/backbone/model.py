@@ -20,7 +20,7 @@ from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.linear import speed_up_linear_layers
 from lit_dlm.backbone.lora import LoRA, adapters_off, add_adapters, merge_adapters
 from lit_dlm.backbone.native import LogitShaping, native_forward, probe
-from lit_dlm.backbone.plain import separate_layers
+from lit_dlm.backbone.plain import repeated_layers, separate_layers
 from lit_dlm.backbone.scaling.fused_loss import Loss, Product, fused_loss
 from lit_dlm.backbone.scaling.layers import Checkpointing, training_layers
 from lit_dlm.backbone.scaling.matmuls import autocast_dtype
@@ -66,6 +66,8 @@ class Backbone(nn.Module):
             activation_checkpointing in (False, True, "selective"),
             f"activation_checkpointing must be false, true or selective, not {activation_checkpointing}.",
         )
+        has_layers = self.obstacle or hasattr(transformer.base_model, "layers") or repeated_layers(transformer)
+        require(has_layers or not activation_checkpointing, "This family has no layers for activation_checkpointing.")
         self.checkpointing = activation_checkpointing
         self.transformer = transformer.train()
         self.lora_scale = 1.0 if lora is None else lora.scale
@@ -155,7 +157,7 @@ class Backbone(nn.Module):
         decoder = self._decoder()
         if not decoder.runs_modules:
             return decoder(embeddings, layout, outputs, layers)
-        with training_layers(separate_layers(self.transformer), self.checkpointing):
+        with training_layers(repeated_layers(self.transformer), self.checkpointing):
             return decoder(embeddings, layout, outputs, layers)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lit_dlm.backbone.families import TESTED_FAMILIES
 from lit_dlm.backbone.layout import Layout
@@ -35,6 +36,13 @@ def separate_layers(transformer: PreTrainedModel) -> list[nn.Module]:
     """The layers that a pass only ever calls as a whole."""
     layers = list(getattr(transformer.base_model, "layers", ()))
     return layers[:-1] if transformer.config.model_type in TESTED_FAMILIES else layers
+
+
+def repeated_layers(transformer: PreTrainedModel) -> list[nn.Module]:
+    """`separate_layers`, or those that transformers would checkpoint, if a family keeps them under another name."""
+    if hasattr(transformer.base_model, "layers"):
+        return separate_layers(transformer)
+    return [module for module in transformer.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def _layer_by_layer(

@@ -30,7 +30,10 @@ class HasNoiseSchedule(Protocol):
 
 
 class EmbeddingGeometry(Study):
-    """The principal variances of the latent embeddings and their nearest neighbours, and the projector's files."""
+    """The principal variances of the latent embeddings and their nearest neighbours, and the projector's files.
+
+    Each token counts as often as it occurs in the validation data's answers.
+    """
 
     def __init__(self, tokens: int = 10_000) -> None:
         """
@@ -54,7 +57,8 @@ class EmbeddingGeometry(Study):
             table, distances = module.latent_embeddings()
         if not table.isfinite().all():  # training reports that
             return
-        variances, directions = torch.linalg.eigh(table.double().T.cov())
+        use = module.data.val_documents().count_supervised(len(table))
+        variances, directions = torch.linalg.eigh(table.double().T.cov(correction=0, fweights=use))
         shares = dict(enumerate((variances / variances.sum()).flip(0).tolist(), 1))
         quantiles = dict(zip(QUANTILES, distances.quantile(torch.tensor(QUANTILES)).tolist(), strict=True))
         log_scalars(
@@ -65,7 +69,8 @@ class EmbeddingGeometry(Study):
         shown = table[: min(self.tokens, len(module.tokenizer))]
 
         def draw(plane: Any, spectrum: Any, neighbours: Any) -> None:
-            plane.scatter(*(shown.double() @ directions[:, [-1, -2]]).T, s=6, alpha=0.5, linewidths=0)
+            sizes = 1 + 60 * (use[: len(shown)] / use.max()).sqrt()
+            plane.scatter(*(shown.double() @ directions[:, [-1, -2]]).T, s=sizes, alpha=0.5, linewidths=0)
             plane.set(xlabel="component 1", ylabel="component 2", aspect="equal", xlim=(-1.1, 1.1), ylim=(-1.1, 1.1))
             plot_by_index(spectrum, shares, "principal component", "share of the variance")
             spectrum.axhline(1 / len(shares), color="grey", linestyle="--", label="uniform on the sphere")

@@ -25,8 +25,9 @@ def paired_difference(baseline: np.ndarray, arm: np.ndarray, *, same_model: bool
     """The mean over seeds of Σ numerators / Σ denominators, arm minus baseline. Each is [seeds, questions, 2].
 
     Seeds and questions are crossed random effects, so the interval is for other seeds and other questions at once.
-    It is Student's, with Satterthwaite's degrees of freedom. One seed gives an interval only for two ways to decode
-    the `same_model`, and that says nothing of other models.
+    Each part of the variance has Student's factor for its own degrees of freedom (Banerjee's interval): pooled ones
+    would be too narrow for two or three seeds. One seed gives an interval only for two ways to decode the `same_model`,
+    and that says nothing of other models.
     """
     cells = _linearised(arm) - _linearised(baseline)
     (seeds, questions), mean = cells.shape, float(cells.mean())
@@ -41,10 +42,8 @@ def paired_difference(baseline: np.ndarray, arm: np.ndarray, *, same_model: bool
         from_questions = max(0.0, from_questions - residual / (seeds * questions))
 
     def margin(count: np.ndarray, *levels: float) -> np.ndarray:
-        variance = between_seeds / count + from_questions
-        spread = (between_seeds / count) ** 2 / (count - 1).clip(1) + from_questions**2 / max(1, questions - 1)
-        degrees = np.divide(variance**2, spread, out=np.ones(len(count)), where=spread > 0)
-        return np.sqrt(variance) * sum(stdtrit(degrees, level) for level in levels)
+        parts = (between_seeds / count, count - 1), (from_questions, np.array(questions - 1))
+        return np.sqrt(sum(part * sum(stdtrit(df.clip(1), level) for level in levels) ** 2 for part, df in parts))
 
     half = float(margin(np.array([seeds]), 0.975)[0])
     counts = np.arange(2, MOST_SEEDS + 1)

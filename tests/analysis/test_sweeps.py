@@ -1,8 +1,12 @@
+from dataclasses import replace
+from itertools import combinations
+
 import pandas as pd
 import pytest
 
 from lit_dlm import UserError
 from lit_dlm.analysis import Plot, SweepResults, read_sweep
+from tests.tiny import ROOT
 
 NASTY = "=1|<b>$\\x$"
 
@@ -56,3 +60,28 @@ def test_each_kind_of_figure_draws_the_means(results):
     assert list(panel(kind="profile", y="pass@").containers[0][0].get_ydata()) == [0.1, 0.4]
     with pytest.raises(UserError, match="choose from score"):
         panel(y="scroe")
+
+
+def test_verdicts_come_back_from_the_folder_and_say_what_would_decide(results, tmp_path):
+    shared = {"measure": "score", "baseline": 2.0, "seeds": 2, "questions": 0, "changed": "model.a, model.b"}
+    rows = [
+        {"difference": 3.0, "low": -1.0, "high": 7.0, "seeds_needed": 9.0, "verdict": "cannot tell", **shared},
+        {"difference": -0.5, "low": -0.75, "high": -0.25, "seeds_needed": 2.0, "verdict": "lower", **shared},
+    ]
+    index = pd.MultiIndex.from_tuples([(NASTY, "08"), (NASTY, "NA")], names=["kind", "size"])
+    replace(results, baseline={"kind": "a"}, differences=pd.DataFrame(rows, index)).write(tmp_path)
+    found = read_sweep(tmp_path)
+    pd.testing.assert_frame_equal(
+        found.differences, pd.DataFrame(rows, index), check_dtype=False, check_index_type=False
+    )
+    for text in ("+3.0 (-1.0, +7.0)", "cannot tell: needs about 9 seeds", "-0.50 (-0.75, -0.25)", "several settings"):
+        assert text in found.verdicts()
+
+
+@pytest.mark.parametrize("name", ["demo", "threshold"])
+def test_no_names_on_a_frontier_overlap_and_none_is_missing(name):
+    sweep = read_sweep(ROOT / "results" / name)
+    (figure := sweep.figure()).draw_without_rendering()
+    boxes = [text.get_window_extent() for text in figure.axes[0].texts if text.get_text()]
+    assert len(boxes) == len(sweep.summary().drop_duplicates([*list(sweep.axes)[:-1], "tpf", "accuracy"]))
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))

@@ -11,8 +11,10 @@ import lit_dlm
 from lit_dlm import BlockDLM, DataModule
 from lit_dlm.callbacks.problems import Problems
 from lit_dlm.callbacks.projector import write_projector
+from lit_dlm.config.parsed import Parsed
 from lit_dlm.engine.session import Session
 from lit_dlm.methods.block_dlm import Bidirectional, CleanPrefix, FixedCountSampler
+from lit_dlm.runs.setting_up import set_up
 from tests.callbacks.runs import assert_same_weights, command, figures_in, last_values
 from tests.cli.shell import events, run, weights
 from tests.ranks.worker import execute, job
@@ -53,9 +55,13 @@ def test_the_geometry_schedule_and_adapters_drift_are_those_of_the_saved_model(l
     assert_drift_is_that_of_the_files("geometry")
     saved = weights("geometry")
     table = torch.nn.functional.normalize(saved["denoiser.geometry.embeddings"]).numpy()
-    variances = np.linalg.svd(table - table.mean(0), compute_uv=False) ** 2
+    data = set_up(Parsed(["validate", "--ckpt_path", "geometry"]))
+    data.data.attach(data.model.codec, data.model.context_length, 0)
+    answers = data.data.val_documents()
+    used = table[answers.token_ids[answers.supervised]]
+    variances = np.linalg.svd(used - used.mean(0), compute_uv=False) ** 2
     assert list(last_values("geometry", "geometry/variance_share/").values()) == pytest.approx(
-        variances / variances.sum(), rel=1e-4
+        variances / variances.sum(), rel=1e-4, abs=1e-6
     )
     gamma = last_values("geometry", "noise_schedule/gamma/")
     assert [gamma["t=0.0"], gamma["t=1.0"]] == pytest.approx(saved["denoiser.geometry.schedule.endpoints"].tolist())

@@ -16,6 +16,7 @@ import pytest
 import torch
 import yaml
 from filelock import FileLock
+from scipy.stats import ttest_rel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lit_dlm
@@ -62,6 +63,16 @@ def test_a_sweep_trains_once_for_each_training_and_reports_what_the_commands_giv
     mean, error = statistics.mean(alone), statistics.stdev(alone) / 2**0.5
     assert (first["val/bound"], first["val/bound se"]) == pytest.approx((mean, error), abs=1e-4)
     assert f"{mean:.2f} ± {error:.2f}" in Path("runs/sweeps/study/table.md").read_text()
+    # The second block size against the first, under the same threshold and seeds.
+    by_size = results.rows[results.rows["model.sampler.threshold"] == "0"].groupby("model.block_size")["val/bound"]
+    baseline, arm = (list(values) for _, values in by_size)
+    found = results.differences.set_index("measure", append=True).loc["4", "0", "val/bound"]
+    assert (found["low"], found["high"]) == pytest.approx(
+        tuple(ttest_rel(arm, baseline).confidence_interval()), abs=1e-3
+    )
+    assert (found["changed"], found["questions"]) == ("model.block_size", 0)
+    assert results.differences["questions"].max() > 0
+    assert results.verdicts() in Path("runs/sweeps/study/table.md").read_text()
     assert Path("runs/sweeps/study/figure.png").read_bytes().startswith(b"\x89PNG")
     hparams = EventAccumulator("runs/sweeps/study/hparams/001").Reload()
     assert hparams.PluginTagToContent("hparams")
@@ -108,6 +119,9 @@ def test_one_point_runs_alone_on_another_base_and_on_two_ranks(capsys):
         ({"grid": {"seed_everything": [1, 2]}}, "use seeds"),
         ({"grid": {"model.block_size": [4, 4]}}, "a value twice"),
         ({"grid": {"data.test": ["lab/ar.yaml"]}}, "lab/ar.yaml"),
+        ({"baseline": {"model.block_size": 8}}, "has no value 8. It has: 2, 4"),
+        ({"baseline": {"block_size": 2}}, "which is no axis"),
+        ({"baseline": {"model.block_size": 2, "model.sampler.threshold": 0}}, "so that one thing varies"),
         ({"seed": [1]}, "Did you mean seeds?"),
         ({"seeds": 3}, "such as [0, 1, 2]"),
         ({"figure": {"x": "threshold"}}, "choose from model.block_size, model.sampler.threshold"),
@@ -248,7 +262,7 @@ def test_runs_are_spread_over_the_visible_gpus(monkeypatch):
     assert [slot.gpus for slot in make_slots(None, 0)] == [None]
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/sweeps/*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/s[wt]*/*.yaml")), ids=lambda file: file.stem)
 def test_the_shipped_results_are_those_of_the_shipped_sweep(file):
     sweep, shipped = Sweep.parse(read_config(file), file.stem), read_sweep(ROOT / "results" / file.stem)
     expected = [(*setting.labels.values(), seed) for setting in sweep.settings({}, {}) for seed in sweep.seeds]

@@ -9,10 +9,14 @@ import torch
 from lightning import Trainer
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import lit_dlm
-from lit_dlm import BlockDLM, DataModule, UserError
+from lit_dlm import Autoregressive, BlockDLM, DataModule, UserError
+from lit_dlm.data.batching.batch import Batch
+from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.training.gradients import GradientGate
+from tests.methods.sigma.models import sigma_model
 from tests.tiny import ROOT, chat, documents, random_tokens, tiny, whole_batch
 
 PEERS = ROOT / ".venv" / "peers"
@@ -52,6 +56,27 @@ def test_selective_checkpointing_repeats_the_norms_but_no_matmul_and_no_attentio
     assert_close(found["selective"][2], found[False][2])
 
 
+def test_a_family_that_names_its_layers_otherwise_is_checkpointed_too():
+    config = GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=330, attn_pdrop=0)
+    model, calls = (
+        Autoregressive(GPT2LMHeadModel(config), tokenizer=build_tokenizer(), activation_checkpointing=True),
+        [],
+    )
+    model.backbone.transformer.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(1))
+    model(whole_batch(documents(chat([1, 2], [3, 4]))))["loss"].backward()
+    assert len(calls) == 2
+
+
+def test_selective_checkpointing_follows_a_pass_that_has_filled_autocasts_cache():
+    batch, gradients = whole_batch(documents(chat(random_tokens(5), random_tokens(9)))), []
+    for checkpointing in (False, "selective"):
+        model = sigma_model(self_conditioning=1.0, activation_checkpointing=checkpointing)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(batch)["loss"]
+        gradients.append(torch.autograd.grad(loss, model.denoiser.from_latent.weight))
+    assert_close(*gradients)
+
+
 def fit(**settings):
     model, rows = (
         tiny(BlockDLM, block_size=4, **settings),
@@ -76,6 +101,7 @@ def check_float8(folder):
     exact, rounded = fit(), fit(float8=True, activation_checkpointing="selective")
     a, b = (gradient(model) for model in (exact, rounded))
     assert 0.95 < torch.cosine_similarity(a, b, dim=0) < 0.9999
+    assert rounded(Batch(documents(chat([1], [2])), range(0), 0))["loss"] == 0
     rounded.save(folder)
     texts = ["Ann has 3 pens"]
     assert_close(lit_dlm.load(folder).embed(texts), rounded.embed(texts))

@@ -102,7 +102,8 @@ class _Posterior(torch.autograd.Function):
                 d_losses - (d_mean * mean).sum(-1), d_logits, d_table, len(logits), *table.shape,
                 TRAINS_TABLE=for_table, **ctx.settings,
             )  # fmt: skip
-        d_evidence = (d_logits @ table.to(ctx.dtype)).float() if for_evidence else None
+        unrounded = {"out_dtype": torch.float32} if logits.is_cuda and ctx.dtype != torch.float32 else {}
+        d_evidence = torch.mm(d_logits, table.to(ctx.dtype), **unrounded).float() if for_evidence else None  # type: ignore[call-overload]
         return d_logits, d_evidence, d_table if for_table else None, None, None
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lit_dlm_kernels.vocabulary import formulas
 
-TOLERANCE = 2e-4  # as a share of the largest value, and below what plain tf32 would meet
+# As a share of the largest value. fp32's is below what plain tf32 would meet.
+TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 3e-2}
 
 
 @functools.cache
@@ -33,31 +34,35 @@ def checked_kernels(device: torch.device) -> ModuleType | None:
 def _compare_with_formulas(device: torch.device) -> ModuleType:
     from lit_dlm_kernels.vocabulary import launch
 
-    expected, found = _run(formulas, torch.device("cpu"), torch.float64), _run(launch, device, torch.float32)
-    for name, wanted in expected.items():
-        error = ((found[name].cpu() - wanted).abs().max() / wanted.abs().max()).item()
-        if not error <= TOLERANCE:  # Written so that NaN fails.
-            raise ArithmeticError(f"{name} is off by {error:.1e} of its largest value.")
+    expected = _run(formulas, torch.device("cpu"), torch.float64, torch.float64)
+    for dtype, tolerance in TOLERANCES.items():
+        for name, found in _run(launch, device, dtype, torch.float32).items():
+            error = ((found.cpu() - expected[name]).abs().max() / expected[name].abs().max()).item()
+            if not error <= tolerance:  # Written so that NaN fails.
+                raise ArithmeticError(f"{name} is off by {error:.1e} of its largest value, in {dtype}.")
     return launch
 
 
-def _run(backend: ModuleType, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+def _run(backend: ModuleType, device: torch.device, dtype: torch.dtype, wide: torch.dtype) -> dict[str, Tensor]:
     generator, rows, vocab_size = torch.Generator().manual_seed(0), 3, 4112
+    shapes = (rows, vocab_size), (rows, vocab_size), (rows, 16), (vocab_size, 16)
     logits, teacher, evidence, table = (
-        torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32).to(device, dtype).requires_grad_()
-        for shape in ((rows, vocab_size), (rows, vocab_size), (rows, 16), (vocab_size, 16))
+        # Rounded, so that every dtype gets the same.
+        torch.randn(shape, generator=generator, device="cpu", dtype=torch.bfloat16).to(device, own).requires_grad_()
+        for shape, own in zip(shapes, (dtype, dtype, wide, wide), strict=True)
     )
     targets, teacher = torch.tensor([0, vocab_size - 1, 77], device=device), teacher.detach()
     losses, mean = backend.posterior(logits, evidence, table, targets)
     results = {
         "cross-entropy": backend.cross_entropy(logits, targets),
         "KL": backend.kl_divergence(logits, teacher),
-        "L1": backend.cross_entropy_and_l1(logits, targets, teacher, teacher.logsumexp(-1))[1],
+        "L1": backend.cross_entropy_and_l1(logits, targets, teacher, teacher.to(wide).logsumexp(-1))[1],
         "the posterior": losses + mean.square().sum(-1),
     }
     gradients = {
         f"the gradient of {name}": torch.autograd.grad(result.sum(), logits, retain_graph=True)[0]
         for name, result in results.items()
     }
-    [gradients["the table's gradient"]] = torch.autograd.grad(results["the posterior"].sum(), table)
+    names = "the table's gradient", "the evidence's gradient"
+    gradients |= zip(names, torch.autograd.grad(results["the posterior"].sum(), (table, evidence)), strict=True)
     return {name: result.detach() for name, result in (results | gradients).items()}

@@ -43,6 +43,7 @@ def _in_training_only() -> type[nn.Linear]:
         """Validation, samples and a teacher's passes see the model as it will be saved."""
 
         def forward(self, x: Tensor) -> Tensor:
-            return super().forward(x) if torch.is_grad_enabled() else nn.Linear.forward(self, x)
+            # No scale can be found for no rows.
+            return super().forward(x) if torch.is_grad_enabled() and x.numel() else nn.Linear.forward(self, x)
 
     return TrainsInFloat8

@@ -45,9 +45,15 @@ def training_layers(layers: Iterable[nn.Module], checkpointing: Checkpointing = 
     for layer, own in wrapped:
         function, *bound = (own,) if own else (type(layer).forward, layer)
         layer.forward = partial(run_layer, function, layer.training and checkpointing, *bound)
+    # With autocast's cache, the recomputation would not run the same operators.
+    had_cache = checkpointing == "selective" and is_wanted and torch.is_autocast_cache_enabled()
+    if had_cache:
+        torch.set_autocast_cache_enabled(False)
     try:
         yield
     finally:
+        if had_cache:
+            torch.set_autocast_cache_enabled(True)
         for layer, own in wrapped:
             del layer.forward
             if own:

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lit_dlm import ranks
-from lit_dlm.errors import Interrupted
+from lit_dlm.errors import Interrupted, SharedError
 from lit_dlm.storage.atomic import writing
 from lit_dlm.storage.checkpoints import assemble, open_checkpoint, write_checkpoint
 from lit_dlm.storage.saving import Save
@@ -48,6 +48,9 @@ class LastCheckpoint(Checkpoint):
         with listening(self._note_signal):
             try:
                 yield
+            except SharedError:  # all ranks are here, and can still commit
+                self._finish()
+                raise
             except Exception:
                 if self._under_way is not None:  # or it would go on writing after the run's lock is gone
                     self._under_way.wait()

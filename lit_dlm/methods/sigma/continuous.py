@@ -22,6 +22,7 @@ from lit_dlm.methods.sigma.schedule import Levels, alpha, precise, sigma
 from lit_dlm.methods.sigma.streams import Streams, Truth
 from lit_dlm.seeds import seeded_generator
 from lit_dlm.storage.sources import ModelName
+from lit_dlm.training.lightning_internals import has_trainer
 
 log = logging.getLogger(__name__)
 
@@ -111,10 +112,14 @@ class ContinuousModel(Method):
         return False
 
     def latent_embeddings(self) -> tuple[Tensor, Tensor]:
-        """On the host: E as [V, d], and the distances from a sample of its rows to their nearest neighbours."""
+        """On the host: E as [V, d], and the distances from a sample of its rows to their nearest neighbours.
+
+        In a run, the sample and the neighbours are the validation data's tokens.
+        """
         table = self.denoiser.geometry.table().detach().cpu()
+        use = self.token_use() if has_trainer(self) else torch.ones(len(table), dtype=torch.int64)
         with torch.autocast("cpu", enabled=False):
-            return table, nearest_neighbour_distances(table)
+            return table, nearest_neighbour_distances(table[use > 0], use[use > 0])
 
     def token_use(self) -> Tensor:
         """[V] how often each token occurs in the validation data's answers."""

@@ -131,6 +131,25 @@ def test_layers_share_their_plan(call, backend, checkpointed, plans):
     assert 1 <= call(count_plans, backend, checkpointed) <= plans
 
 
+def count_lists_of_layers_compiled_apart():
+    torch.compiler.reset()
+    layout, attend = packed([9]), partial(span_attention, backend="triton")
+    layer = torch.compile(partial(checkpoint, attend, use_reentrant=False), backend="aot_eager", fullgraph=True)
+    q, k, v = (x.to(DEVICE).requires_grad_() for x in make_inputs(layout)[:3])
+    with mock.patch.object(ops, "training_lists", wraps=ops.training_lists) as spy:
+        for _ in range(2):
+            spans = layout.spans(DEVICE)
+            total = sum(layer(q, k, v, spans).sum() for _ in range(3))
+            del spans
+            total.backward()
+    return spy.call_count
+
+
+@pytest.mark.slow
+def test_layers_that_are_compiled_apart_share_their_lists_in_the_backward_pass_too(with_triton):
+    assert with_triton(count_lists_of_layers_compiled_apart) == 2
+
+
 def test_ranges_overwritten_without_a_new_version_get_a_new_plan():
     buffer = torch.zeros(1, 3, 4, dtype=int, device=DEVICE)
     for end in (2, 5, 2):

@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,10 +7,13 @@ import torch
 from scipy.special import hyp0f1
 from torch.testing import assert_close
 
+from lit_dlm import DataModule
 from lit_dlm.backbone import losses
 from lit_dlm.methods.sigma import SUSReg
-from lit_dlm.methods.sigma.diagnostics import effective_dimension, nearest_neighbour_distances
+from lit_dlm.methods.sigma.denoiser import Geometry
+from lit_dlm.methods.sigma.diagnostics import describe_geometry, effective_dimension, nearest_neighbour_distances
 from lit_dlm.methods.sigma.susreg import sphere_characteristic
+from tests.methods.sigma.models import sigma_model
 
 
 def sphere(count):
@@ -53,3 +57,29 @@ def test_diagnostics_of_the_corners_of_an_octahedron():
     corners = torch.cat([torch.eye(16)[:3], -torch.eye(16)[:3]])
     assert effective_dimension(corners) == pytest.approx(3)
     assert nearest_neighbour_distances(corners).tolist() == pytest.approx([math.sqrt(2)] * 6)
+
+
+def test_unused_tokens_do_not_hide_a_collapse():
+    geometry, use = Geometry(327, 16, (-3, 6)), torch.zeros(327, dtype=torch.int64)
+    geometry.embeddings.data[:4], use[:4] = (
+        torch.cat([torch.eye(16)[:2], -torch.eye(16)[:2]]),
+        torch.tensor([3, 1, 3, 1]),
+    )
+    found = describe_geometry(geometry, use)
+    # The variances are 3/4 and 1/4.
+    assert found["effective_dimension"] == pytest.approx(1 / (0.75**2 + 0.25**2))
+    assert found["neighbour_distance_min"] == pytest.approx(math.sqrt(2))
+    assert found["effective_dimension"] < found["effective_dimension_if_random"] < 3
+
+
+def test_susreg_on_the_used_tokens_moves_no_other():
+    model = sigma_model(susreg=SUSReg(tokens="used", directions=4))
+    data = DataModule(
+        train=[{"question": "Ann has", "answer": f"{n} pens "} for n in (10, 11, 12)], val="builtin:word_problems:val"
+    )
+    data.attach(model.codec, model.context_length, 0)
+    with mock.patch.object(type(model), "data", data):
+        statistic = model(next(iter(data.train_dataloader())))["susreg"]
+    [gradient] = torch.autograd.grad(statistic, model.denoiser.geometry.embeddings)
+    moved = model.tokenizer.convert_ids_to_tokens(gradient.any(-1).nonzero()[:, 0].tolist())
+    assert set(moved) == {"10 ", "11 ", "12 ", "pens ", "<|endoftext|>"}
