@@ -21,7 +21,8 @@ def name_points(panel: Axes, named: Sequence[tuple[Any, str, str]]) -> None:
     paths = [line.get_xydata() for line in panel.lines if line.get_linestyle() != "None"]
     paths += [segment for bars in panel.collections for segment in bars.get_segments()]  # type: ignore[attr-defined]
     strokes = [_dots(a, b) for path in paths if len(path) for a, b in pairwise(to_pixels(path))]
-    for point, name, colour in named:
+    # Long names have the fewest places to choose from.
+    for point, name, colour in sorted(named, key=lambda item: -len(item[1])):
         text = panel.annotate(
             name, point, (0, 0), textcoords="offset points", color=colour, fontsize=8, in_layout=False
         )

@@ -36,14 +36,18 @@ def paired_difference(baseline: np.ndarray, arm: np.ndarray, *, same_model: bool
     by_seed, by_question = cells.mean(1), cells.mean(0)
     between_seeds = by_seed.var(ddof=1) if seeds > 1 else 0.0
     from_questions = by_question.var(ddof=1) / questions if questions > 1 else 0.0
-    if seeds > 1 and questions > 1:
-        # What belongs to one seed on one question is in the seeds' spread already.
-        residual = ((cells - by_seed[:, None] - by_question + mean) ** 2).sum() / ((seeds - 1) * (questions - 1))
-        from_questions = max(0.0, from_questions - residual / (seeds * questions))
+    residual = ((cells - by_seed[:, None] - by_question + mean) ** 2).sum() / max(1, (seeds - 1) * (questions - 1))
+    # What belongs to one seed on one question is in the seeds' spread already.
+    from_questions = max(0.0, from_questions - residual / (seeds * questions))
 
     def margin(count: np.ndarray, *levels: float) -> np.ndarray:
-        parts = (between_seeds / count, count - 1), (from_questions, np.array(questions - 1))
-        return np.sqrt(sum(part * sum(stdtrit(df.clip(1), level) for level in levels) ** 2 for part, df in parts))
+        def squared(variance: np.ndarray | float, degrees: np.ndarray | int) -> np.ndarray:
+            return variance * sum(stdtrit(np.maximum(1, degrees), level) for level in levels) ** 2
+
+        # A few seeds may agree by chance, but cannot truly vary less than their answers make them.
+        least = squared(residual / (count * questions), (count - 1) * (questions - 1))
+        of_seeds = np.maximum(squared(between_seeds / count, count - 1), least)
+        return np.sqrt(of_seeds + squared(from_questions, questions - 1))
 
     half = float(margin(np.array([seeds]), 0.975)[0])
     counts = np.arange(2, MOST_SEEDS + 1)

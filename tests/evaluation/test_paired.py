@@ -28,6 +28,11 @@ def test_one_seed_decides_only_between_two_ways_to_decode_one_model():
     assert paired_difference(arm, baseline, same_model=True).verdict == "lower"
 
 
+def test_seeds_that_agree_by_chance_give_no_certainty():
+    found = paired_difference(sums(np.zeros((3, 6))), sums(np.eye(6)[:3]))
+    assert found.high - found.low > 0.3
+
+
 def test_a_ratio_is_of_sums():
     baseline, arm = np.array([[[1, 1], [1, 9]]] * 2), np.array([[[2, 1], [2, 9]], [[3, 1], [3, 9]]])
     assert paired_difference(baseline, arm).difference == pytest.approx((0.4 + 0.6) / 2 - 0.2)
