@@ -36,7 +36,7 @@ def name_points(panel: Axes, named: Sequence[tuple[Any, str, str]]) -> None:
             box, leader = Bbox([corner, corner + size]).padded(2), _dots(start + direction * 1.5 * MARKER_RADIUS, end)
             crowding = 10 * box.count_overlaps(taken) + sum(bool(box.count_contains(dots)) for dots in strokes)
             crowding += 10 * (panel.bbox.count_contains(box.corners()) < 4)
-            crowding += sum(bool(other.count_contains(leader)) for other in taken[len(named) :])
+            crowding += sum(bool(other.count_contains(leader)) for other in taken if not other.contains(*start))
             places.append((crowding, distance, corner, end, box, leader))
         _, distance, corner, end, box, leader = min(places, key=lambda place: place[0])
         text.set(position=(corner - start) / pixels_per_point, ha="left", va="bottom")

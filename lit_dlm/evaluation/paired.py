@@ -41,7 +41,7 @@ def paired_difference(baseline: np.ndarray, arm: np.ndarray, *, same_model: bool
     from_questions = max(0.0, from_questions - residual / (seeds * questions))
 
     def margin(count: np.ndarray, *levels: float) -> np.ndarray:
-        def squared(variance: np.ndarray | float, degrees: np.ndarray | int) -> np.ndarray:
+        def squared(variance: np.ndarray | float, degrees: np.ndarray | int) -> np.ndarray | float:
             return variance * sum(stdtrit(np.maximum(1, degrees), level) for level in levels) ** 2
 
         # A few seeds may agree by chance, but cannot truly vary less than their answers make them.

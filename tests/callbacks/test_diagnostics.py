@@ -59,7 +59,7 @@ def test_the_geometry_schedule_and_adapters_drift_are_those_of_the_saved_model(l
     data.data.attach(data.model.codec, data.model.context_length, 0)
     answers = data.data.val_documents()
     used = table[answers.token_ids[answers.supervised]]
-    variances = np.linalg.svd(used - used.mean(0), compute_uv=False) ** 2
+    variances = np.linalg.svd(np.cov(used.T), compute_uv=False)
     assert list(last_values("geometry", "geometry/variance_share/").values()) == pytest.approx(
         variances / variances.sum(), rel=1e-4, abs=1e-6
     )

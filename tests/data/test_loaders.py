@@ -34,6 +34,7 @@ def placed(data, rank=0, world_size=1, accumulation=1, step=0):
         accumulate_grad_batches=accumulation,
         global_step=step,
         overfit_batches=0,
+        strategy=None,
     )
     return data
 
@@ -88,7 +89,8 @@ def test_validation_sees_every_example_once_in_fixed_groups(batch_size, world_si
     assert len({len(loader) for loader in loaders} | {len(list(loader)) for loader in loaders}) == 1
     batches = [batch for loader in loaders for batch in loader]
     assert sorted(document for batch in batches for document in listed(batch.local)) == sorted(everything)
-    assert max(len(batch.share) for batch in batches) <= -(-batch_size // (world_size * accumulation))
+    most = -(-batch_size // (world_size * accumulation)) * max(map(len, everything))
+    assert max(len(batch.local.token_ids) for batch in batches) <= most
     groups = {derive_seed("val", 0): everything[:256], derive_seed("val", 1): everything[256:]}
     assert all(listed(batch.whole) == groups[batch.seed] for batch in batches)
 

@@ -63,7 +63,7 @@ def test_the_ranks_divide_the_same_steps_of_a_mixture(attached, mixed):
     for rank in range(4):
         data = attached(**mixed)
         data.trainer = SimpleNamespace(
-            global_rank=rank, world_size=4, accumulate_grad_batches=2, global_step=2, overfit_batches=0
+            global_rank=rank, world_size=4, accumulate_grad_batches=2, global_step=2, overfit_batches=0, strategy=None
         )
         shares += seen(data, 2)
     assert shares == whole
