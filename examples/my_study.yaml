@@ -1,5 +1,5 @@
 # Question: in a short conversion, does the token shift help?
-# Against that: its decode-order loss is no lower.
+# Refuted if the decode-order loss does not fall.
 title: The token shift after 100 steps
 base: tiny/block_dlm_study
 seeds: [0, 1, 2]

@@ -29,7 +29,7 @@ CANNOT_RUN = {
 }
 STAND_INS = {SMOL: "runs/tiny-autoregressive", "Qwen/Qwen3-0.6B": "builtin:qwen3", "max_steps 2000": "max_steps 2"}
 STAND_INS["dspark.yaml"] = "dspark.yaml --model.target_layers [0,1]"  # the stand-in has three layers
-FILES = ("my", "prompts", "questions", "gsm8k_train", "gsm8k_test")
+FILES = ("my", "prompts", "questions", "traces", "held_out_traces", "gsm8k_train", "gsm8k_test")
 DEFAULT_URL = "http://127.0.0.1:8000/v1"
 SHORT_SWEEP = "--seeds [0] --trainer.max_steps 2 --data.train my.jsonl --data.val my.jsonl --data.limit 2"
 

@@ -24,4 +24,4 @@ def main(args: list[str]) -> None:
     print(
         f"* The interval leaves out 0. It resamples the {len(a['examples']):,} examples, not the runs or the machine."
     )
-    print("Nothing is stored. A `sweep` under several seeds shows the noise of training too.")
+    print("This comparison is not saved. A `sweep` under several seeds shows the noise of training too.")
