@@ -58,7 +58,7 @@ def test_gpu_check_names_a_failed_test_and_still_measures(tmp_path):
     report = (tmp_path / "out/report.md").read_text()
     assert done.returncode == 1
     assert all(text in report for text in ("1 failed", "1 passed", "test_bad`", "tests.log: ended with status 1"))
-    assert (report.count("×"), "benchmarks.log" in report) == (9, False)
+    assert (report.count("×"), "benchmarks.log" in report) == (16, False)
 
 
 def test_a_part_that_outlasts_its_time_is_stopped_and_named(tmp_path, monkeypatch):

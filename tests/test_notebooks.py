@@ -6,9 +6,11 @@ from nbclient import NotebookClient
 
 from tests.cli.lab import build_lab
 from tests.cli.shell import run
-from tests.tiny import ROOT
+from tests.test_manual import shrink
+from tests.tiny import ROOT, write_rows
 
-NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+QUICK_START = ROOT / "notebooks" / "quick_start.ipynb"
+NOTEBOOKS = sorted({*ROOT.glob("notebooks/*.ipynb")} - {QUICK_START})
 
 
 def figures(notebook):
@@ -28,3 +30,17 @@ def test_a_notebook_draws_the_shipped_results_and_then_a_run_of_the_users(path, 
     stored = figures(notebook)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
     assert figures(notebook) == stored + 1 > 1
+
+
+@pytest.mark.slow
+def test_the_quick_start_converts_draws_and_exports(tmp_path):
+    shutil.copytree(ROOT / "configs" / "tiny", tmp_path / "configs" / "tiny")
+    for path in tmp_path.glob("configs/tiny/*"):
+        shrink(path)
+    for name in ("my", "questions"):
+        write_rows(tmp_path / f"{name}.jsonl", [{"question": f"Ann has {n} pens", "answer": f"{n}"} for n in range(12)])
+    (folder := tmp_path / "notebooks").mkdir()
+    notebook = nbformat.read(QUICK_START, as_version=4)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
+    assert figures(notebook) == 1
+    assert (tmp_path / "runs" / "quick_start_export" / "config.json").is_file()

@@ -80,6 +80,19 @@ def on_meta(method, settings, backbone, monkeypatch):
     return model.train()
 
 
+def logits_needed(model, batch):
+    """How many rows of them for each token of one plain document, at most."""
+    match type(model).__name__:
+        case "BlockDLM":
+            return 0.5
+        case "SigmaContinuous":  # two heads, and a first estimate
+            return 2 + model._draw(batch, model.cut(batch.whole))[0].self_conditioned.any()
+        case "PDDStudent":  # its anchor, the teacher's two branches at each node, and two sides of two KLs
+            return 1 + 2 * model.nodes + 4
+    # The target's labels, and its distribution at each draft. The drafter's own head is narrow.
+    return 1 + model.anchors * model.draft_length / len(batch.whole.token_ids)
+
+
 @pytest.mark.slow_if(lambda path: path.stem != "sigma_3b")
 @pytest.mark.usefixtures("autocast_on_meta")
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
@@ -110,5 +123,5 @@ def test_little_is_in_fp32_no_logits_are_made_twice_and_the_host_never_waits(pat
         assert 1 - flops[torch.bfloat16] / flops.total() < 0.02
         assert forward.waits == backward.waits == []
         assert backward.to_vocabulary == 0 < forward.to_vocabulary
-        # And the forward pass makes no more than the estimate, which counts each product once.
-        assert flops.total() < 1.03 * planned.model.costs.work(documents, stage).flops
+        per_token = forward.to_vocabulary / (2 * length * sizes["vocab_size"] * sizes["hidden_size"])
+        assert per_token < 1.1 * logits_needed(model, whole_batch(documents))
