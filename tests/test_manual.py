@@ -29,6 +29,7 @@ CANNOT_RUN = {
 }
 STAND_INS = {SMOL: "runs/tiny-autoregressive", "Qwen/Qwen3-0.6B": "builtin:qwen3", "max_steps 2000": "max_steps 2"}
 STAND_INS["dspark.yaml"] = "dspark.yaml --model.target_layers [0,1]"  # the stand-in has three layers
+STAND_INS["my_study.yaml"] = "my_study.yaml --output runs/sweeps/my_study"  # where it is without `SHORT_SWEEP`
 FILES = ("my", "prompts", "questions", "traces", "held_out_traces", "gsm8k_train", "gsm8k_test")
 DEFAULT_URL = "http://127.0.0.1:8000/v1"
 SHORT_SWEEP = "--seeds [0] --trainer.max_steps 2 --data.train my.jsonl --data.val my.jsonl --data.limit 2"
@@ -86,7 +87,7 @@ def trained(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("LIT_DLM_CACHE", str(folder / "tokens"))
-        for method in ("block_dlm", "dlite"):
+        for method in ("block_dlm", "block_dlm_joint", "sigma", "dlite"):
             run(["fit", "--config", f"configs/tiny/{method}.yaml"])
     shutil.copytree(folder / "runs/tiny-block_dlm", folder / "runs/x")
     return folder
