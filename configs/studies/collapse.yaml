@@ -5,7 +5,7 @@
 # Against it: the tokens spread, and the gain at 4 steps is no larger. If nothing collapses, the task cannot test the claim.
 title: SUSReg on the tokens in use
 base: tiny/sigma_paper_loss
-seeds: [0, 1]
+seeds: [0, 1, 2]
 set:
   model.latent_size: 6
   model.susreg.tokens: used

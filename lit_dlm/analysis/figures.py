@@ -115,7 +115,7 @@ def _lines(panel: Axes, lines: Lines, x: str, values: Sequence[str] | None, y: s
         up, across = (None if part is None or part.isna().all() else part for part in (rows[f"{y} se"], spread))
         panel.errorbar(places, rows[y], up, across, style, label=name, markersize=5 if joined else 7, capsize=2)
     if values is None:
-        panel.margins(0.14)  # for the points' names
+        panel.margins(0.14, 0.25)  # for the points' names
     else:
         _label(panel, values)
 
