@@ -18,7 +18,7 @@ def name_points(panel: Axes, named: Sequence[tuple[Any, str, str]]) -> None:
     """Each (point, name, colour) takes the nearest free place, or else the least crowded. The panel has been drawn."""
     to_pixels, pixels_per_point = panel.transData.transform, panel.figure.dpi / 72
     taken = [Bbox([to_pixels(point)] * 2).padded(MARKER_RADIUS) for point, _, _ in named]
-    paths = [line.get_xydata() for line in panel.lines if line.get_linestyle() != "None"]
+    paths = [np.asarray(line.get_xydata()) for line in panel.lines if line.get_linestyle() != "None"]
     paths += [segment for bars in panel.collections for segment in bars.get_segments()]  # type: ignore[attr-defined]
     strokes = [_dots(a, b) for path in paths if len(path) for a, b in pairwise(to_pixels(path))]
     # Long names have the fewest places to choose from.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed._functional_collectives as collectives
@@ -19,7 +19,7 @@ from lit_dlm_kernels.sizes import cdiv
 
 
 class SequenceGroup(NamedTuple):
-    name: str  # of the process group, which compiled code can take as a constant
+    name: Any  # of the process group, which compiled code can take as a constant
     size: int
     rank: int
 
@@ -42,10 +42,10 @@ class SequenceGroup(NamedTuple):
 
 
 class OwnRows(NamedTuple):
-    """This rank's part of `count` rows, which all ranks of its group hold. Without a group, all of them."""
+    """This rank's part of `length` rows, which all ranks of its group hold. Without a group, all of them."""
 
     group: SequenceGroup | None
-    count: int
+    length: int
     each: int
 
     @property
@@ -58,10 +58,10 @@ class OwnRows(NamedTuple):
         return _padded(x[self.rows], self.each) if self.group else x
 
     def gather(self, own: Tensor) -> Tensor:
-        if self.group is None or not self.count:
+        if self.group is None or not self.length:
             return own
         own = _padded(own, self.each)
-        return self.group.exchange(own.expand(self.group.size, *own.shape)).flatten(0, 1)[: self.count]
+        return self.group.exchange(own.expand(self.group.size, *own.shape)).flatten(0, 1)[: self.length]
 
     def add_up(self, own: Tensor) -> Tensor:
         return own if self.group is None else self.group.exchange(own.expand(self.group.size)).sum()

@@ -79,10 +79,11 @@ class TargetReader:
             for group in groups
             for states in self._passes(_joined([texts[i] for i in group]), torch.cat([kept[i] for i in group]))
         )
-        left, found = sum(self._count_passes(sum(len(texts[i].token_ids) for i in group)) for group in groups), []
+        needed = sum(self._count_passes(sum(len(texts[i].token_ids) for i in group)) for group in groups)
+        found: list[TargetStates] = []
         with target.inference():
-            while target.must_run(len(found) < left):
-                if len(found) < left:
+            while target.must_run(len(found) < needed):
+                if len(found) < needed:
                     found.append(next(passes))
                 else:  # so that the other ranks get this one's shards
                     next(self._passes(Documents.from_lists([[0]], [[False]]), torch.tensor([True])))

@@ -209,10 +209,9 @@ class ContinuousModel(Method):
                     z.dtype
                 )
         hidden = streams.read(self.backbone, denoiser.inputs(z, gamma, estimate), cache)
-        rows = map(truth.at_scored, (hidden.noisy, evidence(z, gamma), truth.token_ids))
-        total, errors = denoiser.errors(
-            *rows, weights=None if weights is None else weights[truth.cells // self.block_size]
-        )
+        noisy, seen, token_ids = map(truth.at_scored, (hidden.noisy, evidence(z, gamma), truth.token_ids))
+        by_token = None if weights is None else weights[truth.cells // self.block_size]
+        total, errors = denoiser.errors(noisy, seen, token_ids, by_token)
         by_cell = z.new_zeros(truth.scored.numel(), 2).index_put((truth.cells,), errors.to(z.dtype))
         clean = self.backbone.weighted_cross_entropy(hidden.next_token, targets, weights=1.0)
         return Loss(total, by_cell.view(-1, self.block_size, 2).sum(1)), clean

@@ -64,7 +64,7 @@ def _compare(pairs: Sequence[tuple[Tested, Tested]], measure: str) -> dict[str, 
     found = paired_difference(baseline, arm, same_model=first.point is second.point)
     decoding = {flag.partition("=")[0][2:] for flag in {*first.setting.decoding} ^ {*second.setting.decoding}}
     return {
-        "baseline": float(np.mean([test.figures[measure] for test, _ in pairs], dtype=float)),  # type: ignore[arg-type]
+        "baseline": float(np.array([test.figures[measure] for test, _ in pairs], dtype=float).mean()),
         **found._asdict(),
         "verdict": found.verdict,
         "seeds": len(pairs),
