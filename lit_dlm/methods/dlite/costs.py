@@ -23,7 +23,7 @@ from lit_dlm.methods.dlite.target_states import TOKENS_PER_PASS
 
 
 class Load(NamedTuple):
-    tokens: int  # whose states are kept
+    history: int  # the tokens in the rounds' windows
     positions: torch.Tensor  # [A] of the anchors
     labels: int
 
@@ -80,13 +80,14 @@ class DrafterCosts(Costs):
         rounds = draw_rounds(documents, own.draft_length, own.anchors, torch.Generator().manual_seed(0))
         network = self._networks["teacher" if stage == "teacher" else "drafter"]
         window = max(x.window for name, x in self._networks.items() if name == "drafter" or stage != "stable")
-        is_read, _ = Examples.of(documents, rounds, window).thinned(window)
-        load = Load(int(is_read.sum()), documents.positions[rounds.anchors], int(rounds.weights.count_nonzero()))
-        features = load.tokens * len(network.taps.layers) * self.backbone.width * self.backbone_bytes
+        (in_rounds, in_windows), _ = Examples.of(documents, rounds, window).thinned(window)
+        load = Load(int(in_windows.sum()), documents.positions[rounds.anchors], int(rounds.weights.count_nonzero()))
+        states = int(in_rounds.sum()) * len(network.taps.layers) + load.history * len(network.taps.history)
+        features = states * self.backbone.width * self.backbone_bytes
         work = (
-            self._reading(documents, load.tokens)
+            self._reading(documents, int((in_rounds | in_windows).sum()))
             + self._attention_scores(documents)
-            + self.head(int(documents.supervised[is_read].sum()), gradient=False)
+            + self.head(int(documents.supervised[in_rounds].sum()), gradient=False)
             + Work(saved_bytes=features, passing_bytes=features)
             + self._drafting(network, load, gradient=True)
         )
@@ -134,7 +135,7 @@ class DrafterCosts(Costs):
         queries, slots, past = (
             anchors * network.query_count,
             anchors * network.slot_count,
-            load.tokens * bool(network.window),
+            load.history * bool(network.window),
         )
         start, end = network.visible_history(load.positions, network.window)
         history = int((end - start).sum()) * bool(network.window)

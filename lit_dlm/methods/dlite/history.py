@@ -12,17 +12,16 @@ from lit_dlm.backbone.layout import Layout
 from lit_dlm.backbone.transfer import int_tensor, upload
 from lit_dlm.engine.row import Row
 from lit_dlm.methods.dlite.layers import Attend
-from lit_dlm.methods.dlite.network import DraftNetwork
-from lit_dlm.methods.dlite.rounds import Examples
+from lit_dlm.methods.dlite.network import DraftNetwork, pick_layers
+from lit_dlm.methods.dlite.rounds import Windows
 from lit_dlm_kernels import Backend, Spans, span_attention
 
 
-def history_in_batch(network: DraftNetwork, features: Tensor, examples: Examples, backend: Backend) -> list[Attend]:
-    """The keys are the batch's positions, and then each round's own."""
-    positions, anchors = examples.positions, examples.anchors
+def history_in_batch(network: DraftNetwork, features: Tensor, windows: Windows, backend: Backend) -> list[Attend]:
+    """`features` are those that history reads. The keys are the windows', and then each round's own."""
+    positions, indices, anchors = windows
     pasts = network.history(features, positions)
-    if examples.history is not None:
-        indices, anchors = examples.history
+    if indices is not None:
         positions, pasts = positions[indices], [(k[indices], v[indices]) for k, v in pasts]
     own = network.slot_count + network.query_count
     start, end = network.visible_history(positions[anchors], network.window)
@@ -77,6 +76,7 @@ class PagedHistory:
     def store(self, cache: PagedCache, layout: Layout, tokens: Tensor, features: Tensor) -> None:
         """Keep the features [n, layers, H] of these `tokens` [n] of a pass."""
         places, positions = (upload(x[tokens], features.device) for x in (cache.places(layout), layout.positions))
+        features = pick_layers(features, self.network.taps.history)
         for layer, (k, v) in enumerate(self.network.history(features, positions)):
             cache.store(("history", layer), places, k, v)
 

@@ -162,7 +162,7 @@ class DLiteDrafter(AroundFrozenModel):
         self.feature_cache_gb = feature_cache_gb
         self.sampler = sampler
         config = self.backbone.transformer.config
-        self._reader = TargetReader(self.backbone, choose_taps(self, config).layers, feature_cache_gb * 1e9)
+        self._reader = TargetReader(self.backbone, choose_taps(self, config), feature_cache_gb * 1e9)
         self.register_buffer("vocabulary", torch.arange(draft_vocabulary_size(self, config)))
         self.register_buffer("handed_over_at", torch.tensor(-1))
         self.register_buffer("teacher_is_done", torch.tensor(False))
@@ -236,7 +236,7 @@ class DLiteDrafter(AroundFrozenModel):
             drafter.add_history(config.hidden_size)
         drafter.load_state_dict(self._stored_history, strict=False)
         drafter.to(drafter.norm.weight.device)
-        self._reader = TargetReader(self.backbone, drafter.taps.layers, self.feature_cache_gb * 1e9)
+        self._reader = TargetReader(self.backbone, drafter.taps, self.feature_cache_gb * 1e9)
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.global_step == 0 and self._milestones().handed_over_at >= 0:
@@ -440,8 +440,8 @@ class DLiteDrafter(AroundFrozenModel):
         # A share with no documents still runs the drafter, on no rounds, so that it takes part in the reduction.
         documents = batch.local if len(batch.share) else Documents.from_lists([[0]], [[False]])
         window = max(network.window for network in networks if network is not None)
-        is_read, examples = Examples.of(documents, rounds, window).thinned(window)
-        return examples, self._reader(documents, is_read)
+        wanted, examples = Examples.of(documents, rounds, window).thinned(window)
+        return examples, self._reader(documents, wanted)
 
     def _predict(self, network: DraftNetwork | None, examples: Examples, states: TargetStates) -> Predictions:
         assert network is not None

@@ -112,7 +112,7 @@ class DraftNetwork(nn.Module):
         With history, `positions` [A] are the anchors' and `attends` has each layer's attention. Without, every
         round has the same positions.
         """
-        slots = self._slots(_pick(features, self.taps.slots))
+        slots = self._slots(pick_layers(features, self.taps.slots).float())
         first = self._query(anchor if self.embedding_scale == 1 else anchor / self.embedding_scale)[:, None]
         masks = self.placeholders if self.mask_embedding is None else self._query(self.mask_embedding[None])
         x = torch.cat([first, masks.expand(len(first), self.query_count - 1, -1)], dim=1)
@@ -123,8 +123,8 @@ class DraftNetwork(nn.Module):
         return self.norm(x[:, -self.draft_length :])
 
     def history(self, features: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values [N, kv_heads, D] for features [N, layers, H] at these positions."""
-        taps = self._scaled(_pick(features, self.taps.history))
+        """Each layer's keys and values [N, kv_heads, D] for the features [N, history's layers, H] at `positions`."""
+        taps = self._scaled(features.float())
         states = self.history_norm(self.from_history(taps.flatten(1)).float())
         rotate = self.rope(positions.to(states.device))
         return [layer.history(states, rotate) for layer in self.layers]  # type: ignore[operator]
@@ -155,6 +155,6 @@ class DraftNetwork(nn.Module):
         return self.slot_norm(features + self.depth_embedding)
 
 
-def _pick(features: Tensor, layers: list[int]) -> Tensor:
+def pick_layers(features: Tensor, layers: list[int]) -> Tensor:
     """`features[:, layers]`, which would copy the list to the device and wait for it."""
-    return torch.cat([features[:, :0], *(features[:, layer, None] for layer in layers)], dim=1).float()
+    return torch.cat([features[:, :0], *(features[:, layer, None] for layer in layers)], dim=1)

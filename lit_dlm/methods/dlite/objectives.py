@@ -35,7 +35,7 @@ class Predictions:
         (token_ids, positions, anchors, before, cells, *_), device = examples, target.device
         inputs = states.features[anchors - 1], target.embed(token_ids[anchors])
         if network.window:
-            attends = history_in_batch(network, states.features, examples, target.attention_backend)
+            attends = history_in_batch(network, states.history, examples.windows, target.attention_backend)
             hidden = network(*inputs, positions[anchors], attends)
         else:
             hidden = network(*inputs)

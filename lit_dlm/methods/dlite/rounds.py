@@ -26,6 +26,21 @@ class Totals(NamedTuple):
     rounds: int
 
 
+class Wanted(NamedTuple):
+    """Of which tokens [N] the target's states are needed."""
+
+    in_rounds: Tensor  # all tapped layers: just before an anchor or a label
+    in_windows: Tensor  # only the layers that history reads
+
+
+class Windows(NamedTuple):
+    """The rounds' history. Each window is one range of the keys, up to its anchor."""
+
+    positions: Tensor  # [S] of the tokens that history reads
+    keys: Tensor | None  # with branches: [M] indices of those. Without, each token is one key
+    anchors: Tensor  # [A] among the keys
+
+
 class Examples(NamedTuple):
     """A batch's rounds, as the device needs them."""
 
@@ -35,35 +50,41 @@ class Examples(NamedTuple):
     before: Tensor  # [A, K] the index of the token before each label
     cells: Tensor  # [n] where there is a label, among the A · K
     weights: Tensor  # [n]
-    history: tuple[Tensor, Tensor] | None  # with branches: the indices [M] of the keys, and the anchors' [A] among them
+    windows: Windows
 
     @classmethod
     def of(cls, documents: Documents, rounds: Rounds, window: int = 0) -> "Examples":
         """`window` is the longest history of the networks that will read them."""
-        history = None
+        windows = Windows(documents.positions, None, rounds.anchors)
         if window and documents.shared is not None:
             # A query has one range for its history, so each branch gets a copy of the keys that it can reach.
             indices, lengths = documents.with_history(window)
             copied = (lengths - documents.lengths).cumsum(0)
-            history = indices, rounds.anchors + copied[documents.document_index[rounds.anchors]]
+            anchors = rounds.anchors + copied[documents.document_index[rounds.anchors]]
+            windows = Windows(documents.positions, indices, anchors)
         weights = rounds.weights.flatten()
         cells, before = weights.nonzero()[:, 0], rounds.before_each_label()
-        return cls(documents.token_ids, documents.positions, rounds.anchors, before, cells, weights[cells], history)
+        return cls(documents.token_ids, documents.positions, rounds.anchors, before, cells, weights[cells], windows)
 
-    def thinned(self, window: int) -> tuple[Tensor, "Examples"]:
-        """Which [N] tokens the rounds read, and the same rounds among those alone. Each window stays in one piece."""
-        keys, anchors = self.history or (torch.arange(len(self.token_ids)), self.anchors)
-        starts = anchors - self.positions[self.anchors].clamp(max=max(1, window))
+    def thinned(self, window: int) -> tuple[Wanted, "Examples"]:
+        """The tokens that the rounds read, and the same rounds among those alone."""
+        positions, copies, anchors = self.windows
+        keys = torch.arange(len(positions)) if copies is None else copies
+        starts = anchors - self.positions[self.anchors].clamp(max=window)
         opened = starts.bincount(minlength=len(keys) + 1) - (anchors + 1).bincount(minlength=len(keys) + 1)
-        is_seen, is_read = opened.cumsum(0)[:-1] > 0, torch.zeros_like(self.token_ids, dtype=torch.bool)
-        is_read[torch.cat([keys[is_seen], self.before.flatten()])] = is_read[0] = True
-        place = is_read.cumsum(0) - 1
-        return is_read, self._replace(
-            token_ids=self.token_ids[is_read],
-            positions=self.positions[is_read],
+        is_seen = opened.cumsum(0)[:-1] > 0
+        is_seen[0] = True  # so that a share without rounds has no empty tensors
+        in_rounds, in_windows = torch.zeros(2, len(positions), dtype=torch.bool)
+        in_rounds[torch.cat([self.anchors - 1, self.before.flatten()])] = in_rounds[0] = True
+        in_windows[keys[is_seen]] = True
+        place = in_rounds.cumsum(0) - 1
+        seen_copies = None if copies is None else in_windows.cumsum(0)[copies[is_seen]] - 1
+        return Wanted(in_rounds, in_windows), self._replace(
+            token_ids=self.token_ids[in_rounds],
+            positions=self.positions[in_rounds],
             anchors=place[self.anchors],
             before=place[self.before],
-            history=self.history and (place[keys[is_seen]], is_seen.cumsum(0)[anchors] - 1),
+            windows=Windows(positions[in_windows], seen_copies, is_seen.cumsum(0)[anchors] - 1),
         )
 
 

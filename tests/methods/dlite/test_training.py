@@ -66,11 +66,12 @@ def test_the_targets_states_from_the_anchor_on_do_not_reach_its_round(tmp_path, 
     states = model._reader(text)
 
     def changed_rounds(positions):
-        features = states.features.clone()
-        features[positions] += torch.randn_like(features[positions])
+        features, history = states.features.clone(), states.history.clone()
+        for changed in (features[positions], history[positions]):
+            changed += torch.randn_like(changed)
         before, after = (
             model._predict(model.drafter, Examples.of(text, rounds), s).features.view(3, -1)
-            for s in (states, states._replace(features=features))
+            for s in (states, states._replace(features=features, history=history))
         )
         return (before != after).any(-1).tolist()
 
