@@ -14,19 +14,22 @@ TEXT_COLUMNS = ("measure", "verdict", "changed")
 
 
 def describe(row: Mapping[Any, Any]) -> list[str]:
-    """The baseline's value, the difference with its interval, and the verdict."""
+    """The baseline's value, the difference with its interval, what that is over, and the verdict."""
     scale = (row["high"] - row["low"]) / 2 if row["high"] > row["low"] else abs(row["difference"])
     decimals = min(6, max(0, 1 - math.floor(math.log10(scale)))) if 0 < scale < math.inf else 3
     difference, low, high = (f"{row[name]:+.{decimals}f}" for name in ("difference", "low", "high"))
     interval = "" if math.isnan(row["low"]) else f" ({low}, {high})"
-    return [f"{row['baseline']:.{decimals}f}", difference + interval, row["verdict"] + _remedy(row)]
+    over = f"{row['seeds']} × {row['questions']}" if row["questions"] else f"{row['seeds']}, seeds only"
+    return [f"{row['baseline']:.{decimals}f}", difference + interval, over, row["verdict"] + _remedy(row)]
 
 
 def _remedy(row: Mapping[Any, Any]) -> str:
     if row["verdict"] != "cannot tell":
         return " (one model)" * (row["seeds"] == 1)
+    if not math.isfinite(row["difference"]):
+        return ": the measure is not finite"
     if math.isnan(row["low"]):
-        return ": needs 2 seeds or more" * (row["seeds"] == 1)
+        return ": needs 2 seeds or more"
     if row["low"] == row["high"]:
         return ": no difference at all"
     if math.isfinite(row["seeds_needed"]):

@@ -85,7 +85,8 @@ def draw(summary: pd.DataFrame, axes: Mapping[str, Sequence[str]], plot: Plot, y
             panel.set_xscale("log", base=2)
             panel.xaxis.set_major_formatter("{x:g}")
     legend = ", ".join(map(short_name, series))
-    panels[0, 0].set_ylabel(legend if plot.kind == "heatmap" else y)
+    with_bars = f"{y} (± standard error)" if summary[f"{y} se"].notna().any() else y
+    panels[0, 0].set_ylabel(legend if plot.kind == "heatmap" else with_bars)
     if series and plot.kind != "heatmap":
         figure.legend(
             *panels[0, 0].get_legend_handles_labels(), title=legend, loc="outside right center", frameon=False

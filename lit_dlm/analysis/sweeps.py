@@ -36,7 +36,7 @@ class SweepResults:
         baseline: The axis whose values are compared, with the value that they are compared to.
         differences: Indexed by the axes, one for each other setting and each `measure`: the `baseline`'s value, the
             `difference` with its 95% interval from `low` to `high`, the `verdict`, the `seeds_needed`, the numbers of
-            paired `seeds` and `questions`, and the settings that are `changed`.
+            paired `seeds` and of `questions` (0 if only seeds count), and the settings that are `changed`.
     """
 
     title: str
@@ -58,10 +58,15 @@ class SweepResults:
         return pd.DataFrame(columns).reset_index()
 
     def table(self) -> str:
-        """In Markdown, as mean ± standard error."""
+        """In Markdown, as mean ± standard error. A mean that leaves out a seed's NaN says so."""
+        rows = self.rows.reindex(columns=[*self.axes, *self.measures])
+        counts = rows.groupby(list(self.axes), sort=False).count().to_dict("records")
         lines = [[*self.axes, *self.measures, "seeds"]]
-        for row in self.summary().to_dict("records"):
-            figures = [_with_error(row[measure], row[f"{measure} se"]) for measure in self.measures]
+        for row, count in zip(self.summary().to_dict("records"), counts, strict=True):
+            figures = [
+                _with_error(row[name], row[f"{name} se"]) + f" (of {count[name]})" * (0 < count[name] < row["seeds"])
+                for name in self.measures
+            ]
             lines.append([*(row[axis] for axis in self.axes), *figures, str(row["seeds"])])
         return _markdown(lines)
 
@@ -69,14 +74,14 @@ class SweepResults:
         """In Markdown: each setting's difference from its baseline. Empty if there is nothing to compare."""
         if self.differences.empty:
             return ""
-        lines = [[*self.axes, "measure", "baseline", "difference (95% interval)", "verdict"]]
+        lines = [[*self.axes, "measure", "baseline", "difference (95% interval)", "seeds × questions", "verdict"]]
         several, compared = {}, list(self.axes).index(next(iter(self.baseline)))
         for labels, row in zip(self.differences.index, self.differences.to_dict("records"), strict=True):
             lines.append([*labels, row["measure"], *differences.describe(row)])
             if ", " in row["changed"]:
                 several[labels[compared]] = row["changed"]
         notes = [f"{arm} changes several settings at once: {changed}." for arm, changed in several.items()]
-        heading = f"Against {self._baseline_name()}, on paired seeds and questions."
+        heading = f"Against {self._baseline_name()}, on paired seeds."
         return "\n\n".join([for_table_cell(heading), _markdown(lines), *map(for_table_cell, notes)])
 
     def differences_figure(self) -> Figure:

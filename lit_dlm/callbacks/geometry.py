@@ -10,6 +10,7 @@ from lit_dlm.callbacks.projector import log_embeddings
 from lit_dlm.callbacks.reporting import log_figure, log_scalars, plot_by_index
 from lit_dlm.callbacks.study import Study
 from lit_dlm.errors import require
+from lit_dlm.evaluation.spectra import covariance, variance_shares, variance_shares_if_random
 from lit_dlm.methods.base import Method
 from lit_dlm.training.distributed.sharding import own_class
 
@@ -58,8 +59,8 @@ class EmbeddingGeometry(Study):
         if not table.isfinite().all():  # training reports that
             return
         use = module.data.val_documents().count_supervised(len(table))
-        variances, directions = torch.linalg.eigh(table.double().T.cov(correction=0, fweights=use))
-        shares = dict(enumerate((variances / variances.sum()).flip(0).tolist(), 1))
+        directions = torch.linalg.eigh(covariance(table, use)).eigenvectors
+        shares = dict(enumerate(variance_shares(table, use).tolist(), 1))
         quantiles = dict(zip(QUANTILES, distances.quantile(torch.tensor(QUANTILES)).tolist(), strict=True))
         log_scalars(
             trainer,
@@ -73,7 +74,8 @@ class EmbeddingGeometry(Study):
             plane.scatter(*(shown.double() @ directions[:, [-1, -2]]).T, s=sizes, alpha=0.5, linewidths=0)
             plane.set(xlabel="component 1", ylabel="component 2", aspect="equal", xlim=(-1.1, 1.1), ylim=(-1.1, 1.1))
             plot_by_index(spectrum, shares, "principal component", "share of the variance")
-            spectrum.axhline(1 / len(shares), color="grey", linestyle="--", label="uniform on the sphere")
+            if_random = variance_shares_if_random(use, len(shares))
+            spectrum.plot(list(shares), if_random, color="grey", linestyle="--", label="random points, used as often")
             spectrum.legend()
             neighbours.hist(distances.numpy(), bins=50, range=(0, max(1.5, float(distances.max()))))
             neighbours.set(xlabel="distance to the nearest neighbour", ylabel="tokens")

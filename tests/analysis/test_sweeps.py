@@ -43,6 +43,11 @@ def test_the_table_has_means_and_standard_errors_of_the_seeds_that_finished(resu
     assert r"=1\|\<b\>" in results.table()
 
 
+def test_a_mean_that_leaves_out_a_finished_seed_says_so(results):
+    results.rows.loc[0, "score"] = float("nan")
+    assert "3.00 (of 1)" in results.table()
+
+
 def test_labels_come_back_from_the_folder_as_the_text_that_they_were(results, tmp_path):
     results.write(tmp_path)
     pd.testing.assert_frame_equal(read_sweep(tmp_path).rows, results.rows, check_dtype=False)

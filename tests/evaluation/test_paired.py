@@ -1,10 +1,14 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from lit_dlm.analysis.differences import describe
 from lit_dlm.evaluation.paired import paired_difference
+from lit_dlm.runs.sweeping import comparing
+from lit_dlm.runs.sweeping.file import Sweep
 
 
 def sums(values):
@@ -20,7 +24,7 @@ def test_without_questions_it_is_the_paired_t_interval():
 
 
 def test_one_seed_decides_only_between_two_ways_to_decode_one_model():
-    baseline, arm = sums([[0, 1, 0, 0, 1, 0, 0, 0, 0, 0]]), sums([[1, 1, 1, 1, 1, 1, 1, 0, 1, 1]])
+    baseline, arm = sums([[0, 1, 0, 0, 2, 0, 0, 0, 0, 0]]), sums([[1, 1, 1, 1, 2, 1, 1, 0, 1, 1]])
     apart, together = paired_difference(baseline, arm), paired_difference(baseline, arm, same_model=True)
     assert (apart.verdict, math.isnan(apart.low), apart.difference) == ("cannot tell", True, pytest.approx(0.7))
     expected = stats.ttest_rel(arm[0, :, 0], baseline[0, :, 0]).confidence_interval()
@@ -31,6 +35,21 @@ def test_one_seed_decides_only_between_two_ways_to_decode_one_model():
 def test_seeds_that_agree_by_chance_give_no_certainty():
     found = paired_difference(sums(np.zeros((3, 6))), sums(np.eye(6)[:3]))
     assert found.high - found.low > 0.3
+
+
+@pytest.mark.parametrize("differing", [0, 2, 4, 6, 12])
+def test_a_few_differing_answers_decide_only_if_mcnemars_exact_test_does(differing):
+    found = paired_difference(sums([np.zeros(128)]), sums([np.arange(128) < differing]), same_model=True)
+    assert (found.verdict == "higher") == (2 * 0.5**differing < 0.05)
+    assert found.high - found.low > 3 / 128
+
+
+def test_arms_with_other_questions_get_welchs_variance():
+    generator = np.random.default_rng(0)
+    baseline, arm = generator.normal(size=200), generator.normal(size=300)
+    found = paired_difference(sums([baseline] * 3), sums([arm] * 3), same_questions=False)
+    expected = stats.ttest_ind(arm, baseline, equal_var=False).confidence_interval()
+    assert (found.low, found.high) == pytest.approx(tuple(expected), abs=1e-3)
 
 
 def test_a_ratio_is_of_sums():
@@ -56,3 +75,19 @@ def test_the_seeds_needed_are_those_of_a_power_table():
     assert found.seeds_needed == 34
     mixed = sums([[3, -3, 0.1], [3.1, -3, 0]])
     assert paired_difference(0 * mixed + [0, 1], mixed).seeds_needed == math.inf
+
+
+def test_a_sweep_counts_the_seeds_that_it_compares_and_keeps_an_arm_whose_measure_is_never_finite():
+    values = {"base": [1, 2, 3], "some": [2, None, 5], "none": [None] * 3}
+    sweep = Sweep.parse(
+        {"base": "b", "seeds": [0, 1, 2], "grid": {"arm": {x: {} for x in values}}, "measures": ["m"]}, ""
+    )
+    settings = list(sweep.settings({}, {}))
+    tests = [
+        comparing.Tested(SimpleNamespace(seed=seed, config={}), setting, {"m": value}, "", {})
+        for setting in settings
+        for seed, value in enumerate(values[setting.labels["arm"]])
+    ]
+    some, none = comparing.differences(sweep, settings, tests).to_dict("records")
+    assert (some["seeds"], some["difference"], some["baseline"]) == (2, 1.5, 2)
+    assert describe(none)[-2:] == ["0, seeds only", "cannot tell: the measure is not finite"]

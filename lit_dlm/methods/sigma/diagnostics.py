@@ -1,12 +1,11 @@
 """Figures that describe the geometry. Tokens count by their use, or those that never occur would hide a collapse."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lit_dlm.backbone.losses import map_chunks
+from lit_dlm.evaluation.spectra import covariance, variance_shares_if_random
 from lit_dlm.methods.sigma.denoiser import Geometry
-from lit_dlm.seeds import seeded_generator
 
 NEIGHBOUR_QUERIES = 4096
 
@@ -26,14 +25,13 @@ def describe_geometry(geometry: Geometry, use: Tensor) -> dict[str, float]:
 
 
 def describe_embeddings(table: Tensor, use: Tensor) -> dict[str, float]:
-    """Nothing for a single token. Few or unevenly used ones fill fewer dimensions even if they lie at random."""
+    """Nothing for a single token."""
     if len(table) < 2:
         return {}
-    scattered = F.normalize(torch.randn(table.shape, generator=seeded_generator("scattered")), dim=-1)
     distances = nearest_neighbour_distances(table, use)
     return {
         "effective_dimension": effective_dimension(table, use),
-        "effective_dimension_if_random": effective_dimension(scattered, use),
+        "effective_dimension_if_random": float(1 / variance_shares_if_random(use, table.shape[1]).square().sum()),
         "neighbour_distance_median": float(distances.median()),
         "neighbour_distance_min": float(distances.min()),
     }
@@ -41,8 +39,8 @@ def describe_embeddings(table: Tensor, use: Tensor) -> dict[str, float]:
 
 def effective_dimension(table: Tensor, use: Tensor | None = None) -> float:
     """(Σ λ)² / Σ λ² over the principal variances: k if the points spread evenly over k dimensions."""
-    covariance = table.double().T.cov(correction=0, fweights=use)
-    return float(covariance.trace() ** 2 / covariance.square().sum())
+    spread = covariance(table, use)
+    return float(spread.trace() ** 2 / spread.square().sum())
 
 
 def nearest_neighbour_distances(table: Tensor, use: Tensor | None = None) -> Tensor:

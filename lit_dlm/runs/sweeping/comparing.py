@@ -46,8 +46,7 @@ def differences(sweep: Sweep, settings: Sequence[Setting], tests: Sequence[Teste
         for setting in (setting for setting in settings if setting.labels[axis] != label):
             baseline, arm = by_seed({**setting.labels, axis: label}), by_seed(setting.labels)
             pairs = [(baseline[seed], arm[seed]) for seed in sweep.seeds if seed in baseline and seed in arm]
-            pairs = [pair for pair in pairs if not any(pd.isna(test.figures.get(measure)) for test in pair)]
-            if pairs:
+            if pairs := [pair for pair in pairs if all(measure in test.figures for test in pair)]:
                 labels.append(setting.labels)
                 rows.append({"measure": measure, **_compare(pairs, measure)})
     # The axes are the index, so that they may have any name.
@@ -55,20 +54,26 @@ def differences(sweep: Sweep, settings: Sequence[Setting], tests: Sequence[Teste
 
 
 def _compare(pairs: Sequence[tuple[Tested, Tested]], measure: str) -> dict[str, Any]:
-    (first, second), everything = pairs[0], [test for pair in pairs for test in pair]
-    by_question = all(measure in test.sums and test.questions == first.questions for test in everything)
+    """On the seeds whose measure is a number in both arms. If there are none, the difference is NaN."""
+    finite = [pair for pair in pairs if not any(pd.isna(test.figures[measure]) for test in pair)]
+    (first, second), sides = (finite or pairs)[0], list(zip(*finite or pairs, strict=True))
+    # Questions that change with the seed are part of the seeds' spread.
+    by_question = bool(finite) and all(
+        measure in x.sums and x.questions == side[0].questions for side in sides for x in side
+    )
     baseline, arm = (
         np.array([test.sums[measure] if by_question else [(test.figures[measure], 1)] for test in side], dtype=float)
-        for side in zip(*pairs, strict=True)
+        for side in sides
     )
-    found = paired_difference(baseline, arm, same_model=first.point is second.point)
+    same_model, same_questions = first.point is second.point, first.questions == second.questions
+    found = paired_difference(baseline, arm, same_model=same_model, same_questions=same_questions)
     decoding = {flag.partition("=")[0][2:] for flag in {*first.setting.decoding} ^ {*second.setting.decoding}}
     return {
-        "baseline": float(np.array([test.figures[measure] for test, _ in pairs], dtype=float).mean()),
+        "baseline": float(np.array([test.figures[measure] for test in sides[0]], dtype=float).mean()),
         **found._asdict(),
         "verdict": found.verdict,
-        "seeds": len(pairs),
-        "questions": baseline.shape[1] if by_question else 0,
+        "seeds": len(finite),
+        "questions": arm.shape[1] if by_question else 0,
         "changed": ", ".join([*_changed(first.point.config, second.point.config), *sorted(decoding)]),
     }
 

@@ -69,5 +69,4 @@ def test_at_ten_times_the_length_the_peak_grows_by_little_more_than_the_targets_
         return peak_megabytes(lambda: model(batch)["loss"].backward())
 
     keys_and_values = 2 * 24 * sizes.num_key_value_heads * sizes.head_dim * 4 * (5120 - 512) / 1e6
-    print(peak(5120), peak(512), keys_and_values)
     assert peak(5120) - peak(512) < 1.25 * keys_and_values

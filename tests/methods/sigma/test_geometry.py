@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from lit_dlm import DataModule
 from lit_dlm.backbone import losses
+from lit_dlm.evaluation.spectra import variance_shares_if_random
 from lit_dlm.methods.sigma import SUSReg
 from lit_dlm.methods.sigma.denoiser import Geometry
 from lit_dlm.methods.sigma.diagnostics import describe_geometry, effective_dimension, nearest_neighbour_distances
@@ -83,3 +84,9 @@ def test_susreg_on_the_used_tokens_moves_no_other():
     [gradient] = torch.autograd.grad(statistic, model.denoiser.geometry.embeddings)
     moved = model.tokenizer.convert_ids_to_tokens(gradient.any(-1).nonzero()[:, 0].tolist())
     assert set(moved) == {"10 ", "11 ", "12 ", "pens ", "<|endoftext|>"}
+
+
+def test_random_points_fill_all_dimensions_only_if_many_are_in_use():
+    assert variance_shares_if_random(torch.ones(20_000, dtype=torch.int64), 4) == pytest.approx([0.25] * 4, abs=0.01)
+    # Three points span a plane.
+    assert variance_shares_if_random(torch.tensor([5, 0, 1, 2]), 4)[2:] == pytest.approx([0, 0], abs=1e-9)
