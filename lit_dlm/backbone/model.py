@@ -139,10 +139,15 @@ class Backbone(nn.Module):
         With `layers`, which rise and end with the last, their outputs as [n, layers, H]. The last is after the norm.
         """
         if self.obstacle:
-            states = native_forward(
-                self.transformer, inputs, layout, layers, pass_tokens=self.own_pass_tokens, in_step=self.is_sharded
+            return native_forward(
+                self.transformer,
+                inputs,
+                layout,
+                outputs,
+                layers,
+                pass_tokens=self.own_pass_tokens,
+                in_step=self.is_sharded,
             )
-            return states if outputs is None else states[upload(outputs, states.device)]
         embeddings = inputs if inputs.is_floating_point() else self.embed(inputs)
         if len(embeddings) == 0:
             # A rank with no documents still has to take part in the gradients' reduction.

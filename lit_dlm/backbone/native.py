@@ -33,6 +33,7 @@ def native_forward(
     transformer: PreTrainedModel,
     inputs: Tensor,
     layout: Layout,
+    outputs: Tensor | None,
     layers: Sequence[int] | None,
     *,
     pass_tokens: int,
@@ -44,16 +45,21 @@ def native_forward(
     """
     lengths, table = _document_lengths(layout), transformer.get_input_embeddings().weight
     documents, passes = upload(inputs, table.device).split(lengths) if lengths else (), _passes(lengths, pass_tokens)
-    inner, starts = (layers or ())[:-1], torch.tensor([0, *lengths]).cumsum(0).tolist()
+    inner, outputs = (layers or ())[:-1], torch.arange(len(inputs)) if outputs is None else outputs.cpu()
+    document = torch.repeat_interleave(torch.tensor(lengths, dtype=torch.int64))[outputs]
+    position = layout.positions.cpu()[outputs]
     filler = inputs.new_zeros(1, 1, *inputs.shape[1:], device=table.device)
     for _ in range(ranks.largest(len(passes))[0] - len(passes) if in_step else 0):
-        _states(transformer, filler, ())
-    states = table.new_empty(len(inputs), len(inner) + 1, table.shape[1])
+        _states(transformer, filler, (), ())
+    states = table.new_empty(len(outputs), len(inner) + 1, table.shape[1])
     for members in passes:
+        row = torch.full((len(lengths),), -1).index_copy(0, torch.tensor(members), torch.arange(len(members)))[document]
+        wanted = (row >= 0).nonzero()[:, 0]
+        place, *cells = (upload(x, table.device) for x in (wanted, row[wanted], position[wanted]))
         # Padded at the end, where a causal model does not look.
-        found = _states(transformer, pad_sequence([documents[index] for index in members], batch_first=True), inner)
-        for row, index in enumerate(members):
-            states[starts[index] : starts[index + 1]] = torch.stack([x[row, : lengths[index]] for x in found], dim=1)
+        padded = pad_sequence([documents[index] for index in members], batch_first=True)
+        for layer, found in enumerate(_states(transformer, padded, inner, tuple(cells))):
+            states[place, layer] = found.to(states.dtype)
     return states[:, 0] if layers is None else states
 
 
@@ -103,20 +109,22 @@ def _passes(lengths: list[int], most_tokens: int) -> list[list[int]]:
     return passes
 
 
-def _states(transformer: PreTrainedModel, rows: Tensor, inner: Sequence[int]) -> list[Tensor]:
+def _states(
+    transformer: PreTrainedModel, rows: Tensor, inner: Sequence[int], cells: tuple[Tensor, ...]
+) -> list[Tensor]:
     model = transformer.base_model
-    with _tapping([*(model.layers[layer] for layer in inner), model]) as states:
+    with _tapping([*(model.layers[layer] for layer in inner), model], cells) as states:
         model(**{"inputs_embeds" if rows.is_floating_point() else "input_ids": rows}, use_cache=False)
     return states
 
 
 @contextmanager
-def _tapping(modules: Sequence[nn.Module]) -> Iterator[list[Tensor]]:
-    """Their outputs, in the order in which they end. `output_hidden_states` would keep those of all layers."""
+def _tapping(modules: Sequence[nn.Module], cells: tuple[Tensor, ...] = ()) -> Iterator[list[Tensor]]:
+    """Their outputs at `cells`, in the order in which they end. `output_hidden_states` would keep all of all layers."""
     states: list[Tensor] = []
 
     def keep(_: nn.Module, __: Any, output: Any) -> None:
-        states.append(output if isinstance(output, Tensor) else output[0])
+        states.append((output if isinstance(output, Tensor) else output[0])[cells])
 
     with ExitStack() as hooks:
         for module in modules:

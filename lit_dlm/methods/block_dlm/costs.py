@@ -66,7 +66,11 @@ class BlockCosts(Costs):
         noisy, pairs = int(blocks.width.sum()), int((blocks.width * (blocks.start + blocks.width)).sum())
         scored, copies = int(blocks.scored_count.sum()), 1 + getattr(self.settings.distilling, "complement", False)
         outputs = (share if copies == 1 else 1) * scored + following
-        work = self.backbone_pass(clean + copies * noisy, outputs, clean_pairs + copies * pairs) + self.head(outputs)
+        work = self.backbone_pass(clean + copies * noisy, outputs, clean_pairs + copies * pairs)
+        if self.settings.distilling:  # whose entropy has no kernel
+            work += self.logits(outputs, self.backbone.width, trained=not self.freezes_backbone, tensors=7)
+        else:
+            work += self.head(outputs)
         passes = masking.passes if isinstance(masking := self.settings.masking, DecodeOrderMasking) else 0
         for left in (scored * (1 - done / passes) for done in range(passes)):
             work += self.backbone_pass(clean + noisy, left, clean_pairs + pairs, gradient=False)

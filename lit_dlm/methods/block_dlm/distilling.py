@@ -27,7 +27,7 @@ class Distilling:
     Args:
         entropy_weight: Of that entropy, beside the cross-entropy.
         temperature: Divides the logits whose entropy is taken.
-        masked_share: The noise level t of every block. By default it is drawn, as in a conversion.
+        masked_share: The fraction of every block to mask, at least one position. By default it is drawn.
         complement: Train on each block a second time, with its masks and its visible tokens exchanged.
     """
 
@@ -49,11 +49,15 @@ class Distilling:
         masked = torch.cat([masks.masked, blocks.scored(masks.masked.shape[1]) & ~masks.masked])
         return blocks[torch.arange(len(blocks)).repeat(2)], Masks(masked, masks.weight.new_ones(len(masked)))
 
-    def forcing(self, masks: int, rows: int) -> Forcing:
-        """For the scored rows of a pass, of which the first are the masks'."""
-        return Forcing(
-            self.entropy_weight * (torch.arange(rows) < masks).float(), torch.full((rows,), float(self.temperature))
-        )
+    def level(self, scored: Tensor) -> Tensor:
+        """t [M] for blocks of so many scored positions: `masked_share`, rounded to whole masks and at least one."""
+        assert self.masked_share is not None
+        count = scored.clamp(min=1).double()
+        return (self.masked_share * count).round().clamp(min=1) / count
+
+    def forcing(self, is_forced: Tensor) -> Forcing:
+        """For the scored rows [n] of a pass."""
+        return Forcing(self.entropy_weight * is_forced.float(), torch.full(is_forced.shape, float(self.temperature)))
 
 
 def forced_losses(logits: Tensor, targets: Tensor, weight: Tensor, temperature: Tensor) -> Tensor:

@@ -120,10 +120,10 @@ class MaskedTraining(Method):
     def _noised(self, batch: Batch, blocks: MaskedBlocks, fully_masked: float = 0.0) -> tuple[MaskedBlocks, Masks]:
         """This share's blocks, as they are trained on."""
         (mine, uniform, noise), partly = self._draw(batch, blocks), 1 - fully_masked
-        own, share = blocks[mine], self.distilling.masked_share if self.distilling else None
+        own = blocks[mine]
         level = MIN_NOISE + (1 - MIN_NOISE) * torch.where(uniform < partly, uniform / partly, 1.0)
-        if share is not None:
-            level = level.masked_fill(uniform < partly, max(share, MIN_NOISE))
+        if self.distilling and self.distilling.masked_share is not None:
+            level = torch.where(uniform < partly, self.distilling.level(own.scored_count), level)
 
         @torch.no_grad()
         def confidence(masked: Tensor) -> Tensor:
@@ -151,7 +151,8 @@ class MaskedTraining(Method):
         following = whole.next_token_targets[batch.owns(whole.document_index[whole.next_token_targets])]
         before = streams.clean_starts[whole.document_index[following]] + whole.positions[following] - 1
         scored = torch.cat([streams.outputs, before]), torch.cat([streams.targets, whole.token_ids[following]])
-        forcing = distilling and distilling.forcing(len(streams.outputs), len(scored[0]))
+        # Under the shift a clean token predicts a block's first mask, and the AR mode is not to be sharpened.
+        forcing = distilling and distilling.forcing(scored[0] >= streams.clean_length)
         by_mask = masks.weight[streams.block].float()
         weights = torch.cat([shares[0] * by_mask, torch.full((len(before),), float(shares[1]))])
         total, terms = self.launch(self._loss, streams.token_ids, streams.layout, *scored, weights, forcing)
@@ -162,7 +163,7 @@ class MaskedTraining(Method):
         self, documents: Documents, blocks: MaskedBlocks, masks: Masks, distilling: Distilling | None = None
     ) -> Tensor:
         streams = self._streams(documents, blocks, masks.masked)
-        forcing = distilling and distilling.forcing(len(streams.outputs), len(streams.outputs))
+        forcing = distilling and distilling.forcing(torch.ones_like(streams.outputs))
         scored = streams.outputs, streams.targets, masks.weight[streams.block].float()
         return self.launch(self._loss, streams.token_ids, streams.layout, *scored, forcing).total
 

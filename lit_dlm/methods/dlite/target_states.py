@@ -54,11 +54,11 @@ class TargetReader:
         remembered = self._choose_to_remember({keys[place]: texts[place] for place in new})
         # Later epochs have other anchors.
         kept = [_all_layers(lengths[place]) if keys[place] in remembered else masks[place] for place in new]
-        found = dict(zip(new, self._read([texts[place] for place in new], kept), strict=True))
+        found = dict(zip(new, self._read([texts[place] for place in new], kept, to_host=bool(remembered)), strict=True))
         parts = []
         for place, (key, mask) in enumerate(zip(keys, masks, strict=True)):
             if key in remembered:
-                self._cache[key] = TargetStates(*(x.to("cpu", copy=True) for x in found[place]))
+                self._cache[key] = TargetStates(*(x.clone() for x in found[place]))
             parts.append(self._recall(key, mask) if key in self._cache else found[place])
         # Concatenating also takes the tensors out of inference mode.
         columns = zip(*parts, strict=True)
@@ -66,7 +66,7 @@ class TargetReader:
 
     def _recall(self, key: tuple[bytes, ...], wanted: Wanted) -> TargetStates:
         features, best, log_normaliser, _ = self._cache[key]
-        history = pick_layers(features, self._taps.history)[wanted.in_windows]
+        history = features[wanted.in_windows.nonzero(), torch.tensor(self._taps.history, dtype=torch.int64)]
         return TargetStates(
             features[wanted.in_rounds], best[wanted.in_rounds], log_normaliser[wanted.in_rounds], history
         )
@@ -80,10 +80,11 @@ class TargetReader:
                 chosen.add(key)
         return chosen
 
-    def _read(self, texts: Sequence[_Text], kept: Sequence[Wanted]) -> list[TargetStates]:
+    def _read(self, texts: Sequence[_Text], kept: Sequence[Wanted], *, to_host: bool) -> list[TargetStates]:
+        """`to_host` moves each pass's states there at once, so that whole documents never lie on the device."""
         target, groups = self._target, list(self._groups(texts))
         passes = (
-            states
+            TargetStates(*(x.cpu() for x in states)) if to_host else states
             for group in groups
             for states in self._passes(
                 _joined([texts[i] for i in group]), Wanted(*map(torch.cat, zip(*(kept[i] for i in group), strict=True)))

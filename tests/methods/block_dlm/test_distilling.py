@@ -71,6 +71,26 @@ def test_the_masks_are_the_positions_that_decoding_would_fill_in_last(passes, sh
         assert_close(model(whole_batch(documents(chat(PROMPT, answer))))["diffusion"], expected, **CLOSE)
 
 
+@pytest.mark.parametrize(("share", "masks"), [(0, 1), (0.05, 1), (0.3, 1), (0.4, 2)])
+def test_a_fixed_share_masks_at_least_one_position_and_keeps_the_losss_scale(share, masks):
+    model = joint(attention=ON_THE_GRID, masking=RightmostMasking(), distilling=Distilling(0, masked_share=share))
+    answer, masked = random_tokens(B), list(range(B - masks, B))
+    logits = block_logits(stock(model), PROMPT, with_masks(model, answer, masked))
+    expected = F.cross_entropy(logits[masked], torch.tensor(answer)[masked])
+    assert_close(model(whole_batch(documents(chat(PROMPT, answer))))["diffusion"], expected, **CLOSE)
+
+
+def test_under_the_shift_the_ar_modes_entropy_is_not_penalised():
+    model = joint(attention=ON_THE_GRID, token_shift=True, distilling=Distilling(masked_share=1))
+    plain = stock(model)
+    first = int(plain(torch.tensor([PROMPT])).logits[0, -1].argmax())
+    answer = [first, *random_tokens(B - 1)]
+    logits = block_logits(plain, PROMPT, [model.mask_token_id] * B, True)
+    assert (logits.argmax(-1) == torch.tensor(answer)).tolist() == [True] + [False] * (B - 1)
+    found = model(whole_batch(documents(chat(PROMPT, answer))))["diffusion"]
+    assert_close(found, F.cross_entropy(logits, torch.tensor(answer)), **CLOSE)
+
+
 @pytest.mark.slow
 def test_finding_the_order_under_autocast_leaves_every_weight_its_gradient():
     model = tiny(BlockDLM, block_size=B, masking=DecodeOrderMasking(), distilling=Distilling())

@@ -16,7 +16,7 @@ from lit_dlm.backbone.model import Backbone
 from lit_dlm.cli.commands.plan import Plan
 from lit_dlm.data.word_problems import build_tokenizer
 from lit_dlm.methods.dlite import ParallelHead, SingleStage
-from lit_dlm.methods.dlite.rounds import Examples
+from lit_dlm.methods.dlite.rounds import Examples, Wanted
 from lit_dlm.storage.transformer_files import mapped_layers
 from tests.cli.lab import build_lab
 from tests.cli.shell import curve, figures_of, refused, run, weights
@@ -51,6 +51,10 @@ def assert_reads_as(model, plain):
     torch.testing.assert_close(states.features, features, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(states.log_normaliser, logits.logsumexp(-1), atol=1e-4, rtol=0)
     assert states.best.equal(logits.argmax(-1))
+    some = torch.arange(len(features)) % 7 == 3
+    torch.testing.assert_close(
+        model._reader(packed(), Wanted(some, some)).features, features[some], atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.slow_if(lambda family: family not in ("qwen3_5_text", "gemma2"))

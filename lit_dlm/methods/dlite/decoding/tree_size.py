@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from itertools import accumulate, zip_longest
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 
 from lit_dlm.methods.dlite.decoding.prompt_match import Scores
 
@@ -67,7 +67,7 @@ class AdaptiveSize:
         """Begins a round whose matches' first tokens have this mean chance."""
         self._grade = int(MATCH_GRADES * match_chance)
         self._rounds[self._grade] += 1
-        return self._added[self._grade] > self._rate * median(self._draft_costs) or not (
+        return self._added[self._grade] > self._rate * median_low(self._draft_costs) or not (
             self._rounds[self._grade] % DRAFT_EVERY
         )
 
@@ -98,7 +98,7 @@ class AdaptiveSize:
         self._rows, cost = len(tokens), costs.known[min(self._index, len(costs.known) - 1)]
         if any(drafted):
             self._draft_costs.append(cost * drafting / rest)
-            cost += median(self._draft_costs)
+            cost += median_low(self._draft_costs)
         self._tokens = MEMORY * self._tokens + sum(map(len, tokens)) / len(tokens)
         self._spent = MEMORY * self._spent + cost
         for paths, own in zip(drafted, tokens, strict=True):
