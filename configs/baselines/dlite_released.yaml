@@ -1,4 +1,5 @@
-# A second --config after a dlite.yaml: DLite as its authors released it, which exports in their layout.
+# A second --config after a dlite.yaml: the network that DLite's authors released, which exports in their layout.
+# The recipe stays the first config's. Theirs is in paper/dlite_qwen3_8b.yaml.
 model:
   init_args:
     target_layers: dlite

@@ -15,7 +15,9 @@ grid:
   drafter:
     DSpark: {config: baselines/dspark, model.target_layers: [0, 1, 2]}
     DFlash: {config: baselines/dflash, model.target_layers: [0, 1, 2]}
-    DLite: {config: baselines/dlite_released, model.recipe: Distillation}
-    DLite with history: {config: baselines/dlite_released, model.recipe: Distillation, model.history: all}
+    DLite: &dlite
+      config: baselines/dlite_released
+      model.recipe: {class_path: Distillation, init_args: {teacher_loss: stable, start_from_teacher: false}}
+    DLite with history: {<<: *dlite, model.history: all}
 measures: [drafter/tau]
 figure: {kind: bars}

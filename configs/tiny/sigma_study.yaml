@@ -1,4 +1,4 @@
-# The base of the Sigma sweeps: the paper's settings, a third of sigma.yaml's examples, and blocks without a prefix for guidance.
+# The base of the Sigma sweeps: the paper's sizes with extra cross-entropy, a third of sigma.yaml's examples, and blocks without a prefix for guidance.
 model:
   class_path: lit_dlm.SigmaContinuous
   init_args:

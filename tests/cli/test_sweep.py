@@ -28,7 +28,6 @@ from lit_dlm.runs.sweeping.file import Sweep
 from tests.cli.shell import curve, figures_of, refused, run
 from tests.tiny import ROOT, read_rows, write_rows
 
-NOT_RUN_YET = ("collapse",)
 GRID = {"model.block_size": [2, 4], "model.sampler.threshold": [0, 1]}
 
 
@@ -263,11 +262,7 @@ def test_runs_are_spread_over_the_visible_gpus(monkeypatch):
     assert [slot.gpus for slot in make_slots(None, 0)] == [None]
 
 
-@pytest.mark.parametrize(
-    "file",
-    [file for file in sorted(ROOT.glob("configs/s[wt]*/*.yaml")) if file.stem not in NOT_RUN_YET],
-    ids=lambda file: file.stem,
-)
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/s[wt]*/*.yaml")), ids=lambda file: file.stem)
 def test_the_shipped_results_are_those_of_the_shipped_sweep(file):
     sweep, shipped = Sweep.parse(read_config(file), file.stem), read_sweep(ROOT / "results" / file.stem)
     expected = [(*setting.labels.values(), seed) for setting in sweep.settings({}, {}) for seed in sweep.seeds]
