@@ -33,7 +33,8 @@ def numbers_around(words: list[str]) -> Iterator[list[int]]:
 @torch.no_grad()
 def read(model: Method, split: str, limit: int) -> tuple[dict[str, Tensor], Tensor]:
     """The probes' inputs at each token of the answers, and their labels."""
-    states, controls, labels = [], [], []
+    states, controls = [], []
+    labels: list[list[int]] = []
     layers = range(model.backbone.transformer.config.num_hidden_layers)
     for row in generate(split)[:limit]:
         prompt = model.codec.encode_prompt([{"role": "user", "content": row["question"]}])
