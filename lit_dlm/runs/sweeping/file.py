@@ -68,7 +68,8 @@ class Sweep:
         scores = any(measure in likelihood.MEASURES for measure in measures)
         fixed = {"test.perplexity": scores, **fixed}
         baseline = _baseline(_overrides(file.get("baseline"), "`baseline`"), grid)
-        return cls(str(file.get("title", name)), _strings(file["base"]), fixed, seeds, grid, measures, plot, baseline)
+        title = name if file.get("title") is None else str(file["title"])
+        return cls(title, _strings(file["base"]), fixed, seeds, grid, measures, plot, baseline)
 
     def settings(self, swaps: Mapping[str, str], last: Overrides) -> Iterator[Setting]:
         """`swaps` replaces the names of configs, and `last` beats all but the axes."""
