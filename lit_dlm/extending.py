@@ -26,6 +26,7 @@ from lit_dlm.engine.stepping.tree import Tree
 from lit_dlm.engine.stepping.verify import NO_DRAFT, read_verified, verify
 from lit_dlm.errors import require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
+from lit_dlm.evaluation.spectra import variance_shares, variance_shares_if_random
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.frozen import AroundFrozenModel
@@ -105,6 +106,8 @@ __all__ = [
     "to_json",
     "unless_not_finite",
     "upload",
+    "variance_shares",
+    "variance_shares_if_random",
     "verify",
     "whole",
 ]

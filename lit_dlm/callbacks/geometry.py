@@ -10,7 +10,7 @@ from lit_dlm.callbacks.projector import log_embeddings
 from lit_dlm.callbacks.reporting import log_figure, log_scalars, plot_by_index
 from lit_dlm.callbacks.study import Study
 from lit_dlm.errors import require
-from lit_dlm.evaluation.spectra import covariance, variance_shares, variance_shares_if_random
+from lit_dlm.evaluation.spectra import variance_shares, variance_shares_if_random
 from lit_dlm.methods.base import Method
 from lit_dlm.training.distributed.sharding import own_class
 
@@ -59,7 +59,7 @@ class EmbeddingGeometry(Study):
         if not table.isfinite().all():  # training reports that
             return
         use = module.data.val_documents().count_supervised(len(table))
-        directions = torch.linalg.eigh(covariance(table, use)).eigenvectors
+        directions = torch.linalg.eigh(table.double().T.cov(correction=0, fweights=use)).eigenvectors
         shares = dict(enumerate(variance_shares(table, use).tolist(), 1))
         quantiles = dict(zip(QUANTILES, distances.quantile(torch.tensor(QUANTILES)).tolist(), strict=True))
         log_scalars(

@@ -9,13 +9,10 @@ from lit_dlm.seeds import seeded_generator
 RANDOM_DRAWS = 32
 
 
-def covariance(table: Tensor, use: Tensor | None = None) -> Tensor:
-    return table.double().T.cov(correction=0, fweights=use)
-
-
 def variance_shares(table: Tensor, use: Tensor | None = None) -> Tensor:
     """[d] of the principal components, largest first."""
-    variances = torch.linalg.eigvalsh(covariance(table, use).view(table.shape[1], -1)).flip(0)
+    covariance = torch.atleast_2d(table.double().T.cov(correction=0, fweights=use))
+    variances = torch.linalg.eigvalsh(covariance).flip(0)
     return variances / variances.sum()
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lit_dlm.backbone.losses import map_chunks
-from lit_dlm.evaluation.spectra import covariance, variance_shares_if_random
+from lit_dlm.evaluation.spectra import variance_shares_if_random
 from lit_dlm.methods.sigma.denoiser import Geometry
 
 NEIGHBOUR_QUERIES = 4096
@@ -39,8 +39,8 @@ def describe_embeddings(table: Tensor, use: Tensor) -> dict[str, float]:
 
 def effective_dimension(table: Tensor, use: Tensor | None = None) -> float:
     """(Σ λ)² / Σ λ² over the principal variances: k if the points spread evenly over k dimensions."""
-    spread = covariance(table, use)
-    return float(spread.trace() ** 2 / spread.square().sum())
+    covariance = table.double().T.cov(correction=0, fweights=use)
+    return float(covariance.trace() ** 2 / covariance.square().sum())
 
 
 def nearest_neighbour_distances(table: Tensor, use: Tensor | None = None) -> Tensor:
