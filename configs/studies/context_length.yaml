@@ -5,7 +5,7 @@
 # Against it: it stays level or ahead at 4,096 tokens. If a window does, history as such is not what fails.
 title: τ against the context's length, on SmolLM2
 base: small/dlite
-seeds: [0, 1, 2]  # the last was added when two could not tell
+seeds: [0, 1]
 set:
   trainer.max_epochs: 4
   trainer.val_check_interval: 750

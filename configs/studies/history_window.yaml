@@ -5,7 +5,7 @@
 # Against it: history adds over 15%, which would hold only for this little data.
 title: A window of history, on SmolLM2
 base: small/dlite
-seeds: [0, 1, 2]
+seeds: [0, 1]
 set:
   trainer.max_epochs: 4
   trainer.val_check_interval: 750

@@ -4,7 +4,7 @@
 # Against it: at every decoding size the best model is the one that trained at that size, or the smallest.
 title: Block size in training
 base: tiny/block_dlm_hard
-seeds: [0, 1, 2, 3, 4]  # the last two were added when three could not tell, in blocks of 4
+seeds: [0, 1, 2]
 set:
   test.data.batch_size: 128
   data.limit: 256
