@@ -271,7 +271,7 @@ def test_the_shipped_results_are_those_of_the_shipped_sweep(file):
     assert (shipped.title, shipped.measures, shipped.plot) == (sweep.title, sweep.measures, sweep.plot)
 
 
-@pytest.mark.parametrize("title, shown", [("", "mine"), ("title:", "mine"), ("title: 0", "0")])
+@pytest.mark.parametrize(("title", "shown"), [("", "mine"), ("title:", "mine"), ("title: 0", "0")])
 def test_a_sweep_without_a_title_is_named_after_its_file(title, shown):
     file = yaml.safe_load(f"{title}\nbase: tiny/block_dlm\ngrid: {{model.block_size: [4, 8]}}")
     assert Sweep.parse(file, "mine").title == shown
