@@ -26,7 +26,7 @@ from lit_dlm.engine.stepping.tree import Tree
 from lit_dlm.engine.stepping.verify import NO_DRAFT, read_verified, verify
 from lit_dlm.errors import require
 from lit_dlm.evaluation.metrics import Fraction, perplexity
-from lit_dlm.evaluation.spectra import variance_shares, variance_shares_if_random
+from lit_dlm.evaluation.spectra import principal_components, variance_shares_if_random
 from lit_dlm.methods.base import Method
 from lit_dlm.methods.exporting import Export, causal_export
 from lit_dlm.methods.frozen import AroundFrozenModel
@@ -98,6 +98,7 @@ __all__ = [
     "own_class",
     "own_rows",
     "perplexity",
+    "principal_components",
     "read_verified",
     "require",
     "seeded_generator",
@@ -106,7 +107,6 @@ __all__ = [
     "to_json",
     "unless_not_finite",
     "upload",
-    "variance_shares",
     "variance_shares_if_random",
     "verify",
     "whole",

@@ -10,7 +10,7 @@ from lit_dlm.callbacks.projector import log_embeddings
 from lit_dlm.callbacks.reporting import log_figure, log_scalars, plot_by_index
 from lit_dlm.callbacks.study import Study
 from lit_dlm.errors import require
-from lit_dlm.evaluation.spectra import variance_shares, variance_shares_if_random
+from lit_dlm.evaluation.spectra import principal_components, variance_shares_if_random
 from lit_dlm.methods.base import Method
 from lit_dlm.training.distributed.sharding import own_class
 
@@ -59,8 +59,8 @@ class EmbeddingGeometry(Study):
         if not table.isfinite().all():  # training reports that
             return
         use = module.data.val_documents().count_supervised(len(table))
-        directions = torch.linalg.eigh(table.double().T.cov(correction=0, fweights=use)).eigenvectors
-        shares = dict(enumerate(variance_shares(table, use).tolist(), 1))
+        of_variance, directions = principal_components(table, use)
+        shares = dict(enumerate(of_variance.tolist(), 1))
         quantiles = dict(zip(QUANTILES, distances.quantile(torch.tensor(QUANTILES)).tolist(), strict=True))
         log_scalars(
             trainer,
@@ -71,7 +71,7 @@ class EmbeddingGeometry(Study):
 
         def draw(plane: Any, spectrum: Any, neighbours: Any) -> None:
             sizes = 1 + 60 * (use[: len(shown)] / use.max()).sqrt()
-            plane.scatter(*(shown.double() @ directions[:, [-1, -2]]).T, s=sizes, alpha=0.5, linewidths=0)
+            plane.scatter(*(shown.double() @ directions[:, [0, 1]]).T, s=sizes, alpha=0.5, linewidths=0)
             plane.set(xlabel="component 1", ylabel="component 2", aspect="equal", xlim=(-1.1, 1.1), ylim=(-1.1, 1.1))
             plot_by_index(spectrum, shares, "principal component", "share of the variance")
             if_random = variance_shares_if_random(use, len(shares))

@@ -9,15 +9,15 @@ from lit_dlm.seeds import seeded_generator
 RANDOM_DRAWS = 32
 
 
-def variance_shares(table: Tensor, use: Tensor | None = None) -> Tensor:
-    """[d] of the principal components, largest first."""
+def principal_components(table: Tensor, use: Tensor) -> tuple[Tensor, Tensor]:
+    """Their shares of the variance [d], largest first, and their directions as columns [d, d]."""
     covariance = torch.atleast_2d(table.double().T.cov(correction=0, fweights=use))
-    variances = torch.linalg.eigvalsh(covariance).flip(0)
-    return variances / variances.sum()
+    variances, directions = torch.linalg.eigh(covariance)
+    return (variances / variances.sum()).flip(0), directions.flip(1)
 
 
 def variance_shares_if_random(use: Tensor, size: int) -> Tensor:
-    """Their mean for points that are uniform on the sphere. Few or unevenly used ones fill fewer dimensions."""
+    """The mean shares for points that are uniform on the sphere. Few or unevenly used ones fill fewer dimensions."""
     generator, use = seeded_generator("scattered"), use[use > 0]
     draws = (F.normalize(torch.randn(len(use), size, generator=generator), dim=-1) for _ in range(RANDOM_DRAWS))
-    return torch.stack([variance_shares(points, use) for points in draws]).mean(0)
+    return torch.stack([principal_components(points, use)[0] for points in draws]).mean(0)

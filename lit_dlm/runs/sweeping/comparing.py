@@ -56,7 +56,8 @@ def differences(sweep: Sweep, settings: Sequence[Setting], tests: Sequence[Teste
 def _compare(pairs: Sequence[tuple[Tested, Tested]], measure: str) -> dict[str, Any]:
     """On the seeds whose measure is a number in both arms. If there are none, the difference is NaN."""
     finite = [pair for pair in pairs if not any(pd.isna(test.figures[measure]) for test in pair)]
-    (first, second), sides = (finite or pairs)[0], list(zip(*finite or pairs, strict=True))
+    sides = list(zip(*(finite or pairs), strict=True))
+    first, second = (side[0] for side in sides)
     # Questions that change with the seed are part of the seeds' spread.
     by_question = bool(finite) and all(
         measure in x.sums and x.questions == side[0].questions for side in sides for x in side
